@@ -23,6 +23,7 @@ import torch
 import topkern
 from topkern import _ops
 from topkern._cli.files import check_writable
+from topkern._core.backends import backend_of
 from topkern._core.device import Device, describe_device
 from topkern._core.files import write_atomically
 from topkern._measure import machine, peers
@@ -31,6 +32,7 @@ from topkern._measure.check import Check, Source, plan_checks, run_check
 from topkern._measure.workers import OUT_OF_TIME, Failure, Pool
 
 TARGETS = json.loads(Path(__file__).with_name("targets.json").read_text())
+OTHERS = "the others"
 NEAR_A_READ = 1.1  # the goal "read": at most this many times a plain read of the case's bytes
 CHECKS_END, COMPILING_ENDS, TIMING_ENDS = 0.45, 0.7, 0.97  # shares of the time; a phase that ends early passes it on
 
@@ -75,9 +77,9 @@ def label(check: Check) -> str:
 def best_entries(source: Source, device: Device, has_bundle: bool) -> list[Entry]:
     entries = []
     for case in source():
-        kernels = (kernel for kernel in machine.takers(case, device) if device.is_gpu or kernel.backend == "torch")
+        kernels = (kernel for kernel in machine.takers(case, device) if device.is_gpu or not kernel.traits.is_for_gpus)
         kernel = next(kernels)
-        forced = "gluon" if kernel.backend == "gluon" else None
+        forced = kernel.backend if kernel.traits.is_opt_in else None
         entries.append(Entry(case.name, kernel.name, forced, peers.peer_for(case.name, device, has_bundle)))
     # A change of the peers' build costs a new process, so cases are grouped by it.
     return sorted(entries, key=lambda entry: (entry.peer is None, build_of(entry), entry.forced is None))
@@ -147,11 +149,9 @@ def report(checks: list[Check], entries: list[Entry], results: Results) -> int:
     """The exit status: 1 for a failure or a missed least ratio, else 3 if work is left."""
     passes = defaultdict(list)
     for check in checks:
-        passes[check.kernel if check.kernel.startswith("gluon") else "the others"].append(
-            label(check) in results.errors
-        )
+        passes[check.kernel if backend_of(check.kernel).is_opt_in else OTHERS].append(label(check) in results.errors)
     for kernel, passed in passes.items():
-        ready = "; add this GPU to its PASSED_ON" if all(passed) and kernel.startswith("gluon") else ""
+        ready = "; add this GPU to its PASSED_ON" if all(passed) and kernel != OTHERS else ""
         print(f"{kernel}: {sum(passed)} of {len(passed)} checks passed{ready}")
     rows = [results.rows[entry.case] for entry in entries if entry.case in results.rows]
     for row in rows:

@@ -4,7 +4,7 @@ import types
 import pytest
 from core.toy import TOY, ToyKernel
 
-from topkern._core import dispatch
+from topkern._core import backends
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def kernels(monkeypatch):
     for kernel in TOY.kernels:
         monkeypatch.setitem(sys.modules, f"{kernel.package}.{kernel.name}", made[kernel.backend])
     monkeypatch.setattr(TOY, "plans", {})
-    monkeypatch.setattr(dispatch, "why_not_triton", lambda: None)
-    for name in ("BACKEND", "BATCH_INVARIANT", "DEBUG"):
+    monkeypatch.setattr(backends, "why_not_triton", lambda: None)
+    for name in ("BACKEND", "BATCH_INVARIANT", "DEBUG", "ALLOW"):
         monkeypatch.delenv(f"TOPKERN_{name}", raising=False)
     return types.SimpleNamespace(**made)

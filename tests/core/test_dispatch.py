@@ -8,7 +8,7 @@ import torch
 from core.toy import OutOfResources, Tactic, toy
 
 from topkern import UnsupportedError, _ops, explain, merge_attention, use_backend
-from topkern._core import dispatch
+from topkern._core import backends, dispatch
 from topkern._core.device import TARGETS, Device, describe_device
 from topkern._core.settings import override
 from topkern._measure.machine import explain_case
@@ -44,6 +44,19 @@ def test_gluon_is_a_default_only_once_it_has_passed_and_only_on_hopper(kernels):
     for arch, device in TARGETS.items():
         with override(device=device):
             assert explain(toy, X).kernel == ("gluon_toy" if arch == "sm90" else "triton_toy")
+
+
+def test_allowed_gluon_takes_what_it_can_and_leaves_the_rest(kernels, monkeypatch):
+    with override(device=TARGETS["sm90"]):
+        toy(X)
+        monkeypatch.setenv("TOPKERN_ALLOW", "gluon")
+        toy(X)
+        assert (len(kernels.gluon.runs), len(kernels.triton.runs)) == (1, 1)
+        kernels.gluon.reason = "rows are too long"
+        assert explain(toy, X).kernel == "triton_toy"
+    kernels.gluon.reason = None
+    with override(device=TARGETS["sm120"]):
+        assert explain(toy, X).kernel == "triton_toy"
 
 
 def test_no_real_call_on_sm120_gets_a_hopper_kernel():
@@ -133,7 +146,7 @@ def test_explain_calls_nothing_but_an_operation(fn):
 )
 def test_triton_s_version_is_compared_as_numbers(monkeypatch, version, reason):
     monkeypatch.setitem(sys.modules, "triton", types.SimpleNamespace(__version__=version))
-    assert dispatch.why_not_triton.__wrapped__() == reason
+    assert backends.why_not_triton.__wrapped__() == reason
 
 
 @pytest.mark.parametrize(

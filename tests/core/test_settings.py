@@ -22,7 +22,7 @@ def test_blocks_nest_and_end_even_on_an_error():
 
 
 def test_a_wrong_back_end_is_refused_at_once():
-    with pytest.raises(ValueError, match="backend must be 'torch', 'triton' or 'gluon', got 'cuda'"):
+    with pytest.raises(ValueError, match="backend must be 'torch', 'cpu', 'triton' or 'gluon', got 'cuda'"):
         use_backend("cuda")
     with pytest.raises(TypeError, match="backend must be a str, got NoneType"):
         use_backend(None)
@@ -50,7 +50,7 @@ def test_batch_invariance_reaches_the_kernel_after_a_plain_call(kernels, monkeyp
     assert [problem.batch_invariant for problem, _ in kernels.torch.prepared] == [False, value, True]
 
 
-@pytest.mark.parametrize("name", ["TOPKERN_BACKEND", "TOPKERN_BATCH_INVARIANT", "TOPKERN_DEBUG"])
+@pytest.mark.parametrize("name", ["TOPKERN_BACKEND", "TOPKERN_BATCH_INVARIANT", "TOPKERN_DEBUG", "TOPKERN_ALLOW"])
 def test_a_wrong_variable_is_named_even_after_a_good_call(monkeypatch, name):
     toy(X)
     monkeypatch.setenv(name, "maybe")

@@ -13,6 +13,7 @@ import typer
 from topkern import _ops
 from topkern._cli.files import check_writable
 from topkern._cli.output import CommandFailed, Table, count, progress, say
+from topkern._core.backends import BACKENDS, GLUON
 from topkern._core.case import Case
 from topkern._core.device import Device, describe_device
 from topkern._core.errors import UnsupportedError
@@ -22,11 +23,7 @@ from topkern._measure.bench import Bench, Entry, Row, Runner, plan_entries, sele
 from topkern._measure.peers import check_bundle
 from topkern._measure.roofline import Ceilings
 
-
-class Backend(str, enum.Enum):
-    torch = "torch"
-    triton = "triton"
-    gluon = "gluon"
+Backend = enum.Enum("Backend", {name: name for name in reversed(BACKENDS)}, type=str)  # type: ignore[misc]
 
 
 def bench(
@@ -152,7 +149,7 @@ def _print_notes(rows: list[Row]) -> None:
     say("roof: the least time that the ceilings allow, over the time taken.")
     if any(row.peer for row in rows):
         say("vs peer: the peer's time over ours; above 1, ours is faster.")
-    if any(row.forced == "gluon" and row.ours.name for row in rows):
+    if any(row.forced == GLUON.name and row.ours.name for row in rows):
         say('Gluon kernels were forced, as with use_backend("gluon").')
     if any(row.ours.name is None for row in rows):
         say("none: no kernel of the forced back end takes the case; topkern info says why.")

@@ -117,7 +117,7 @@ class Operation(Generic[Args]):
         is_real = plan.has_work and problem.device.arch != "meta"
         watch = self._announce(given, problem, now) if is_real else None
         for choice in ways:
-            if is_real and not (now.dry or (now.compile_only and choice.kernel.backend == "torch")):
+            if is_real and not (now.dry or (now.compile_only and not choice.kernel.traits.is_compiled)):
                 run = self._prepare(choice, problem, plan.complete(given), now)
                 plan.run = run if watch is None else preceded(run, watch)
             try:
@@ -194,7 +194,7 @@ class Operation(Generic[Args]):
 
     def _prepare(self, choice: Choice, problem: Problem, example: Args, now: Settings) -> Run:
         run = choice.kernel.module.prepare(problem, choice.tactic, example)
-        run = guarded(run, choice.kernel.backend, example[0].device)
+        run = guarded(run, choice.kernel.traits, example[0].device)
         if now.poisoned:
             run = preceded(run, functools.partial(poison_results, tuple(problem.outputs())))
         if now.debug and (audit := self.audit) is not None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from topkern._core.backends import Backend
 from topkern._core.memory import allocator, fill_with_poison, span, twin, write_back
 from topkern._core.problem import Problem
 from topkern._core.signature import Field, round_to_fp32
@@ -91,9 +92,9 @@ def poison_results(names: Sequence[str], args: Any) -> None:
         fill_with_poison(getattr(args, name))
 
 
-def guarded(run: Run, backend: str, device: torch.device) -> Run:
+def guarded(run: Run, backend: Backend, device: torch.device) -> Run:
     """Shield a kernel from the caller's PyTorch state: autograd, autocast and the current device."""
-    if backend == "torch":
+    if not backend.is_compiled:
 
         def run_plainly(args: Any) -> None:
             with torch.inference_mode(), torch._C._DisableAutocast():

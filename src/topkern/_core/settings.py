@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+from topkern._core.backends import BACKENDS
 from topkern._core.device import Device
-
-BACKENDS = ("gluon", "triton", "torch")
 
 
 class Settings(NamedTuple):
     backend: str | None = None
     batch_invariant: bool = False
     debug: bool = False
+    allowed: tuple[str, ...] = ()  # opt-in back ends that dispatch may choose
     explaining: bool = False
     # For tests and tools: run one kernel, with one tactic, as if on another device.
     kernel: str | None = None
@@ -33,16 +33,17 @@ class Settings(NamedTuple):
 
 _scoped: ContextVar[Settings] = ContextVar("topkern_settings", default=Settings())  # noqa: B039
 
-# os.environ.get spends most of a microsecond on a missing name, and every call reads three.
+# os.environ.get spends most of a microsecond on a missing name, and every call reads four.
 _environment = os.environ._data  # type: ignore[attr-defined]
-_BACKEND, _INVARIANT, _DEBUG = (
-    os.environ.encodekey(f"TOPKERN_{name}") for name in ("BACKEND", "BATCH_INVARIANT", "DEBUG")
+_BACKEND, _INVARIANT, _DEBUG, _ALLOW = (
+    os.environ.encodekey(f"TOPKERN_{name}") for name in ("BACKEND", "BATCH_INVARIANT", "DEBUG", "ALLOW")
 )
 
 
 def fingerprint() -> list[Any]:
     """Cheap hashable values that differ whenever `current()` does."""
-    return [_scoped.get(), _environment.get(_BACKEND), _environment.get(_INVARIANT), _environment.get(_DEBUG)]
+    read = _environment.get
+    return [_scoped.get(), read(_BACKEND), read(_INVARIANT), read(_DEBUG), read(_ALLOW)]
 
 
 def current() -> Settings:
@@ -56,6 +57,7 @@ def current() -> Settings:
         backend=backend,
         batch_invariant=own.batch_invariant or _flag("TOPKERN_BATCH_INVARIANT"),
         debug=own.debug or _flag("TOPKERN_DEBUG"),
+        allowed=own.allowed or _allowed(),
     )
 
 
@@ -74,7 +76,7 @@ def override(**changes: Any) -> Iterator[None]:
 
 
 def use_backend(backend: str) -> contextlib.AbstractContextManager[None]:
-    """Run this thread's calls on "torch", "triton" or "gluon" kernels only.
+    """Run this thread's calls on "torch", "cpu", "triton" or "gluon" kernels only.
 
     A call that the back end cannot take raises `UnsupportedError`; nothing falls back.
     """
@@ -91,7 +93,16 @@ def batch_invariant() -> contextlib.AbstractContextManager[None]:
 
 def _check_backend(name: str, backend: str) -> None:
     if backend not in BACKENDS:
-        raise ValueError(f"{name} must be 'torch', 'triton' or 'gluon', got {backend!r}")
+        best, *others = map(repr, BACKENDS)
+        raise ValueError(f"{name} must be {', '.join(reversed(others))} or {best}, got {backend!r}")
+
+
+def _allowed() -> tuple[str, ...]:
+    name = os.environ.get("TOPKERN_ALLOW")
+    known = [backend.name for backend in BACKENDS.values() if backend.is_opt_in]
+    if name and name not in known:
+        raise ValueError(f"TOPKERN_ALLOW must be {' or '.join(map(repr, known))}, got {name!r}")
+    return (name,) if name else ()
 
 
 def _flag(name: str) -> bool:

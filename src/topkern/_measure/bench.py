@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from topkern._core import settings
+from topkern._core.backends import BACKENDS
 from topkern._core.case import Case, Inputs, Sampler
 from topkern._core.device import Device
 from topkern._core.errors import WrongResult
@@ -92,9 +93,10 @@ def plan_entries(cases: Sequence[Case], device: Device, backend: str | None, has
         peer = peers.peer_for(case.name, device, has_bundle)
         chosen = explain_case(case, device, backend=backend)
         entries.append(Entry(case.name, chosen.kernel, backend, peer))
-        if backend is None and device.arch == "sm90" and chosen.backend != "gluon":
-            kernel = explain_case(case, device, backend="gluon").kernel
-            entries += [Entry(case.name, kernel, "gluon", peer)] if kernel else []
+        for other in BACKENDS.values():
+            if backend is None and other.is_opt_in and chosen.backend != other.name and not other.why_not(device):
+                kernel = explain_case(case, device, backend=other.name).kernel
+                entries += [Entry(case.name, kernel, other.name, peer)] if kernel else []
     return entries
 
 

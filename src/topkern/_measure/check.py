@@ -9,10 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from topkern._core.backends import BACKENDS, backend_of
 from topkern._core.case import Case, Inputs, Sampler
 from topkern._core.device import Device
 from topkern._core.errors import WrongResult
-from topkern._core.settings import BACKENDS, override
+from topkern._core.settings import override
 from topkern._measure import machine
 from topkern._measure.soak import soak_case
 from topkern._measure.tensors import bits, memory, poison, refill, tensors_in
@@ -38,11 +39,12 @@ class Check(NamedTuple):
 def plan_checks(cases: Sequence[Case], device: Device) -> list[Check]:
     """Each kernel is forced by name, which also reaches those that are not yet chosen by default.
 
-    Gluon comes first, then Triton, then PyTorch. Kernels take turns, so that one that hangs holds few children.
+    The best back end comes first. Kernels take turns, so that one that hangs holds few children.
     """
     turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
+    order = list(BACKENDS)
     places = {
-        Check(case.operation.name, kernel.name, case.name): (BACKENDS.index(kernel.backend), next(turns[kernel.name]))
+        Check(case.operation.name, kernel.name, case.name): (order.index(kernel.backend), next(turns[kernel.name]))
         for case in cases
         for kernel in machine.takers(case, device)
     }
@@ -69,7 +71,7 @@ def run_check(source: Source, check: Check, device: torch.device, soak: int = 0)
     timer = WallTimer() if machine.allocator_is_off() else timer_for(device)
     try:
         with override(kernel=check.kernel):
-            if device.type == "cuda" and not check.kernel.startswith("torch"):
+            if device.type == "cuda" and backend_of(check.kernel).is_compiled:
                 call_watched(case, case.inputs(Sampler(device)))
             error = check_case(case, device, timer)
             return max(error, soak_case(case, device, timer, soak)) if soak else error

@@ -25,6 +25,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.jit import JITFunction
 
 from topkern import _ops
+from topkern._core.backends import GLUON
 from topkern._core.case import Case, Sampler
 from topkern._core.device import TARGETS, Device
 from topkern._core.dispatch import Kernel
@@ -151,7 +152,7 @@ def _summary(compiled: Any, facts: Usage) -> str:
 
 
 def _report(label: str, kernel: Kernel, compiled: Any, options: argparse.Namespace) -> None:
-    facts = usage(compiled, assemble_again=kernel.backend == "gluon" and "wgmma" in compiled.asm["ptx"])
+    facts = usage(compiled, assemble_again=kernel.traits is GLUON and "wgmma" in compiled.asm["ptx"])
     if options.json:
         print(json.dumps({"case": label, "kernel": kernel.name, **facts._asdict()}), flush=True)
     else:
@@ -178,7 +179,7 @@ def main() -> None:
     device = TARGETS[options.target]
     for case in cases.values():
         for kernel in case.operation.kernels:
-            if kernel.backend == "torch" or not kernel.name.startswith(options.kernel):
+            if not kernel.traits.is_for_gpus or not kernel.name.startswith(options.kernel):
                 continue
             for i, tactic in enumerate(tactics_of(case, kernel, device) if options.tactics else [None]):
                 if tactic is not None and not options.json:

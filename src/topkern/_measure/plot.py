@@ -1,13 +1,15 @@
 """The figure of a benchmark run. matplotlib is imported only here, and only when a figure is drawn."""
 
 import io
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from topkern._core.backends import BACKENDS, backend_of
 from topkern._measure.bench import Row
 
 FORMATS = ("png", "svg", "pdf")
-_COLOURS = {"gluon": "#0b6e4f", "triton": "#2f7fc1", "torch": "#d98e32"}
+_COLOURS = dict(zip(BACKENDS, itertools.cycle(("#0b6e4f", "#2f7fc1", "#3b6ea5", "#d98e32"))))
 
 
 def draw(rows: Sequence[Row], title: str, file_format: str) -> bytes:
@@ -56,4 +58,4 @@ def _panel(axes: Any, bars: list[tuple[Row, float]], labels: list[str], mark: fl
 
 
 def _backend(row: Row) -> str:
-    return str(row.ours.name).partition("_")[0]
+    return backend_of(str(row.ours.name)).name

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from topkern._core import settings
+from topkern._core.backends import GLUON, TRITON
 from topkern._core.checks import FLOATS, INDICES
 from topkern._ops.route.api import RAW, ROUTE, RouteArgs
 from topkern.compat._arguments import flag
@@ -84,8 +85,8 @@ def _options(
 
 def _run_router(*args: Any) -> RouteArgs:
     """The router has no Gluon kernel, and must not keep a caller from those of the experts."""
-    if not torch.compiler.is_compiling() and settings.current().backend == "gluon":
-        with settings.override(backend="triton"):
+    if not torch.compiler.is_compiling() and settings.current().backend == GLUON.name:
+        with settings.override(backend=TRITON.name):
             return ROUTE(*args)
     return ROUTE(*args)
 
