@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from topkern._core.processor import VectorUnit, host_unit
+
 
 class Device(NamedTuple):
     """Declared facts. Kernels read these and never ask the driver, so a device can be posed for offline work."""
@@ -16,6 +18,11 @@ class Device(NamedTuple):
     processors: int  # streaming multiprocessors or compute units
     shared_bytes: int  # the most that one program may use
     interpreted: bool = False  # Triton kernels run in the interpreter
+    vectors: VectorUnit | None = None  # what CPU kernels are compiled for, if not for this machine
+
+    @property
+    def vector_unit(self) -> VectorUnit:
+        return self.vectors or host_unit()
 
     @property
     def capability(self) -> int:
