@@ -9,8 +9,9 @@ from torch import Tensor
 
 from topkern._core.checks import FP8
 from topkern._core.problem import Outputs, Problem
+from topkern._ops.moe.formats import WeightFormat, format_of
 
-BLOCK = 128  # a weight scale covers BLOCK x BLOCK values, and an activation scale 1 x BLOCK
+BLOCK = 128  # the columns under one scale of an activation, and in one run of the blocked layout
 CHUNK_TOKENS = 8192  # longer calls run in chunks, so scratch stops growing here
 BY_TOKEN = "x", "topk_weights", "topk_ids", "x_scale"  # the inputs that have a row for each token
 
@@ -63,6 +64,10 @@ class ProductProblem(Problem):
 
     x_dtype: torch.dtype
     w_dtype: torch.dtype
+
+    @property
+    def weight_format(self) -> WeightFormat:
+        return format_of(self.w_dtype)
 
     @property
     def out_dtype(self) -> torch.dtype:
