@@ -8,7 +8,7 @@ import torch
 
 from topkern._core.device import Device
 from topkern._core.operation import OPERATIONS
-from topkern._core.settings import Settings
+from topkern._core.settings import Settings, current
 from topkern._core.tuning import Form, Outline
 from topkern._core.tuning_file import plain
 
@@ -80,7 +80,8 @@ def _outline(
         [torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, Form) else x for x in values]
     )
     problem = dataclasses.replace(problem, device=facts, unaligned=unaligned)
-    return operation.outline(given, problem, Settings(backend=backend))._replace(device=device)
+    now = Settings(backend=backend, allowed=current().allowed)
+    return operation.outline(given, problem, now)._replace(device=device)
 
 
 def has_work(outline: Outline) -> bool:

@@ -68,10 +68,8 @@ def search(outline: Outline, run: RunJob, make_timer: MakeTimer) -> Entry | None
     rejected, hung = [], set()
     for i, choice in enumerate(choices):
         # Beside a compiled kernel that works, PyTorch's would lose, and take most of the time to do so.
-        is_outclassed = not choice.kernel.traits.is_compiled and any(
-            choices[j].kernel.traits.is_compiled for j in passed
-        )
-        if is_outclassed or choice.kernel in hung:
+        has_compiled = any(choices[j].kernel.traits.is_compiled for j in passed)
+        if (has_compiled and not choice.kernel.traits.is_compiled) or choice.kernel in hung:
             continue
         answer = run(functools.partial(trials.screen, outline, choice, make_timer))
         if isinstance(answer, Measured):
