@@ -12,13 +12,19 @@ from topkern._core.operation import OPERATIONS
 from topkern._core.settings import override
 
 
+def _archs(backend, has_fp8):
+    if backend == "cpu":
+        return "host", "avx2", "avx512", "neon"
+    # Before sm89, kernels read FP8 as bytes: another path.
+    return ("sm90", "sm80") if has_fp8 and backend == "triton" and not ON_GPU else ("sm90",)
+
+
 def _pairs():
     for case in _ops.checks():
         inputs = case.inputs(Sampler("meta"))
         has_fp8 = any(isinstance(x, torch.Tensor) and x.dtype == FP8 for x in inputs.values())
         for kernel in case.operation.kernels:
-            # Before sm89, kernels read FP8 as bytes: another path.
-            for arch in ("sm90", "sm80") if has_fp8 and kernel.backend == "triton" and not ON_GPU else ("sm90",):
+            for arch in _archs(kernel.backend, has_fp8):
                 with override(kernel=kernel.name, device=device_for(kernel.backend, arch)):
                     if explain(case.function, **inputs).kernel:
                         label = f"{case.name}-{kernel.name}" + ("" if arch == "sm90" else f"-{arch}")

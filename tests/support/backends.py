@@ -5,8 +5,9 @@ import contextlib
 import pytest
 import torch
 
+from topkern._core.backends import BACKENDS, why_not_triton
 from topkern._core.device import TARGETS, describe_device
-from topkern._core.dispatch import why_not_triton
+from topkern._core.processor import UNITS, host_unit, why_not_vectors
 from topkern._core.settings import override
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -14,6 +15,7 @@ ON_GPU = DEVICE.type == "cuda"
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU, and this machine has none")
 needs_triton = pytest.mark.skipif(why_not_triton() is not None, reason=str(why_not_triton()))
+needs_vectors = pytest.mark.skipif(why_not_vectors() is not None, reason=str(why_not_vectors()))
 
 
 def posed(arch):
@@ -21,7 +23,18 @@ def posed(arch):
     return TARGETS[arch]._replace(processors=4, interpreted=True)
 
 
+def vector_units():
+    """The host's; plain AVX2; and the tiles of AVX-512 and of NEON in the host's instructions, so that they run."""
+    host = host_unit()
+    shaped = {name: host._replace(lanes=unit.lanes, registers=unit.registers) for name, unit in UNITS.items()}
+    return {"host": host, **shaped, **({"avx2": UNITS["avx2"]} if host.is_x86 else {})}
+
+
 def device_for(backend, arch="sm90"):
+    """For the CPU's kernels, `arch` may name one of `vector_units`."""
+    if backend == "cpu":
+        units = {} if why_not_vectors() else vector_units()
+        return describe_device(torch.device("cpu"))._replace(vectors=units.get(arch, units.get("host")))
     return describe_device(DEVICE) if ON_GPU or backend == "torch" else posed(arch)
 
 
@@ -29,16 +42,20 @@ def device_for(backend, arch="sm90"):
 def running_on(name, tactic=None, arch="sm90"):
     """Force a back end ("triton") or one kernel ("triton_merge"). With no GPU, `arch` is the one posed."""
     backend = name.partition("_")[0]
-    if backend != "torch" and why_not_triton():
-        pytest.skip(why_not_triton())
     device = device_for(backend, arch)
-    if backend == "gluon" and device.arch != "sm90":
-        pytest.skip(f"needs a Hopper GPU or none, and this is {device.arch}")
+    if backend == "cpu" and ON_GPU:
+        pytest.skip("the tests' tensors are on the GPU; hide it to test the CPU's kernels")
+    if reason := BACKENDS[backend].why_not(device):
+        pytest.skip(reason)
     with contextlib.ExitStack() as stack:
         if backend == "gluon" and not ON_GPU:
             from support.emulator import emulating
 
             stack.enter_context(emulating())
+        if backend == "cpu":
+            from support.guard_pages import guarded_launches
+
+            stack.enter_context(guarded_launches())
         kernel = None if name == backend else name
         stack.enter_context(override(backend=backend, kernel=kernel, tactic=tactic, device=device))
         yield

@@ -4,14 +4,10 @@ Each family's `tuning.py` has `TUNING`, a `Tuning` for each of its operations by
 as one that only a shim uses, always takes its defaults.
 """
 
-import ast
 import dataclasses
-import functools
 import hashlib
 import importlib
-import sys
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -21,6 +17,7 @@ from topkern._core.checks import INDICES
 from topkern._core.device import Device
 from topkern._core.dispatch import Choice, Kernel, why_not_triton
 from topkern._core.launch import next_power_of_2
+from topkern._core.sources import sources_of
 from topkern._core.tuning_file import Entry, plain
 
 if TYPE_CHECKING:
@@ -117,24 +114,8 @@ def triton_version(device: Device) -> str | None:
     return importlib.import_module("triton").__version__ if device.is_gpu and not why_not_triton() else None
 
 
-@functools.cache
 def source_hash(kernel: Kernel) -> str:
-    """Covers the kernel's file and all that it imports from the families and `_lang`, their `api.py` aside."""
-    sources: dict[str, str] = {}
-    waiting = [kernel.module]
-    while waiting:
-        file = getattr(module := waiting.pop(), "__file__", None)
-        if file is None or not file.endswith(".py") or module.__name__ in sources:
-            continue
-        try:
-            sources[module.__name__] = text = Path(file).read_text(encoding="utf-8")
-        except OSError:  # the package is in an archive, or was removed under this process
-            continue
-        for node in ast.parse(text).body:
-            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith(("topkern._ops", "topkern._lang")):
-                names = [str(node.module), *(f"{node.module}.{alias.name}" for alias in node.names)]
-                waiting += [sys.modules[name] for name in names if name in sys.modules and not name.endswith(".api")]
-    return digest("".join(text for _, text in sorted(sources.items())))
+    return digest(sources_of(kernel.module))
 
 
 def digest(text: str) -> str:

@@ -1,0 +1,72 @@
+"""Variables, loops and branches."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from topkern._vector.values import ADDRESS, Index, Kind, Operand, Pointer, Value, alike, const, trace, type_of
+
+
+def stack(kind: Kind, count: int, align: int = 64) -> Pointer:
+    """Memory of this thread's own, not cleared. Stacks may be small: use a `Scratch` for more than a few kilobytes."""
+    builder, block = trace.builder, trace.builder.block
+    builder.position_at_start(builder.function.entry_basic_block)
+    slot = builder.alloca(type_of(kind), count)
+    builder.position_at_end(block)
+    slot.type, slot.align = ADDRESS, align
+    return Pointer(slot, kind)
+
+
+class Var:
+    """A value that changes in a loop or a branch, as `total.value += x`. LLVM keeps it in a register."""
+
+    def __init__(self, first: Operand) -> None:
+        (start,) = alike(first)
+        self.lanes, self.slot = start.lanes, stack(start.kind, max(start.lanes, 1))
+        self.value = start
+
+    @property
+    def value(self) -> Value:
+        return self.slot.load(self.lanes)
+
+    @value.setter
+    def value(self, x: Operand) -> None:
+        self.slot.store(x.splat(self.lanes) if isinstance(x, Value) else const(x, self.slot.kind, self.lanes))
+
+
+def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Value]:
+    """As `range`, upward. The body is traced once, with an i64."""
+    start, stop = (0, start) if stop is None else (start, stop)
+    counter = Var(alike(start)[0].to("i64"))
+    for _ in repeat(lambda: counter.value < stop):
+        index = counter.value
+        yield index
+        counter.value = index + step
+
+
+def repeat(condition: Callable[[], Value]) -> Iterator[None]:
+    """A `while` loop. `condition()` is traced once, at its head."""
+    builder = trace.builder
+    head, body, end = (builder.append_basic_block() for _ in range(3))
+    builder.branch(head)
+    builder.position_at_end(head)
+    builder.cbranch(condition().node, body, end)
+    builder.position_at_end(body)
+    yield
+    builder.branch(head)
+    builder.position_at_end(end)
+
+
+def when(condition: Value, likely: bool | None = None) -> contextlib.AbstractContextManager[None]:
+    return trace.builder.if_then(condition.node, likely)
+
+
+def branch(condition: Value | bool, likely: bool | None = None) -> Iterator[bool]:
+    """Traces the body for each side, as `for taken in branch(x > 0)`; for one only, if the condition is a constant."""
+    if isinstance(condition, bool):
+        yield condition
+        return
+    with trace.builder.if_else(condition.node, likely) as (then, otherwise):
+        with then:
+            yield True
+        with otherwise:
+            yield False

@@ -1,0 +1,42 @@
+"""Between FP32 and the formats in which tensors are stored."""
+
+import torch
+
+from topkern._core.checks import FP8
+from topkern._vector.maths import where
+from topkern._vector.values import Kind, Pointer, Value, unit
+
+STORAGE: dict[torch.dtype, Kind] = {
+    torch.float64: "f64", torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "i16", FP8: "i8",
+    torch.int64: "i64", torch.int32: "i32", torch.int16: "i16", torch.int8: "i8", torch.uint8: "i8", torch.bool: "i8",
+}  # fmt: skip
+E4M3_STEP = 256.0  # e4m3's fields, moved into FP16's, give its value over this
+
+
+def from_e4m3(codes: Value) -> Value:
+    """Each byte's value over `E4M3_STEP`, exactly, subnormals and NaN included."""
+    moved = codes.to("i16") << 7  # bit 14 is a second sign, and only NaN's successor carries into it
+    return (moved ^ ((moved + 0x80) & 0x4000)).view("f16").to("f32")
+
+
+def from_storage(stored: Value, dtype: torch.dtype) -> Value:
+    """Floats as f32, and integers as i64."""
+    if dtype == FP8:
+        return from_e4m3(stored) * E4M3_STEP
+    if dtype == torch.bfloat16:
+        return (stored.to("i32", unsigned=True) << 16).view("f32")
+    return stored.to("f32") if dtype.is_floating_point else stored.to("i64", unsigned=not dtype.is_signed)
+
+
+def to_storage(x: Value, dtype: torch.dtype) -> Value:
+    """Floats round to the nearest, and ties to even. Not for FP8."""
+    if dtype == torch.bfloat16:
+        word = x.view("i32")
+        return where(x == x, (word + 0x7FFF + ((word >> 16) & 1)) >> 16, 0x7FC0).to("i16")
+    return x.to(STORAGE[dtype])
+
+
+def split_bf16(at: Pointer) -> list[Value]:
+    """Two vectors' worth of BF16 as FP32, at one instruction each: the even elements, then the odd ones."""
+    words = at.view("i32").load(unit().lanes)
+    return [(words << 16).view("f32"), (words & 0xFFFF0000).view("f32")]

@@ -1,0 +1,191 @@
+"""The vector language, in each shape of vector unit."""
+
+import math
+
+import pytest
+import torch
+
+from support.backends import device_for, needs_vectors, same_bits
+from support.guard_pages import guarded_launches
+from topkern._core.checks import FP8
+from topkern._vector import (
+    Array,
+    Float,
+    Indices,
+    Int,
+    Kernel,
+    Launch,
+    Pointer,
+    Rows,
+    Scratch,
+    Var,
+    branch,
+    claim,
+    const,
+    exp,
+    fold,
+    log,
+    loop,
+    maximum,
+    repeat,
+    share,
+    sum_groups,
+    unit,
+    vectors,
+    when,
+)  # fmt: skip
+from topkern._vector.maths import dot_pairs, low_bytes_times
+from topkern._vector.tiles import add_products, empty_sums
+
+pytestmark = needs_vectors
+
+
+@pytest.fixture(params=["host", "avx2", "avx512", "neon"])
+def run(request):
+    def run(kernel, *args, **bound):
+        with guarded_launches():
+            Launch(kernel, device_for("cpu", request.param), args, work=0, **bound)(*args)
+        return args[-1]
+
+    return run
+
+
+FUNCTIONS = {"copy": lambda x: x, "exp": exp, "log": log}
+
+
+@Kernel
+def apply(x: Rows, factor: Float | None, out: Rows, *, function: str):
+    for i in claim(x.shape[0]):
+        for start, count in vectors(x.shape[1]):
+            y = FUNCTIONS[function](x.at(i).read(start, count))
+            out.at(i).write(start, y if factor is None else y * factor, count)
+
+
+def assert_same(got, want):
+    assert torch.equal(got.isnan(), want.isnan())
+    assert same_bits(got.nan_to_num(0, math.inf, -math.inf), want.nan_to_num(0, math.inf, -math.inf))
+
+
+@pytest.mark.parametrize("dtype", [FP8, torch.float16, torch.bfloat16])
+def test_every_code_is_read_as_pytorch_reads_it(run, dtype):
+    codes = torch.arange(256**dtype.itemsize).to(torch.uint8 if dtype == FP8 else torch.uint16).view(dtype)[None]
+    assert_same(run(apply, codes, None, torch.empty(codes.shape), function="copy"), codes.float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_floats_round_as_in_pytorch(run, dtype):
+    high = torch.arange(65536, dtype=torch.int32) << 16
+    x = torch.stack([high + low for low in (0, 1, 0x1000, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF)]).view(torch.float32)
+    assert_same(run(apply, x, None, torch.empty(x.shape, dtype=dtype), function="copy"), x.to(dtype))
+
+
+@pytest.mark.parametrize("width", [0, 1, 7, 16, 37])
+@pytest.mark.parametrize("step", [1, 3])
+def test_rows_of_any_length_and_stride_touch_nothing_else(run, width, step):
+    x, pool = torch.randn(5, width * step)[:, ::step], torch.full((5, 2, width * step), 7.0)
+    want = pool.clone()
+    want[:, 1, ::step] = x * 0.5
+    for factor in (0.5, torch.tensor([0.5], dtype=torch.float64)):
+        run(apply, x, factor, pool[:, 1, ::step], function="copy")
+        assert torch.equal(pool, want)
+
+
+def test_exp_and_log(run):
+    for name, x in (("exp", torch.linspace(-87, 88, 20001)), ("log", torch.logspace(-37, 38, 20001))):
+        got = run(apply, x[None], None, torch.empty(1, len(x)), function=name)[0]
+        torch.testing.assert_close(got.double(), getattr(x.double(), name)(), rtol=3e-7, atol=0)
+    edges = torch.tensor([[0.0, -math.inf, math.inf, math.nan, -200.0, 200.0]])
+    assert_same(run(apply, edges, None, torch.empty(1, 6), function="exp"), edges.exp())
+    edges = torch.tensor([[0.0, 1.0, math.inf, math.nan]])
+    assert_same(run(apply, edges, None, torch.empty(1, 4), function="log"), edges.log())
+
+
+@Kernel
+def collatz(numbers: Indices, steps: Array, *, seen: Pointer):
+    for i in loop(*share(numbers.shape[0])):
+        n, seen[0] = Var(numbers[i]), 0
+        for _ in repeat(lambda n=n: n.value > 1):
+            for is_odd in branch((n.value & 1) == 1):
+                n.value = n.value * 3 + 1 if is_odd else n.value // 2
+            seen[0] += 1
+        steps[i] = seen[0]
+
+
+@pytest.mark.parametrize(("dtype", "large"), [(torch.int32, 30), (torch.int64, 40)])
+def test_loops_branches_and_both_widths_of_indices(run, dtype, large):
+    numbers = torch.tensor([-5, 0, 27, 0, 2**large, 0], dtype=dtype)[::2]
+    steps = run(collatz, numbers, torch.empty(3, dtype=torch.int32), seen=Scratch("i64", 1, each_thread=True))
+    assert steps.tolist() == [0, 111, large]
+
+
+@Kernel
+def count_claims(counts: Array, *, rounds: Int):
+    for size in loop(rounds):
+        for i in claim(size):
+            counts[i] += 1
+
+
+def test_each_item_is_claimed_once_in_each_round(run):
+    assert run(count_claims, torch.zeros(9, dtype=torch.int64), rounds=10).tolist() == list(range(9, 0, -1))
+
+
+@Kernel
+def across_lanes(x: Rows, words: Rows, out: Rows):
+    for _ in claim(1):
+        first, second, third = (x.read(i, lanes=16) for i in (0, 16, 32))
+        out.at(0)[0], out.at(0)[1] = fold(first), fold(first, maximum)
+        out.at(1).write(0, *sum_groups([first, second, third], 4))
+        pairs = words.read_stored(0, lanes=32)
+        out.at(2).write(0, dot_pairs(pairs, pairs).to("f32"))
+        out.at(3).write(0, low_bytes_times(pairs.split(4)[0], 128).to("f32"))
+
+
+def test_work_across_lanes(run):
+    x, words = torch.arange(48.0) - 3, torch.arange(-16, 16, dtype=torch.int16) * 101
+    out = run(across_lanes, x, words, torch.zeros(4, 16))
+    assert out[0, :2].tolist() == [x[:16].sum(), 12]
+    assert torch.equal(out[1, :12], x.view(12, 4).sum(1))
+    assert torch.equal(out[2], words.float().square().view(16, 2).sum(1))
+    assert torch.equal(out[3, :4], words[:4].to(torch.int8) * 128.0)
+
+
+@Kernel
+def multiply(a: Rows, b: Rows, out: Rows):
+    lanes = unit().lanes
+    for column in claim(b.shape[1] // lanes):
+        sums = empty_sums(3, 1)
+        add_products(
+            sums,
+            a.shape[1],
+            lambda r, s: a.at(r, s).pointer,
+            lambda _, s, at=column * lanes: b.at(s, at).pointer,
+            unroll=2,
+        )
+        for r, (total,) in enumerate(sums):
+            out.at(r).write(column * lanes, total.value)
+
+
+def test_a_register_tile(run):
+    a, b = torch.randint(-9, 9, (3, 10)).float(), torch.randint(-9, 9, (10, 32)).float()
+    assert torch.equal(run(multiply, a, b, torch.empty(3, 32)), a @ b)
+
+
+MISTAKES = {
+    "not known while tracing": lambda x: 1 if x[0] > 0 else 0,
+    "cannot combine f32 and i64": lambda x: x[0] + x.shape[0],
+    "cannot store i64 as f32": lambda x: x.pointer.store(x.shape[0]),
+    "vectors of 4 and 8 lanes": lambda x: const(0, "f32", 4) + const(0, "f32", 8),
+    "0.5 is no i64": lambda x: x.shape[0] * 0.5,
+}
+
+
+@Kernel
+def mistaken(x: Array, *, mistake: str):
+    with when(x.shape[0] > 0):
+        MISTAKES[mistake](x)
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_is_named_while_tracing(mistake):
+    with pytest.raises(TypeError, match=mistake):
+        Launch(mistaken, device_for("cpu"), [torch.zeros(1)], work=0, mistake=mistake)
