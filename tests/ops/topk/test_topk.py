@@ -12,13 +12,13 @@ from topkern._core.settings import override
 from topkern._ops.topk import reference, torch_topk
 from topkern._ops.topk.cases import DISTRIBUTIONS
 
-backend = backend_fixture("torch", "triton")
+backend = backend_fixture("torch", "cpu", "triton")
 NAN, INF = math.nan, math.inf
 
 
 def forcing(backend, resident):
-    """Triton's two ways. PyTorch has one."""
-    if backend == "torch":
+    """Triton's two ways. The others have one."""
+    if backend != "triton":
         return override()
     from topkern._ops.topk.triton_topk import Tactic
 

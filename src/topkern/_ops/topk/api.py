@@ -50,7 +50,12 @@ def _audit(args: TopkArgs) -> None:
 
 
 _TOPK = Operation(
-    "topk_indices", TopkArgs, _describe, results=("indices",), kernels=("triton_topk", "torch_topk"), audit=_audit
+    "topk_indices",
+    TopkArgs,
+    _describe,
+    results=("indices",),
+    kernels=("triton_topk", "cpu_topk", "torch_topk"),
+    audit=_audit,
 )
 
 
