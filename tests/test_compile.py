@@ -5,10 +5,13 @@ on other versions of Triton, list their `pip install --target` folders in TOPKER
 """
 
 import json
+import os
+import shutil
 from pathlib import Path
 
 import pytest
 
+import topkern
 from support.backends import needs_triton
 from support.processes import OTHER_TRITONS, printed_by
 from topkern import _ops
@@ -102,6 +105,23 @@ def test_other_forms_of_the_gluon_kernels_fit_and_keep_their_wgmmas(triton_folde
     records = compile_offline("sm90", which, "--kernel", "gluon", triton_folder=triton_folder)
     assert records and all(record["shared_bytes"] <= TARGETS["sm90"].shared_bytes for record in records)
     assert_none(records, lambda record: record["warnings"])
+
+
+@pytest.mark.parametrize("target", ["sm90", "gfx942"])
+def test_a_digest_follows_the_code_and_not_the_file_that_holds_it(target, tmp_path):
+    def launches(case):
+        return compile_offline(target, case, "--hash")
+
+    (first,), others = launches("merge-two-parts"), launches("merge")
+    assert first in others and len({launch["digest"] for launch in others}) > 1
+    assert len(first["grid"]) == 3 and any("float32[" in value for value in first["arguments"].values())
+
+    moved = shutil.copytree(Path(topkern.__file__).parent, tmp_path / "topkern") / "_ops/merge/triton_merge.py"
+    moved.write_text("\n\n" + moved.read_text())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+        patch.setenv("TRITON_DISABLE_LINE_INFO", "0")
+        assert launches("merge-two-parts") == [first]
 
 
 def test_triton_kernels_on_hopper(triton_folder):

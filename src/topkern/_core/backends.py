@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Callable
 from typing import NamedTuple
 
+from topkern._core import processor
 from topkern._core.device import Device
 
 
@@ -40,9 +41,7 @@ def _why_not_hopper(device: Device) -> str | None:
 
 
 def _why_not_cpu(device: Device) -> str | None:
-    from topkern._core.processor import why_not_vectors
-
-    return why_not_vectors() if device.arch == "cpu" else f"needs a CPU, not {device.arch}"
+    return processor.why_not_vectors() if device.arch == "cpu" else f"needs a CPU, not {device.arch}"
 
 
 GLUON = Backend("gluon", _why_not_hopper, is_for_gpus=True, is_opt_in=True)

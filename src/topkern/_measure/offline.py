@@ -1,6 +1,6 @@
 """Compiling kernels for any GPU with no GPU at hand, and reading the machine code.
 
-    python -m topkern._measure.offline sm90 [CASE...] [--kernel NAME] [--tactics] [--dump DIR] [--json]
+    python -m topkern._measure.offline sm90 [CASE...] [--kernel NAME] [--tactics] [--dump DIR] [--hash] [--json]
 
 The public function runs on meta tensors with launches replaced by compilation, so a kernel is specialised exactly as
 in a real call. TRITON_INTERPRET must be off.
@@ -8,6 +8,7 @@ in a real call. TRITON_INTERPRET must be off.
 
 import argparse
 import contextlib
+import hashlib
 import json
 import re
 import subprocess
@@ -19,6 +20,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
@@ -51,9 +53,28 @@ class Usage(NamedTuple):
     warnings: list[str]  # ptxas's notices that it serialised a wgmma, which Triton hides
 
 
+class Launched(NamedTuple):
+    compiled: Any
+    grid: tuple[int, ...]
+    arguments: dict[str, str]  # those that are passed at run time; the constants are in the code
+
+
+def _described(x: Any) -> str:
+    if isinstance(x, torch.Tensor):
+        return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}@{x.storage_offset()}+{list(x.stride())}"
+    if isinstance(x, tuple):
+        return f"({', '.join(map(_described, x))})"
+    if hasattr(x, "block_shape"):  # a tensor descriptor
+        return f"{_described(x.base)} as {list(x.shape)}+{list(x.strides)} in {list(x.block_shape)}"
+    return repr(x)
+
+
 @contextlib.contextmanager
-def compile_only(device: Device) -> Iterator[list[Any]]:
-    """Calls in this block compile for `device` and run nothing. Yields the list of compiled functions."""
+def compile_only(device: Device, launches: list[Launched] | None = None) -> Iterator[list[Any]]:
+    """Calls in this block compile for `device` and run nothing. Yields the list of compiled functions.
+
+    `launches` is told how each would have been launched.
+    """
     target = GPUTarget("hip", device.arch, 64) if device.is_amd else GPUTarget("cuda", device.capability, 32)
     driver = types.SimpleNamespace(
         get_current_target=lambda: target,
@@ -64,6 +85,10 @@ def compile_only(device: Device) -> Iterator[list[Any]]:
 
     def record(self: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
         compiled.append(run(self, *args, grid=grid, warmup=True, **kwargs))
+        if launches is not None:
+            given = dict(zip(self.arg_names, args, strict=False)) | kwargs
+            passed = {p.name: _described(given[p.name]) for p in self.params if p.name in given and not p.is_constexpr}
+            launches.append(Launched(compiled[-1], tuple(grid), passed))
 
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
@@ -89,6 +114,11 @@ def machine_code(compiled: Any) -> str:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.cubin").write_bytes(compiled.asm["cubin"])
         return _tool("nvdisasm", "-c", Path(folder, "kernel.cubin"))
+
+
+def digest(compiled: Any) -> str:
+    """Of the instructions alone. Compile without line information, which would change with every edit."""
+    return hashlib.sha256(machine_code(compiled).encode()).hexdigest()[:16]
 
 
 def usage(compiled: Any, assemble_again: bool = False) -> Usage:
@@ -133,10 +163,12 @@ def tactics_of(case: Case, kernel: Kernel, device: Device) -> list[Any]:
     return kernel.module.tactics(problems[0]) if problems else []
 
 
-def compile_case(case: Case, kernel: str, device: Device, tactic: Any = None) -> list[Any]:
+def compile_case(
+    case: Case, kernel: str, device: Device, tactic: Any = None, launches: list[Launched] | None = None
+) -> list[Any]:
     """The functions that `kernel` compiles for `case`, by default with its default tactic; none if it declines."""
     inputs = case.inputs(Sampler("meta"))
-    with compile_only(device) as compiled, override(kernel=kernel, tactic=tactic):
+    with compile_only(device, launches) as compiled, override(kernel=kernel, tactic=tactic):
         choice = explain(case.function, **inputs)
         if choice.kernel is not None:
             case.function(**inputs)
@@ -151,12 +183,26 @@ def _summary(compiled: Any, facts: Usage) -> str:
     return "\n    ".join([f"{facts.function} {sizes} instructions={opcodes.total()} {counts}", *facts.warnings])
 
 
-def _report(label: str, kernel: Kernel, compiled: Any, options: argparse.Namespace) -> None:
-    facts = usage(compiled, assemble_again=kernel.traits is GLUON and "wgmma" in compiled.asm["ptx"])
-    if options.json:
-        print(json.dumps({"case": label, "kernel": kernel.name, **facts._asdict()}), flush=True)
+def _fingerprint(launch: Launched) -> dict[str, Any]:
+    compiled, facts = launch.compiled, launch.compiled.metadata
+    return {
+        "function": compiled.name, "digest": digest(compiled), "grid": launch.grid, "warps": facts.num_warps,
+        "shared_bytes": facts.shared, "dependent": getattr(facts, "launch_pdl", False), "arguments": launch.arguments,
+    }  # fmt: skip
+
+
+def _report(label: str, kernel: Kernel, launch: Launched, options: argparse.Namespace) -> None:
+    compiled = launch.compiled
+    if options.hash:
+        record = _fingerprint(launch)
+        text = " ".join(f"{name}={value}" for name, value in record.items())
     else:
-        print(label, kernel.name, _summary(compiled, facts), flush=True)
+        facts = usage(compiled, assemble_again=kernel.traits is GLUON and "wgmma" in compiled.asm["ptx"])
+        record, text = facts._asdict(), "" if options.json else _summary(compiled, facts)
+    if options.json:
+        print(json.dumps({"case": label, "kernel": kernel.name, **record}), flush=True)
+    else:
+        print(label, kernel.name, text, flush=True)
     if options.dump:
         options.dump.mkdir(parents=True, exist_ok=True)
         for suffix, text in (("ttgir", compiled.asm["ttgir"]), ("asm", machine_code(compiled))):
@@ -170,8 +216,11 @@ def main() -> None:
     parser.add_argument("--kernel", default="", help="the beginning of a kernel's name")
     parser.add_argument("--tactics", action="store_true", help="compile every tactic, not only the default")
     parser.add_argument("--dump", type=Path, help="write each function's TTGIR and machine code into this folder")
+    parser.add_argument("--hash", action="store_true", help="print each launch's digest of code, grid and arguments")
     parser.add_argument("--json", action="store_true", help="print one JSON object for each function")
     options = parser.parse_intermixed_args()
+    if options.hash:
+        triton.knobs.compilation.disable_line_info = True
     cases = {case.name: case for case in _ops.compiled()}
     if options.cases:
         known = {case.name: case for case in _ops.checks() + _ops.benchmarks(full=True)} | cases
@@ -184,8 +233,10 @@ def main() -> None:
             for i, tactic in enumerate(tactics_of(case, kernel, device) if options.tactics else [None]):
                 if tactic is not None and not options.json:
                     print(tactic)
-                for compiled in compile_case(case, kernel.name, device, tactic):
-                    _report(f"{case.name}.{i}" if i else case.name, kernel, compiled, options)
+                launches: list[Launched] = []
+                compile_case(case, kernel.name, device, tactic, launches)
+                for launch in launches:
+                    _report(f"{case.name}.{i}" if i else case.name, kernel, launch, options)
 
 
 if __name__ == "__main__":
