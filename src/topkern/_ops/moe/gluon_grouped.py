@@ -28,6 +28,7 @@ from topkern._core.plan import Run
 from topkern._lang.descriptors import Describer
 from topkern._lang.hopper import make_barriers
 from topkern._ops.moe.combine import Combine, combines, prepare_combine
+from topkern._ops.moe.formats import BLOCK_FP8
 from topkern._ops.moe.hopper_roles import Schedule, consume, produce
 from topkern._ops.moe.operands import (
     Product,
@@ -59,7 +60,7 @@ class Tactic(NamedTuple):
 
 
 def why_not(problem: MoeProblem) -> str | None:
-    if problem.dot_dtype != FP8:
+    if problem.weight_format != BLOCK_FP8 or problem.dot_dtype != FP8:  # a panel's step is one block of weights
         return "takes FP8 weights, and a 16-bit or FP8 x"
     if problem.hidden % 16 or problem.inter % 16:
         return "needs hidden and inter to be multiples of 16"

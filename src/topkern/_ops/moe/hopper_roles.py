@@ -55,13 +55,14 @@ def _read(cell: gl.shared_memory_descriptor):
 @gluon.jit
 def _scale_rows(tile: gl.tensor, P: gl.constexpr, S: gl.constexpr):
     """The rows of scales in which the two panels start, then those after them."""
+    ROWS: gl.constexpr = P.weights.block_rows  # a panel has as many
     entry = gl.arange(0, S.scales, LINE)
     if P.gated:
-        row = tile + gl.where(entry % 2 == 0, P.gate_row // 128, P.up_row // 128) + entry // 2
+        row = tile + gl.where(entry % 2 == 0, P.gate_row // ROWS, P.up_row // ROWS) + entry // 2
     else:
         row = 2 * tile + entry
-    if P.n % (128 if P.gated else 256) != 0:
-        row = gl.minimum(row, ((2 * P.n if P.gated else P.n) - 1) // 128)
+    if P.n % (ROWS if P.gated else 2 * ROWS) != 0:
+        row = gl.minimum(row, ((2 * P.n if P.gated else P.n) - 1) // ROWS)
     return as_index(row, P)
 
 
@@ -184,13 +185,14 @@ def _store_rows(
 
 @gluon.jit
 def _panel_scale(a_scale: gl.tensor, w_scales: gl.shared_memory_descriptor, PANEL: gl.constexpr, P: gl.constexpr):
-    INTO_BLOCK: gl.constexpr = (P.up_row if PANEL else P.gate_row) % 128 if P.gated else 0
+    ROWS: gl.constexpr = P.weights.block_rows
+    INTO_BLOCK: gl.constexpr = (P.up_row if PANEL else P.gate_row) % ROWS if P.gated else 0
     scale = (a_scale * w_scales.slice(PANEL, 1).load(PER_ROW))[:, None]
     if INTO_BLOCK == 0:
         return scale
     else:
         following = (a_scale * w_scales.slice(2 + PANEL, 1).load(PER_ROW))[:, None]
-        return gl.where((gl.arange(0, 128, PER_COLUMN) < 128 - INTO_BLOCK)[None, :], scale, following)
+        return gl.where((gl.arange(0, 128, PER_COLUMN) < ROWS - INTO_BLOCK)[None, :], scale, following)
 
 
 @gluon.jit

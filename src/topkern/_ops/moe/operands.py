@@ -15,7 +15,8 @@ from topkern._core.launch import cdiv
 from topkern._core.memory import span
 from topkern._core.plan import Run
 from topkern._ops.moe.chunks import layer_in_chunks, linear_in_chunks
-from topkern._ops.moe.problem import BLOCK, CHUNK_TOKENS, LinearArgs, LinearProblem, MoeArgs, MoeProblem
+from topkern._ops.moe.formats import WeightFormat
+from topkern._ops.moe.problem import BLOCK, CHUNK_TOKENS, LinearArgs, LinearProblem, MoeArgs, MoeProblem, ProductProblem
 
 _TRITON_TYPES = {FP8: tl.float8e4nv, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 
@@ -33,9 +34,10 @@ class Product:
     gate_row: int
     up_row: int
     shuffled: bool
+    weights: WeightFormat
     expert_stride: int
     row_stride: int
-    block_stride: int  # from one run of 128 columns to the next
+    block_stride: int  # from one run of BLOCK columns to the next
     column_stride: int
     scale_expert_stride: int
     scale_row_stride: int
@@ -73,7 +75,7 @@ def scale_strides(scale: Tensor | None) -> tuple[Any, ...]:
 
 
 def _product(
-    a: Tensor, a_scale: Tensor | None, w: Tensor, w_scale: Tensor | None, dtype: torch.dtype, device: Device,
+    a: Tensor, a_scale: Tensor | None, w: Tensor, w_scale: Tensor | None, dtype: torch.dtype, problem: ProductProblem,
     gated: bool = False, up_first: bool = False, shuffled: bool = False,
 ) -> Product:  # fmt: skip
     if w.dim() == 4:
@@ -81,7 +83,7 @@ def _product(
     else:
         (expert, row, column), (rows, k) = w.stride(), w.shape[1:]
         block = BLOCK * column
-    n = rows // 2 if gated else rows
+    n, device = rows // 2 if gated else rows, problem.device
     scale_expert, scale_row, scale_column = (0, 0, 0) if w_scale is None else w_scale.stride()
     # Masked lanes reach up to a block past the last row or column.
     reaches = [
@@ -91,7 +93,7 @@ def _product(
     ]
     return Product(
         n=n, k=k, gated=gated, gate_row=n if up_first else 0, up_row=0 if up_first else n, shuffled=shuffled,
-        expert_stride=expert, row_stride=row, block_stride=block, column_stride=column,
+        weights=problem.weight_format, expert_stride=expert, row_stride=row, block_stride=block, column_stride=column,
         scale_expert_stride=scale_expert, scale_row_stride=scale_row, scale_column_stride=scale_column,
         a_stride=row_stride(a), scaled=a_scale is not None or w_scale is not None, operand=_TRITON_TYPES[dtype],
         wide=max(reaches) >= 2**31, ptx=device.takes_ptx, direct=device.capability >= 90,
@@ -101,15 +103,15 @@ def _product(
 
 def gate_up_product(problem: MoeProblem, args: MoeArgs, a: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Product:
     options = {"gated": True, "up_first": problem.up_first, "shuffled": problem.shuffled}
-    return _product(a, scale, args.w13, args.w13_scale, dtype, problem.device, **options)
+    return _product(a, scale, args.w13, args.w13_scale, dtype, problem, **options)
 
 
 def down_product(problem: MoeProblem, args: MoeArgs, a: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Product:
-    return _product(a, scale, args.w2, args.w2_scale, dtype, problem.device, shuffled=problem.shuffled)
+    return _product(a, scale, args.w2, args.w2_scale, dtype, problem, shuffled=problem.shuffled)
 
 
 def linear_product(problem: LinearProblem, args: LinearArgs, a: Tensor, scale: Tensor | None) -> Product:
-    return _product(a, scale, args.w[None], args.w_scale[None], problem.dot_dtype, problem.device)
+    return _product(a, scale, args.w[None], args.w_scale[None], problem.dot_dtype, problem)
 
 
 def activation_of(args: MoeArgs) -> tuple[Any, ...]:

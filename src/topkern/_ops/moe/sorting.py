@@ -19,11 +19,11 @@ from topkern._core.launch import Launch, cdiv, dependent, next_power_of_2
 from topkern._core.memory import allocator
 from topkern._lang.basics import release_dependents, wait_for_producer
 from topkern._ops.moe.operands import padded, row_stride
-from topkern._ops.moe.problem import BLOCK, LinearProblem, MoeArgs, MoeProblem
-from topkern._ops.moe.tiles import local_expert, quantise, within
+from topkern._ops.moe.problem import LinearProblem, MoeArgs, MoeProblem
+from topkern._ops.moe.tiles import BLOCK, local_expert, quantise, within
 
 CHUNK = tl.constexpr(1024)  # slots that one program sorts
-QUANTISED_BLOCKS = tl.constexpr(64)  # of 128 values, for one program
+QUANTISED_BLOCKS = tl.constexpr(64)  # of BLOCK values, for one program
 
 
 class Sorted(NamedTuple):
@@ -88,11 +88,11 @@ def _quantise_blocks(
     DIRECT: tl.constexpr,
 ):  # fmt: skip
     """Blocks are numbered through all rows of x. The codes of a row's last block end in zeros."""
-    ACROSS: tl.constexpr = (K + 127) // 128
-    lane = tl.arange(0, 128)[None, :]
-    target, column = block.to(tl.int64)[:, None] * 128 + lane, (block % ACROSS * 128)[:, None] + lane
-    source = target if STRIDE == ACROSS * 128 else (block // ACROSS).to(tl.int64)[:, None] * STRIDE + column
-    x = tl.load(x_ptr + source, wanted[:, None] & within(column, K, 128), other=0.0, eviction_policy="evict_first")
+    ACROSS: tl.constexpr = (K + BLOCK - 1) // BLOCK
+    lane = tl.arange(0, BLOCK)[None, :]
+    target, column = block.to(tl.int64)[:, None] * BLOCK + lane, (block % ACROSS * BLOCK)[:, None] + lane
+    source = target if STRIDE == ACROSS * BLOCK else (block // ACROSS).to(tl.int64)[:, None] * STRIDE + column
+    x = tl.load(x_ptr + source, wanted[:, None] & within(column, K, BLOCK), other=0.0, eviction_policy="evict_first")
     codes, scale = quantise(x, DIRECT)
     tl.store(codes_ptr + target, codes, wanted[:, None])
     tl.store(scales_ptr + block, scale, wanted)
@@ -119,7 +119,7 @@ def _place_and_quantise(
     elif x_ptr is not None:
         block = (tl.program_id(0) - chunks) * QUANTISED_BLOCKS + tl.arange(0, QUANTISED_BLOCKS)
         choice = tl.arange(0, CHOICES)[None, :]
-        slot = (block // ((HIDDEN + 127) // 128) * TOP_K)[:, None] + choice
+        slot = (block // ((HIDDEN + BLOCK - 1) // BLOCK) * TOP_K)[:, None] + choice
         _, local = local_expert(ids_ptr, slot, (choice < TOP_K) & (slot < slots), expert_offset, EXPERTS)
         _quantise_blocks(x_ptr, codes_ptr, scales_ptr, block, tl.max(local.to(tl.int32), 1) > 0, HIDDEN, STRIDE, DIRECT)
 
@@ -136,7 +136,7 @@ def _quantise_rows(
 
 def room_for_codes(rows: int, columns: int, device: torch.device) -> Callable[[], tuple[Tensor, Tensor]]:
     codes = allocator((rows, padded(columns)), FP8, device)
-    scales = allocator((rows, cdiv(columns, BLOCK)), torch.float32, device)
+    scales = allocator((rows, cdiv(columns, BLOCK.value)), torch.float32, device)
     return lambda: (codes(), scales())
 
 
@@ -151,7 +151,8 @@ class Sorter:
         self.tables = [allocator(n, torch.int32, where) for n in ((slots,), (slots,), (self.most_blocks, 4), (4,))]
         quantises = problem.dot_dtype == FP8 and problem.x_dtype != FP8
         self.codes = room_for_codes(problem.tokens, problem.hidden, where) if quantises else None
-        quantisers = cdiv(problem.tokens * cdiv(problem.hidden, BLOCK), QUANTISED_BLOCKS.value) if quantises else 0
+        blocks = problem.tokens * cdiv(problem.hidden, BLOCK.value)
+        quantisers = cdiv(blocks, QUANTISED_BLOCKS.value) if quantises else 0
         shared = {"slots": slots, "expert_offset": example.expert_offset, "EXPERTS": problem.experts, "BINS": bins,
                   "DEPENDENT": device.dependent_launch}  # fmt: skip
         self.count = Launch(_count, (chunks,), **shared, num_warps=8) if chunks > 1 else None
@@ -176,7 +177,7 @@ class Sorter:
 
 def prepare_quantiser(problem: LinearProblem, x: Tensor) -> Launch:
     """It takes x, then the two tensors of `room_for_codes`."""
-    blocks, device = problem.tokens * cdiv(problem.k, BLOCK), problem.device
+    blocks, device = problem.tokens * cdiv(problem.k, BLOCK.value), problem.device
     return Launch(
         _quantise_rows, (cdiv(blocks, QUANTISED_BLOCKS.value),), blocks=blocks, K=problem.k, STRIDE=row_stride(x),
         DIRECT=device.capability >= 90, DEPENDENT=device.dependent_launch, num_warps=4,

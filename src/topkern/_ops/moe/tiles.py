@@ -9,7 +9,9 @@ import triton.language as tl
 
 from topkern._lang.fp8 import decode_fp8
 from topkern._lang.fp8_encode import encode_fp8
+from topkern._ops.moe import problem
 
+BLOCK = tl.constexpr(problem.BLOCK)
 TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 
 
@@ -61,10 +63,10 @@ def weight_rows(
 
 @triton.jit
 def weight_columns(column: tl.tensor, P: tl.constexpr):
-    if P.block_stride == 128 * P.column_stride:
+    if P.block_stride == BLOCK * P.column_stride:
         return as_index(column, P) * P.column_stride
     else:
-        return as_index(column // 128, P) * P.block_stride + as_index(column % 128, P) * P.column_stride
+        return as_index(column // BLOCK, P) * P.block_stride + as_index(column % BLOCK, P) * P.column_stride
 
 
 @triton.jit
@@ -72,11 +74,12 @@ def scale_rows(
     expert: tl.tensor, first: tl.tensor, rows: tl.tensor, P: tl.constexpr, PANEL: tl.constexpr, ROWS: tl.constexpr
 ):
     """The offset of a tile's first scale: one for all its rows, unless the tile may straddle two blocks."""
+    BLOCK_ROWS: tl.constexpr = P.weights.block_rows
     start = tl.cast(expert, tl.int64) * P.scale_expert_stride
     if PANEL % ROWS == 0:
-        return start + as_index((PANEL + first) // 128, P) * P.scale_row_stride
+        return start + as_index((PANEL + first) // BLOCK_ROWS, P) * P.scale_row_stride
     else:
-        return start + as_index((PANEL + tl.minimum(first + rows, P.n - 1)) // 128, P) * P.scale_row_stride
+        return start + as_index((PANEL + tl.minimum(first + rows, P.n - 1)) // BLOCK_ROWS, P) * P.scale_row_stride
 
 
 @triton.jit
@@ -107,7 +110,7 @@ def converted(x: tl.tensor, dtype: tl.constexpr, P: tl.constexpr):
 
 @triton.jit
 def quantise(x: tl.tensor, DIRECT: tl.constexpr):
-    """[rows, 128] to e4m3, and one FP32 scale for each row."""
+    """[rows, BLOCK] to e4m3, and one FP32 scale for each row."""
     x = x.to(tl.float32)
     top = tl.maximum(tl.max(tl.abs(x), 1), 1e-10)
     return encode_fp8(x * (448.0 / top)[:, None], tl.float8e4nv, DIRECT), top * (1.0 / 448.0)

@@ -33,6 +33,7 @@ from topkern._ops.moe.operands import (
 )
 from topkern._ops.moe.problem import MoeArgs, MoeProblem, ProductProblem
 from topkern._ops.moe.tiles import (
+    BLOCK,
     accumulate,
     as_index,
     finish,
@@ -53,7 +54,7 @@ JOINED_COLUMNS = 512
 
 class Tile(NamedTuple):
     rows: int  # of the weights
-    step: int  # columns; 128 if activations are quantised
+    step: int  # columns; BLOCK if activations are quantised
     stages: int = 3
     warps: int = 4
 
@@ -152,9 +153,9 @@ def _few_up(
         x_scales = (token * x_scale_strides[0])[None, :]
         gate, up = tl.zeros([ROWS, AT_ONCE], tl.float32), tl.zeros([ROWS, AT_ONCE], tl.float32)
         for step in tl.range(split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS, num_stages=STAGES):
-            column, block = step * STEP, step // (128 // STEP)
-            inside = within(column + lane, P.k, STEP)
-            x_scale = load_block_scale(x_scale_ptr, x_scales, block, x_scale_strides[1], P, live[None, :])
+            column, block = step * STEP, step // (P.weights.block_columns // STEP)
+            inside, x_block = within(column + lane, P.k, STEP), step // (BLOCK // STEP)
+            x_scale = load_block_scale(x_scale_ptr, x_scales, x_block, x_scale_strides[1], P, live[None, :])
             narrow, factor = _narrow_side(tl.load(x + column, live[:, None] & inside, other=0.0), x_scale, P)
             w = w_gate + weight_columns(column, P)
             scale = load_block_scale(scale_ptr, gate_scales, block, P.scale_column_stride, P)
@@ -224,7 +225,8 @@ def _few_down(
             start, row = weight_rows(expert, channel, rows, P, 0, ROWS)
             w = w_ptr + (row + weight_columns(lane, P)) + (start + weight_columns(step * STEP, P))
             scales = scale_rows(expert, channel, rows, P, 0, ROWS)
-            scale = load_block_scale(scale_ptr, scales, step // (128 // STEP), P.scale_column_stride, P)
+            block = step // (P.weights.block_columns // STEP)
+            scale = load_block_scale(scale_ptr, scales, block, P.scale_column_stride, P)
             total = accumulate(total, tl.load(w, inside, other=0.0), narrow, factor * scale, P)
             if step == STEPS - 1:
                 tl.store(y + channel, total, live[None, :] & within(channel + rows, P.n, ROWS))

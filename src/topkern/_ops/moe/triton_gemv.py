@@ -28,6 +28,7 @@ from topkern._ops.moe.operands import (
 )
 from topkern._ops.moe.problem import MoeArgs, MoeProblem, ProductProblem
 from topkern._ops.moe.tiles import (
+    BLOCK,
     TRITON_VERSION,
     as_index,
     converted,
@@ -117,7 +118,8 @@ def _load_weights(
     w = w_ptr + start + weight_columns(column, P) + (row + weight_columns(lane, P))
     values = tl.load(w, live, other=0.0, eviction_policy="evict_first")
     scale_row = scale_rows(expert, channel, rows, P, PANEL, ROWS)
-    return values, load_block_scale(scale_ptr, scale_row, column // 128, P.scale_column_stride, P, live)
+    block = column // P.weights.block_columns
+    return values, load_block_scale(scale_ptr, scale_row, block, P.scale_column_stride, P, live)
 
 
 @triton.jit
@@ -149,7 +151,7 @@ def _vector_up(
                 w_up, up_scale = _load_weights(w_ptr, scale_ptr, expert, channel, column, live, P, P.up_row, ROWS)
             x = tl.load(x_ptr + token * P.a_stride + column + tl.arange(0, 8)[None, None, :], live, other=0.0)
             x_scale = load_block_scale(
-                x_scale_ptr, token * x_scale_strides[0], column // 128, x_scale_strides[1], P, live
+                x_scale_ptr, token * x_scale_strides[0], column // BLOCK, x_scale_strides[1], P, live
             )
             gate += _dot_rows(w_gate, x, gate_scale * x_scale, P)
             if P.gated:

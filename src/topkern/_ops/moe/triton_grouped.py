@@ -29,9 +29,10 @@ from topkern._ops.moe.operands import (
     prepare_layer,
     scale_strides,
 )
-from topkern._ops.moe.problem import BLOCK, MoeArgs, MoeProblem, ProductProblem
+from topkern._ops.moe.problem import MoeArgs, MoeProblem, ProductProblem
 from topkern._ops.moe.sorting import Sorter, room_for_codes
 from topkern._ops.moe.tiles import (
+    BLOCK,
     TRITON_VERSION,
     accumulate,
     finish,
@@ -45,7 +46,7 @@ from topkern._ops.moe.tiles import (
 
 
 class Tile(NamedTuple):
-    channels: int  # 128 where the result is quantised
+    channels: int  # BLOCK where the result is quantised
     step: int
     stages: int
     warps: int
@@ -115,9 +116,9 @@ def _grouped_product(
         up_scales = scale_rows(expert, channel, channels, P, P.up_row, CHANNELS)
         gate, up = tl.zeros([ROWS, CHANNELS], tl.float32), tl.zeros([ROWS, CHANNELS], tl.float32)
         for step in tl.range((P.k + STEP - 1) // STEP, num_stages=STAGES):
-            column, scale_block = step * STEP, step // (128 // STEP)
+            column, scale_block = step * STEP, step // (P.weights.block_columns // STEP)
             left = tl.load(a + column, live[:, None] & within(column + lane[None, :], P.k, STEP), other=0.0)
-            factor = load_block_scale(a_scale_ptr, a_scales, scale_block, a_scale_strides[1], P, live)
+            factor = load_block_scale(a_scale_ptr, a_scales, step // (BLOCK // STEP), a_scale_strides[1], P, live)
             if a_scale_ptr is not None:
                 factor = factor[:, None]
             w, inside = w_gate + weight_columns(column, P), within(column + lane[:, None], P.k, STEP)
@@ -157,7 +158,7 @@ def prepare(problem: MoeProblem, tactic: Tactic, example: MoeArgs) -> Run:
                 tokens=0, a_scale_strides=scale_strides(operand[1]), out_strides=(out_stride, 1), BAND=1,
             )  # fmt: skip
 
-        assert dtype != FP8 or tactic.up.channels == BLOCK
+        assert dtype != FP8 or tactic.up.channels == BLOCK.value
         up = launch(gate_up_product, sort.operand(example), tactic.up, padded(problem.inter))
         down = launch(down_product, make_act(), tactic.down, problem.hidden)
         combine = prepare_combine(problem, tactic.combine, example)
