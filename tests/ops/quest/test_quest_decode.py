@@ -1,3 +1,4 @@
+import importlib
 import math
 
 import pytest
@@ -12,7 +13,7 @@ from topkern._core.settings import override
 from topkern._ops.quest import reference
 from topkern._ops.quest.cases import Layout, for_select, for_update, paged_inputs, verify_decode
 
-backend = backend_fixture("torch", "triton")
+backend = backend_fixture("torch", "cpu", "triton")
 
 
 def base_case(heads=1):
@@ -29,9 +30,8 @@ def base_case(heads=1):
 def with_tactic(backend, inputs, **changes):
     if backend == "torch":
         return override()
-    from topkern._ops.quest.triton_decode import Tactic
-
-    return override(tactic=Tactic(**explain(quest_decode, **inputs).tactic | changes))
+    tactic = importlib.import_module(f"topkern._ops.quest.{backend}_decode").Tactic
+    return override(tactic=tactic(**explain(quest_decode, **inputs).tactic | changes))
 
 
 def assert_state(result, out, lse):

@@ -12,7 +12,7 @@ from topkern._core.settings import override
 from topkern._ops.quest import reference
 from topkern._ops.quest.cases import Layout, for_select, for_update, paged_inputs, verify_select, verify_update
 
-backend = backend_fixture("torch", "triton")
+backend = backend_fixture("torch", "cpu", "triton")
 
 layouts = st.builds(
     lambda **fields: Layout(**fields),  # given the class, Hypothesis would draw its other fields too

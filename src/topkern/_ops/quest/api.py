@@ -195,7 +195,7 @@ _UPDATE = Operation(
     UpdateArgs,
     _describe_update,
     updates=("summaries",),
-    kernels=("triton_update", "torch_update"),
+    kernels=("triton_update", "cpu_update", "torch_update"),
     audit=_audit,
 )
 _SELECT = Operation(
@@ -203,7 +203,7 @@ _SELECT = Operation(
     SelectArgs,
     _describe_select,
     results=("positions",),
-    kernels=("triton_select", "torch_select"),
+    kernels=("triton_select", "cpu_select", "torch_select"),
     audit=_audit,
 )
 _DECODE = Operation(
@@ -211,7 +211,7 @@ _DECODE = Operation(
     DecodeArgs,
     _describe_decode,
     results=("out", "lse"),
-    kernels=("triton_decode", "torch_decode"),
+    kernels=("triton_decode", "cpu_decode", "torch_decode"),
     audit=_audit,
 )
 

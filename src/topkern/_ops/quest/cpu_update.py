@@ -1,0 +1,77 @@
+"""Page summaries on a CPU: threads share each request's touched pages. There is no scratch."""
+
+import math
+
+from torch import Tensor
+
+from topkern._core.dispatch import NoTactic
+from topkern._core.plan import Run
+from topkern._ops.quest.api import UpdateArgs, UpdateProblem
+from topkern._vector import Array, Indices, Int, Kernel, Launch, Rows, Value, Var, claim, const, loop, thread, unit
+from topkern._vector.arrays import vectors
+from topkern._vector.control import when
+from topkern._vector.maths import clamp, maximum, minimum, where
+
+
+class Request:
+    """One row of a block table, with its length clamped. If it has a token, the cache has a page."""
+
+    def __init__(self, block_table: Indices, seq_lens: Indices, i: Value, page_size: Value, pool: Value) -> None:
+        self.table, self.page_size, self.pool = block_table.at(i), page_size, pool
+        self.length = clamp(seq_lens[i], 0, where(pool > 0, block_table.shape[1] * page_size, 0))
+        self.pages = (self.length + page_size - 1) // page_size
+
+    def page(self, position: Value) -> tuple[Value, Value]:
+        """The page at a position within the table, and whether the cache has it."""
+        page = self.table[position]
+        return page, (page >= 0) & (page < self.pool)
+
+    def filled(self, position: Value) -> Value:
+        return minimum(self.length - position * self.page_size, self.page_size)
+
+
+def summarise(k_cache: Array, summaries: Array, page: Value, head: Value, filled: Value) -> None:
+    """NaN reaches both bounds of its channel."""
+    lanes = 2 * unit().lanes
+    for start, count in vectors(k_cache.shape[3], lanes):
+        low, high = (Var(const(x, "f32", lanes)) for x in (math.inf, -math.inf))
+        for offset in loop(filled):
+            x = k_cache.at(page, offset, head).read(start, count, lanes)
+            low.value = where(x == x, minimum(x, low.value), x)
+            high.value = maximum(x, high.value)
+        for side, bound in enumerate((low.value, where(low.value == low.value, high.value, low.value))):
+            summaries.at(page, side, head).write(start, bound, count)
+
+
+@Kernel
+def quest_update(
+    k_cache: Rows, summaries: Rows, block_table: Indices, seq_lens: Indices, new_lens: Indices | None, *, most_new: Int
+) -> None:
+    (pool, page_size, h_kv, _), parts = k_cache.shape, thread()[1]
+    for item in claim(seq_lens.shape[0] * parts):
+        i, part = item // parts, item % parts
+        request = Request(block_table, seq_lens, i, page_size, pool)
+        new = clamp(most_new if new_lens is None else new_lens[i], 0, request.length)
+        first = where(new > 0, (request.length - new) // page_size, request.pages)
+        for position in loop(first + part, request.pages, parts):
+            page, exists = request.page(position)
+            with when(exists):
+                for head in loop(h_kv):
+                    summarise(k_cache, summaries, page, head, request.filled(position))
+
+
+def why_not(problem: UpdateProblem) -> str | None:
+    return None
+
+
+def tactics(problem: UpdateProblem) -> list[NoTactic]:
+    return [NoTactic()]
+
+
+def prepare(problem: UpdateProblem, tactic: NoTactic, example: UpdateArgs) -> Run:
+    def passed(args: UpdateArgs) -> tuple[Tensor | None, ...]:
+        return *args[:4], args.new_lens if isinstance(args.new_lens, Tensor) else None
+
+    work = problem.b * problem.touched * problem.page_size * problem.h_kv * problem.d
+    launch = Launch(quest_update, problem.device, passed(example), work=work, most_new=problem.new_tokens)
+    return lambda args: launch(*passed(args))
