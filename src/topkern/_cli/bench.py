@@ -1,16 +1,21 @@
 """`topkern bench`."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
 import importlib.util
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 
 from topkern import _ops
+from topkern._cli.bench_cpu import run_layers
+from topkern._cli.figures import duration, figure, rate_of, say_ceilings
 from topkern._cli.files import check_writable
 from topkern._cli.output import CommandFailed, Table, count, progress, say
 from topkern._core.backends import BACKENDS, GLUON
@@ -20,6 +25,8 @@ from topkern._core.errors import UnsupportedError
 from topkern._core.files import write_atomically
 from topkern._measure import machine, plot
 from topkern._measure.bench import Bench, Entry, Row, Runner, plan_entries, select
+from topkern._measure.cpu.run import CpuBench
+from topkern._measure.cpu.workloads import Workload, workloads
 from topkern._measure.peers import check_bundle
 from topkern._measure.roofline import Ceilings
 
@@ -28,10 +35,12 @@ Backend = enum.Enum("Backend", {name: name for name in reversed(BACKENDS)}, type
 
 def bench(
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="CASE", help="Such as SP1-fp8, or SP1 for its variants.")
+        list[str] | None,
+        typer.Argument(metavar="CASE", help="Such as moe-small-1 or SP1-fp8; moe or SP1 for all such."),
     ] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Leave out the timing under sustained load.")] = False,
+    quick: Annotated[bool, typer.Option("--quick", help="Leave out the slowest parts.")] = False,
     backend: Annotated[Backend | None, typer.Option(help="Force one back end.")] = None,
+    threads: Annotated[int | None, typer.Option(min=1, max=1024, metavar="N", help="On a CPU, use N threads.")] = None,
     bundle: Annotated[
         Path | None, typer.Option("--peers", metavar="DIR", help="Time the peers of this bundle.")
     ] = None,
@@ -41,10 +50,12 @@ def bench(
     """Verify and time the benchmark cases."""
     device = machine.find_device()
     facts, full = describe_device(device), device.type == "cuda"
-    source = functools.partial(_ops.benchmarks, full=full)
     if full and machine.allocator_is_off():
         raise ValueError("PYTORCH_NO_CUDA_MEMORY_CACHING must be off for bench, which times CUDA graphs")
-    cases = select(source(), names or [])
+    if full and threads is not None:
+        raise ValueError('--threads is for a CPU; CUDA_VISIBLE_DEVICES="" hides the GPU')
+    shapes, layers = _choose(names or [], full, quick)
+    cases = shapes + [layer.case for layer in layers]
     _check_outputs(json_file, plot_file)
     if bundle is not None:
         check_bundle(bundle, facts, [case.name for case in cases])
@@ -52,16 +63,65 @@ def bench(
     if not any(entry.kernel for entry in entries):
         raise no_kernel_for(cases[0], facts, entries[0].forced)
 
-    title, rows = f"topkern on {machine.device_line(device)}", []
-    say(title)
-    if variables := machine.variables():
-        say(" ".join(variables), lead="Settings: ")
-    processes = machine.affordable_processes(device, gib_each=12) if full else 0
-    with Runner(Bench(source, device, quick, bundle), processes) as runner:
+    titles, rows = {layer.case.name: layer.title for layer in layers}, []
+    with _using_threads(threads):
+        title, used = f"topkern on {machine.device_line(device)}", torch.get_num_threads()
+        say(title)
+        if variables := machine.variables():
+            say(" ".join(variables), lead="Settings: ")
+        if shapes:
+            source = functools.partial(_ops.benchmarks, full=full)
+            ceilings, rows = _run_shapes(
+                Bench(source, device, quick, bundle), [e for e in entries if e.case not in titles]
+            )
+        if layers:
+            chosen = [entry for entry in entries if entry.case in titles]
+            ceilings, more = run_layers(CpuBench(workloads, used, quick), chosen, titles)
+            rows += more
+    _print_failures(rows)
+
+    is_reduced = bool(shapes) and not full
+    if json_file is not None:
+        head = {"device": facts.name, "arch": facts.arch, "versions": machine.versions(), "settings": variables}
+        head |= {"threads": None if full else used, "full_size": not is_reduced, "ceilings": ceilings._asdict()}
+        record = head | {"rows": [_record(row, titles.get(row.case)) for row in rows]}
+        write_atomically(json_file, f"{json.dumps(record, indent=2, default=str)}\n".encode())
+    if plot_file is not None and any(row.ours.us for row in rows):
+        title += "\nsizes reduced for a CPU" * is_reduced
+        write_atomically(plot_file, plot.draw(rows, title, plot_file.suffix[1:].lower(), titles))
+    # A peer that was not asked for cannot fail the command.
+    failed = [row.case for row in rows if row.ours.failure or (bundle and row.peer and row.peer.failure)]
+    if failed:
+        raise CommandFailed(f"{len(failed)} of {count(len(rows), 'row')} failed: {', '.join(dict.fromkeys(failed))}")
+
+
+def _choose(names: list[str], full: bool, quick: bool) -> tuple[list[Case], list[Workload]]:
+    """The GPU's cases, which a CPU runs at reduced sizes and only by name; and the CPU's own, in their order."""
+    shapes, layers = _ops.benchmarks(full=full), [] if full else workloads()
+    if not (names or full):
+        return [], [layer for layer in layers if not (quick and layer.is_slow)]
+    chosen = select(shapes + [layer.case for layer in layers], names)
+    return [case for case in chosen if case in shapes], [layer for layer in layers if layer.case in chosen]
+
+
+@contextlib.contextmanager
+def _using_threads(threads: int | None) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads or before)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _run_shapes(run: Bench, entries: list[Entry]) -> tuple[Ceilings, list[Row]]:
+    full, rows = run.device.type == "cuda", []
+    processes = machine.affordable_processes(run.device, gib_each=12) if full else 0
+    with Runner(run, processes) as runner:
         if processes:
             list(progress(runner.compile(entries), sum(entry.kernel is not None for entry in entries), "Compiling"))
         ceilings = runner.ceilings()
-        say(_ceilings_line(ceilings), lead="Measured ceilings: ")
+        say_ceilings(ceilings)
         if not full:
             say("* Sizes are reduced for a CPU. These times say nothing about a GPU.")
         say()
@@ -70,18 +130,7 @@ def bench(
             rows.append(runner.measure(entry, ceilings))
             table.print(rows[-1])
     _print_notes(rows)
-
-    if json_file is not None:
-        head = {"device": facts.name, "arch": facts.arch, "versions": machine.versions(), "settings": variables}
-        record = head | {"full_size": full, "ceilings": ceilings._asdict(), "rows": [_record(row) for row in rows]}
-        write_atomically(json_file, f"{json.dumps(record, indent=2, default=str)}\n".encode())
-    if plot_file is not None and any(row.ours.us for row in rows):
-        title += "" if full else "\nsizes reduced for a CPU"
-        write_atomically(plot_file, plot.draw(rows, title, plot_file.suffix[1:].lower()))
-    # A peer that was not asked for cannot fail the command.
-    failed = [row.case for row in rows if row.ours.failure or (bundle and row.peer and row.peer.failure)]
-    if failed:
-        raise CommandFailed(f"{len(failed)} of {count(len(rows), 'row')} failed: {', '.join(dict.fromkeys(failed))}")
+    return ceilings, rows
 
 
 def no_kernel_for(case: Case, device: Device, backend: str | None) -> UnsupportedError:
@@ -103,11 +152,6 @@ def _check_outputs(json_file: Path | None, plot_file: Path | None) -> None:
         raise ImportError("--plot needs matplotlib: pip install matplotlib")
 
 
-def _ceilings_line(ceilings: Ceilings) -> str:
-    fp8 = f", {_rate(ceilings.fp8_tflops * 1e12, 'FLOP/s')} in FP8" if ceilings.fp8_tflops else ""
-    return f"{_rate(ceilings.matmul_tflops * 1e12, 'FLOP/s')}{fp8}, {_rate(ceilings.read_gbps * 1e9, 'B/s')} read"
-
-
 class _Rows:
     """The table. Its last column is the ratio to the peer or, in a run with no peer, the error."""
 
@@ -122,26 +166,14 @@ class _Rows:
         cells, us = [row.case + self.mark, row.ours.name or "none"], row.ours.us
         if us is None:
             return self.table.print([*cells, "FAILED" if row.ours.failure else "-"])
-        rate = _rate(1e6 * row.flops / us, "FLOP/s") if row.bound == "compute" else _rate(1e6 * row.nbytes / us, "B/s")
+        rate = (
+            rate_of(1e6 * row.flops / us, "FLOP/s") if row.bound == "compute" else rate_of(1e6 * row.nbytes / us, "B/s")
+        )
         share = f"{row.roofline:.0%}" if row.floor_us >= 0.0995 * us else f"{row.roofline:.1%}"
         last = "-" if self.has_peers else f"{row.ours.error:.1e}" if row.ours.error else "0"
         if row.peer is not None:
-            last = "peer failed" if row.peer.failure else f"{_figure(row.ratio() or 0)}x {row.peer.name}"
+            last = "peer failed" if row.peer.failure else f"{figure(row.ratio() or 0)}x {row.peer.name}"
         self.table.print([*cells, duration(us), rate, share, last])
-
-
-def _figure(value: float) -> str:
-    """At least three digits."""
-    return f"{value:.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
-
-
-def duration(us: float) -> str:
-    return f"{_figure(us)} us" if us < 9999 else f"{_figure(us / 1e3)} ms" if us < 9999e3 else f"{us / 1e6:.0f} s"
-
-
-def _rate(per_second: float, unit: str) -> str:
-    prefix, size = ("T", 1e12) if per_second >= 1e12 else ("G", 1e9) if per_second >= 1e9 else ("M", 1e6)
-    return f"{_figure(per_second / size)} {prefix}{unit}"
 
 
 def _print_notes(rows: list[Row]) -> None:
@@ -151,15 +183,18 @@ def _print_notes(rows: list[Row]) -> None:
         say("vs peer: the peer's time over ours; above 1, ours is faster.")
     if any(row.forced == GLUON.name and row.ours.name for row in rows):
         say('Gluon kernels were forced, as with use_backend("gluon").')
+
+
+def _print_failures(rows: list[Row]) -> None:
     if any(row.ours.name is None for row in rows):
         say("none: no kernel of the forced back end takes the case; topkern info says why.")
     for row in rows:
-        for side in (row.ours, row.peer):
+        for side in (row.ours, *(row.peers or [row.peer])):
             if side is not None and side.failure:
                 took = f" (it took {duration(side.us)})" if side.us else ""
                 say(f"{row.case}, {side.name}: {side.failure}{took}", lead="FAILED ")
 
 
-def _record(row: Row) -> dict[str, Any]:
+def _record(row: Row, title: str | None) -> dict[str, Any]:
     ratios = {"roofline": row.roofline, "ratio": row.ratio(), "sustained_ratio": row.ratio("sustained_us")}
-    return dataclasses.asdict(row) | ratios
+    return dataclasses.asdict(row) | ratios | {"title": title}

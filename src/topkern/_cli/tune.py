@@ -10,7 +10,8 @@ import torch
 import typer
 
 from topkern import _ops
-from topkern._cli.bench import Backend, duration, no_kernel_for
+from topkern._cli.bench import Backend, no_kernel_for
+from topkern._cli.figures import duration
 from topkern._cli.output import CommandFailed, Table, count, progress, say
 from topkern._core import settings, tuning_file
 from topkern._core.case import Case, Sampler

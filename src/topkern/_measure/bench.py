@@ -48,6 +48,8 @@ class Side:
     host_us: float | None = None
     failure: str | None = None
     details: str | None = None
+    route: str | None = None  # the fastest of a CPU peer's ways
+    least_us: float | None = None
 
 
 @dataclass
@@ -61,6 +63,8 @@ class Row:
     nbytes: int = 0
     floor_us: float = 0.0
     bound: str = "memory"
+    peers: list[Side] = field(default_factory=list)  # all of a CPU's; `peer` is the fastest
+    read_us: float | None = None  # of a plain read of `nbytes`
 
     @property
     def roofline(self) -> float | None:

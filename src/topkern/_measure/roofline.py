@@ -22,8 +22,11 @@ class Ceilings(NamedTuple):
         return max((case.flops / tflops / 1e6, "compute"), (case.nbytes / self.read_gbps / 1e3, "memory"))
 
 
-def measure_ceilings(device: torch.device, timer: Timer) -> Ceilings:
-    """Time matrix products and a large read, on random values: zeros draw less power and run faster."""
+def measure_ceilings(device: torch.device, timer: Timer, read_gbps: float | None = None) -> Ceilings:
+    """Time matrix products and a large read, on random values: zeros draw less power and run faster.
+
+    A CPU's `read_gbps` is given where a better read than PyTorch's has been timed.
+    """
     sample = Sampler(device)
 
     def us(call: Call) -> float:
@@ -53,4 +56,4 @@ def measure_ceilings(device: torch.device, timer: Timer) -> Ceilings:
     brief = {dtype: tflops(dtype, 256) for dtype in FLOATS}
     best = max(brief.values())  # a dtype that the CPU has no instructions for is many times slower
     matmul = max(best, *(tflops(dtype, 768) for dtype in FLOATS if 4 * brief[dtype] > best))
-    return Ceilings(matmul, None, max(gbps(128 << 20), gbps(128 << 20, pieces=32)))
+    return Ceilings(matmul, None, read_gbps or max(gbps(128 << 20), gbps(128 << 20, pieces=32)))

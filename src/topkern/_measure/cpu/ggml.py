@@ -1,0 +1,170 @@
+"""llama.cpp's kernels, from the library that llama-cpp-python builds. The graphs are those that llama.cpp makes."""
+
+import ctypes
+import functools
+import importlib.util
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from topkern._measure.cpu.tasks import Attention, Experts, Indexer, Routes, Task
+from topkern._measure.timing import Call
+
+NAME = "ggml"
+Q8_0, Q8_0_VALUES, Q8_0_BYTES = 8, 32, 34
+TYPES = {torch.float32: 0, torch.float16: 1, torch.int32: 26}
+
+
+def _path() -> Path | None:
+    """The package is never imported."""
+    spec = importlib.util.find_spec("llama_cpp")
+    return next(Path(spec.origin).parent.glob("lib/libggml-cpu.*"), None) if spec and spec.origin else None
+
+
+def is_installed() -> bool:
+    return _path() is not None
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    library = ctypes.CDLL(str(_path()))
+    library.ggml_cpu_init()
+    return library
+
+
+def _call(name: str, *args: Any, result: Any = ctypes.c_void_p) -> Any:
+    function, as_c = getattr(_library(), f"ggml_{name}"), {int: ctypes.c_int64, float: ctypes.c_float}
+    function.restype = result
+    value = function(*(as_c[type(x)](x) if type(x) in as_c else x for x in args))
+    return ctypes.c_void_p(value) if result is ctypes.c_void_p else value
+
+
+class _Options(ctypes.Structure):
+    _fields_: ClassVar = [("size", ctypes.c_size_t), ("memory", ctypes.c_void_p), ("no_alloc", ctypes.c_bool)]
+
+
+class _Plan(ctypes.Structure):
+    _fields_: ClassVar = [("work_size", ctypes.c_size_t), ("work", ctypes.c_void_p), ("rest", ctypes.c_void_p * 8)]
+
+
+class Graph:
+    """`graph.mul_mat(a, b)` is ggml_mul_mat(context, a, b). ggml lists dimensions from the innermost."""
+
+    def __init__(self) -> None:
+        self.context, self.kept = _call("init", _Options(1 << 20, None, True)), list[Tensor]()
+        weakref.finalize(self, _call, "free", self.context)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return functools.partial(_call, name, self.context)
+
+    def over(self, data: Tensor) -> Any:
+        """A ggml tensor on the memory of a contiguous one of PyTorch's. Bytes are taken for Q8_0."""
+        *outer, width = data.shape
+        sizes = [width if data.dtype in TYPES else width // Q8_0_BYTES * Q8_0_VALUES, *reversed(outer)]
+        tensor = self.new_tensor(TYPES.get(data.dtype, Q8_0), len(sizes), (ctypes.c_int64 * len(sizes))(*sizes))
+        buffer = self._owned(_call("backend_cpu_buffer_from_ptr", data.data_ptr(), data.nbytes))
+        _call("backend_tensor_alloc", buffer, tensor, data.data_ptr())
+        self.kept.append(data)
+        return tensor
+
+    def compile(self, result: Any, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Call:
+        graph = self.new_graph()
+        _call("build_forward_expand", graph, result)
+        self._owned(self.backend_alloc_ctx_tensors_from_buft(_call("backend_cpu_buffer_type")))
+        plan = _call("graph_plan", graph, torch.get_num_threads(), None, result=_Plan)
+        self.kept.append(torch.empty(plan.work_size + 64, dtype=torch.uint8))
+        plan.work, nbytes = self.kept[-1].data_ptr(), torch.Size(shape).numel() * dtype.itemsize
+        out = torch.frombuffer((ctypes.c_char * nbytes).from_address(_call("get_data", result).value), dtype=dtype)
+
+        def call(owner: Graph = self) -> Tensor:
+            if status := _call("graph_compute", graph, ctypes.byref(plan), result=ctypes.c_int):
+                raise RuntimeError(f"ggml_graph_compute gave the status {status}")
+            return out.view(*shape)
+
+        return call
+
+    def _owned(self, buffer: Any) -> Any:
+        weakref.finalize(self, _call, "backend_buffer_free", buffer)
+        return buffer
+
+
+def waker() -> Call:
+    graph = Graph()
+    return graph.compile(graph.relu(graph.over(torch.zeros(64))), (64,))
+
+
+def to_q8_0(matrix: Tensor) -> Tensor:
+    out = torch.empty(len(matrix), matrix.shape[1] // Q8_0_VALUES * Q8_0_BYTES, dtype=torch.uint8)
+    _call("quantize_chunk", Q8_0, matrix.data_ptr(), out.data_ptr(), 0, *matrix.shape, None)
+    return out
+
+
+def routes(task: Task) -> Routes:
+    if isinstance(task, Experts):
+        return {"Q8_0": functools.partial(_experts, task)}
+    if isinstance(task, Indexer):
+        ways = ["mul_mat", *(["lightning_indexer"] if hasattr(_library(), "ggml_lightning_indexer") else [])]
+        return {f"FP16 {how}": functools.partial(_indexer, task, how != "mul_mat") for how in ways}
+    return {f"FP16 {how}": functools.partial(_attention, task, how) for how in ("mul_mat", "flash", "flash, folded")}
+
+
+def _experts(task: Experts) -> Call:
+    graph, (tokens, hidden), top_k = Graph(), task.x.shape, task.topk_ids.shape[1]
+    w13, w2 = map(graph.over, task.held(NAME, "Q8_0", lambda: task.weights.converted(to_q8_0, task.experts)))
+    x, mix, ids = map(graph.over, (task.x.float()[:, None], task.topk_weights[..., None], task.topk_ids))
+    y = graph.mul(graph.mul_mat_id(w2, graph.swiglu(graph.mul_mat_id(w13, x, ids)), ids), mix)
+    slots = [graph.view_2d(y, hidden, tokens, 4 * hidden * top_k, 4 * hidden * i) for i in range(top_k)]
+    return graph.compile(functools.reduce(graph.add, slots), (tokens, hidden))
+
+
+def _attention(task: Attention, how: str) -> Call:
+    """A graph for one query at a time, whose gathered rows then stay in cache.
+
+    "folded" passes a KV head's query heads as its queries. llama.cpp does not, but it can be quicker.
+    """
+    graph, (_, h_kv, group, d), d_v = Graph(), task.q.shape, task.d_v
+    q, out = torch.empty(h_kv, group, d), torch.empty(*task.q.shape[:3], d_v)
+    listed = None if task.indices is None else task.indices[0].clone()
+    keys, n, row_bytes = graph.over(task.stored(task.keys, torch.float16)), task.keys.shape[1], 2 * d
+    if listed is not None:
+        keys, n, row_bytes = graph.get_rows(keys, graph.over(listed)), len(listed), 4 * d
+    values = graph.view_3d(keys, d_v, n, 1, row_bytes, n * row_bytes, 0)
+    if how == "mul_mat":
+        if listed is None:  # a second cache
+            values = graph.over(
+                task.stored((task.keys[..., :d_v] if task.values is None else task.values).mT, torch.float16)
+            )
+        else:
+            values = graph.cont(graph.transpose(values))
+        result = graph.mul_mat(values, graph.soft_max_ext(graph.mul_mat(keys, graph.over(q)), None, task.scale, 0.0))
+    else:
+        values = values if task.values is None else graph.over(task.stored(task.values, torch.float16))
+        queries = graph.over(q.view(-1, 1, d) if how == "flash" else q)
+        result = graph.flash_attn_ext(queries, keys, values, None, task.scale, 0.0, 0.0)
+    is_folded = how == "flash, folded"
+    compute = graph.compile(result, (group, h_kv, d_v) if is_folded else (h_kv, group, d_v))
+
+    def call() -> Tensor:
+        for i, query in enumerate(task.q):
+            q.copy_(query)
+            if listed is not None and task.indices is not None:
+                listed.copy_(task.indices[i])
+            out[i] = compute().transpose(0, 1) if is_folded else compute()
+        return out
+
+    return call
+
+
+def _indexer(task: Indexer, fused: bool) -> Call:
+    graph, keys = Graph(), task.keys.half()
+    weights = graph.over(task.weights.clone())
+    if fused:
+        mask = graph.over(torch.zeros(len(keys), dtype=torch.float16))
+        scores = graph.lightning_indexer(graph.over(task.q), graph.over(keys[:, None]), weights, mask)
+    else:
+        scores = graph.mul_mat(graph.relu(graph.mul_mat(graph.over(task.q.half()), graph.over(keys))), weights)
+    return graph.compile(graph.top_k(scores, task.topk), (task.topk,), torch.int32)

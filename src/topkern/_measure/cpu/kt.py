@@ -1,0 +1,135 @@
+"""KTransformers' expert kernels. Only the extension is loaded: it does not link to the torch that its package pins."""
+
+import functools
+import importlib.util
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from topkern._measure.cpu import ggml
+from topkern._measure.cpu.tasks import Experts, Routes, Task, Weights
+from topkern._measure.timing import Call
+from topkern._ops.moe.cases import Layer
+from topkern._ops.moe.problem import BLOCK
+
+NAME = "kt-kernel"
+
+# From the plainest, each with the flags that it needs beyond those before it.
+BUILDS = {
+    "avx2": "avx2 fma",
+    "avx512_base": "avx512f avx512bw",
+    "avx512_vnni": "avx512_vnni",
+    "avx512_vbmi": "avx512vbmi",
+    "avx512_bf16": "avx512_bf16",
+    "amx": "amx_tile amx_int8 amx_bf16",
+}
+# A route takes the first of its classes that the build has.
+CLASSES = {
+    "FP8": ("AMXFP8_MOE", "AVX2FP8_MOE"),
+    "BF16": ("AMXBF16_MOE", "AVX2BF16_MOE"),
+    "Int8": ("AMXInt8_MOE",),
+    "Q8_0": ("MOE",),
+}
+
+
+def builds_for(flags: set[str]) -> list[str]:
+    """Those that a CPU with these flags of Linux's can run, the best first."""
+    found: list[str] = []
+    for build, needed in BUILDS.items():
+        if not flags.issuperset(needed.split()):
+            break
+        found.insert(0, build)
+    return found
+
+
+@functools.cache
+def _path() -> Path | None:
+    spec, facts = importlib.util.find_spec("kt_kernel"), Path("/proc/cpuinfo")
+    if not (spec and spec.origin and facts.exists()):
+        return None
+    flags = set(" ".join(re.findall(r"^flags\s*:(.*)", facts.read_text(), re.MULTILINE)[:1]).split())
+    names = [*(f"_kt_kernel_ext_{build}.*so" for build in builds_for(flags)), "kt_kernel_ext.*so"]  # or a local build
+    return next((path for name in names for path in Path(spec.origin).parent.glob(name)), None)
+
+
+def is_installed() -> bool:
+    return _path() is not None
+
+
+@functools.cache
+def _extension() -> Any:
+    spec: Any = importlib.util.spec_from_file_location("kt_kernel_ext", _path())
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@functools.cache
+def _pool() -> Any:
+    config = _extension().WorkerPoolConfig()
+    config.subpool_count, config.subpool_numa_map, config.subpool_thread_count = 1, [0], [torch.get_num_threads()]
+    return _extension().CPUInfer(config)
+
+
+def _class_of(route: str) -> Any:
+    return next((getattr(_extension().moe, name) for name in CLASSES[route] if hasattr(_extension().moe, name)), None)
+
+
+def routes(task: Task) -> Routes:
+    if not isinstance(task, Experts):
+        return {}
+    usable = [route for route in CLASSES if _class_of(route) and (route != "Q8_0" or ggml.is_installed())]
+    return {route: functools.partial(_experts, task, route) for route in usable}
+
+
+@functools.cache
+def waker() -> Call:
+    weights = Weights(Layer(1, 1, 256, 256, top_k=1))
+    return _experts(Experts(weights.first["x"], torch.ones(1, 1), torch.zeros(1, 1), weights, 1), "FP8")
+
+
+def _point(config: Any, field: str, both: Tensor, down: Tensor) -> None:
+    for name, stack in zip(("gate", "up", "down"), (*both.chunk(2, 1), down), strict=True):
+        setattr(config, f"{name}_{field}", [[matrix.data_ptr() for matrix in stack]])
+
+
+def _load(task: Experts, route: str) -> tuple[Any, ...]:
+    """The layer, and the tensors that it goes on reading."""
+    extension, weights, experts = _extension(), task.weights, task.experts
+    on_a_gpu, identity, shape = torch.zeros(experts, dtype=torch.bool), torch.arange(experts), weights.layer
+    config = extension.moe.MOEConfig(experts, task.topk_ids.shape[1], shape.hidden, shape.inter, on_a_gpu.data_ptr())
+    config.layer_idx, config.pool, config.max_len = 0, _pool().backend_, max(shape.tokens, 32)
+    config.quant_config.bits, config.quant_config.group_size, config.quant_config.zero_point = 8, BLOCK, False
+    if route == "FP8":
+        given = weights.fp8(experts)
+        _point(config, "projs", given["w13"], given["w2"])
+        _point(config, "scales", given["w13_scale"], given["w2_scale"])
+    elif route == "BF16":
+        _point(config, "projs", *(parts := weights.converted(Tensor.bfloat16, experts)))
+    else:
+        parts = weights.apart(ggml.to_q8_0 if route == "Q8_0" else Tensor.bfloat16, experts)
+        config.gate_proj, config.up_proj, config.down_proj = (part.data_ptr() for part in parts)
+        config.m_block, config.group_min_len, config.group_max_len = 32, 10, config.max_len
+        config.gate_type = config.up_type = config.down_type = extension.kvcache.ggml_type.Q8_0
+        config.hidden_type = extension.kvcache.ggml_type.BF16
+    layer = _class_of(route)(config)
+    _pool().submit(layer.load_weights_task(identity.data_ptr()))
+    _pool().sync()
+    return layer, on_a_gpu, identity, parts if route == "Q8_0" else None
+
+
+def _experts(task: Experts, route: str) -> Call:
+    loaded = task.held(NAME, route, functools.partial(_load, task, route))
+    count, out = torch.tensor([len(task.x)], dtype=torch.int32), torch.empty_like(task.x)
+    tensors = task.topk_ids.long(), task.topk_weights, task.x, out
+
+    def call() -> Tensor:
+        addresses = (x.data_ptr() for x in tensors)
+        _pool().submit(loaded[0].forward_task(count.data_ptr(), task.topk_ids.shape[1], *addresses, False))
+        _pool().sync()
+        return out
+
+    return call

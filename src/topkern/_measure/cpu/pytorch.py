@@ -1,0 +1,105 @@
+"""What PyTorch's own operators can do. They read no FP8, so each route gets a copy of the weights or the cache."""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from topkern._measure.cpu.tasks import Attention, Experts, Indexer, Routes, Task
+from topkern._measure.timing import Call
+
+NAME = "PyTorch"
+DTYPES = {"FP32": torch.float32, "BF16": torch.bfloat16, "FP16": torch.float16}
+KEYS_AT_ONCE = 2048  # their scores stay in cache
+
+
+def is_installed() -> bool:
+    return True
+
+
+def waker() -> None:
+    return None
+
+
+def routes(task: Task) -> Routes:
+    if isinstance(task, Experts):
+        return {
+            f"{name} {how}": functools.partial(_experts, task, name, how == "grouped_mm")
+            for name in DTYPES
+            for how in ("linear", "grouped_mm")
+        }
+    # The dtype that is stored, and the one that is multiplied.
+    formats = {name: (dtype, dtype) for name, dtype in DTYPES.items()}
+    formats["BF16 as FP32"] = torch.bfloat16, torch.float32
+    if isinstance(task, Indexer):
+        return {f"{name} mm, topk": functools.partial(_indexer, task, *pair) for name, pair in formats.items()}
+    return {
+        f"{name} {how}": functools.partial(_attention, task, *pair, how == "SDPA")
+        for name, pair in formats.items()
+        for how in ("mm", "SDPA")
+    }
+
+
+def _swiglu(both: Tensor) -> Tensor:
+    gate, up = both.chunk(2, 1)
+    return functional.silu(gate).mul_(up)
+
+
+def _experts(task: Experts, name: str, grouped: bool) -> Call:
+    dtype = DTYPES[name]
+    w13, w2 = task.held(NAME, name, lambda: task.weights.converted(lambda w: w.to(dtype), task.experts))
+
+    def call() -> Tensor:
+        order, counts = task.topk_ids.flatten().argsort(), task.topk_ids.flatten().bincount(minlength=task.experts)
+        tokens, mix = order // task.topk_ids.shape[1], task.topk_weights.flatten()[order, None]
+        x, out = task.x.to(dtype), torch.zeros(task.x.shape)
+        if grouped:
+            ends = counts.cumsum(0).int()
+            act = _swiglu(functional.grouped_mm(x[tokens], w13.mT, offs=ends))
+            return out.index_add_(0, tokens, functional.grouped_mm(act, w2.mT, offs=ends) * mix).to(task.x.dtype)
+        used = counts.nonzero().flatten()
+        sizes = counts[used].tolist()
+        for e, rows, factors in zip(used.tolist(), tokens.split(sizes), mix.split(sizes), strict=True):
+            out.index_add_(0, rows, functional.linear(_swiglu(functional.linear(x[rows], w13[e])), w2[e]) * factors)
+        return out.to(task.x.dtype)
+
+    return call
+
+
+def _attention(task: Attention, stored: torch.dtype, dtype: torch.dtype, fused: bool) -> Call:
+    """A KV head's query heads are passed as its queries, which is many times quicker than `enable_gqa`."""
+    caches = [task.stored(x, stored) for x in (task.keys, task.values) if x is not None]
+    out = task.q.new_empty(*task.q.shape[:3], task.d_v)
+    shape = len(task.keys), task.keys.shape[1] if task.indices is None else task.indices.shape[1], task.keys.shape[2]
+    # Buffers are kept, as fresh ones cost page faults.
+    gathered, widened = ([torch.empty(shape, dtype=kind) for _ in caches] for kind in (stored, dtype))
+
+    def rows(i: int, which: int) -> Tensor:
+        x = caches[which]
+        if task.indices is not None:
+            x = torch.index_select(x[0], 0, task.indices[i], out=gathered[which][0])[None]
+        return x if stored == dtype else widened[which].copy_(x)
+
+    def call() -> Tensor:
+        for i, q in enumerate(task.q.to(dtype)):
+            keys = rows(i, 0)
+            values = keys if task.values is None else rows(i, 1)
+            if fused:  # its quick kernel needs values as wide as the keys
+                y = functional.scaled_dot_product_attention(q[None], keys[None], values[None], scale=task.scale)
+                out[i] = y[0, ..., : task.d_v]
+            else:
+                out[i] = (q @ keys.mT).mul_(task.scale).softmax(2) @ values[..., : task.d_v]
+        return out
+
+    return call
+
+
+def _indexer(task: Indexer, stored: torch.dtype, dtype: torch.dtype) -> Call:
+    parts, q, weights = task.keys.to(stored).split(KEYS_AT_ONCE), task.q.to(dtype).T, task.weights.to(dtype)
+
+    def call() -> Tensor:
+        scores = torch.cat([(part.to(dtype) @ q).relu_() @ weights for part in parts])
+        return scores.topk(task.topk, sorted=False).indices
+
+    return call

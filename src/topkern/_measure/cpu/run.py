@@ -1,0 +1,169 @@
+"""Measuring the CPU's cases in a child process, which a peer may crash without ending the run."""
+
+import contextlib
+import functools
+import gc
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from types import ModuleType
+
+import torch
+
+from topkern._core import settings
+from topkern._core.case import Inputs, Sampler
+from topkern._core.errors import WrongResult
+from topkern._core.explain import explain
+from topkern._measure.bench import Entry, Row, Side
+from topkern._measure.cpu.memory import memory
+from topkern._measure.cpu.tasks import Task
+from topkern._measure.cpu.turns import Contender, Turns
+from topkern._measure.cpu.workloads import Workload, weights_of
+from topkern._measure.roofline import Ceilings, measure_ceilings
+from topkern._measure.timing import Timing, WallTimer
+from topkern._measure.workers import Failure, Worker, one_line
+
+PEERS = "kt", "ggml", "pytorch"
+READ = "plain read"
+WRONG = 0.1  # requantising costs a peer a few percent; with more error than this it has computed something else
+HOPELESS = 4.0  # a route that takes this many times its peer's best is left out of the rest of the series
+
+_hopeless: set[tuple[str, str, str]] = set()  # series, peer and route
+
+
+def peer(name: str) -> ModuleType:
+    return importlib.import_module(name if "." in name else f"{__package__}.{name}")
+
+
+@dataclass(frozen=True)
+class CpuBench:
+    """What all rows of a run share. It is sent to the child, so its members must pickle."""
+
+    source: Callable[[], list[Workload]]
+    threads: int
+    quick: bool = False
+
+    def ceilings(self) -> Ceilings:
+        torch.set_num_threads(self.threads)
+        return measure_ceilings(torch.device("cpu"), WallTimer(0.03), memory().gbps)
+
+    def measure(self, entry: Entry, ceilings: Ceilings, peers: Sequence[str]) -> Row:
+        torch.set_num_threads(self.threads)
+        workload = next(workload for workload in self.source() if workload.case.name == entry.case)
+        _forget_other_series(workload.series)
+        case, turns = workload.case, Turns(memory().evict)
+        inputs, (floor_us, bound) = case.inputs(Sampler("cpu")), ceilings.floor(case)
+        row = Row(case.name, entry.forced, Side(entry.kernel), None, {}, case.flops, case.nbytes, floor_us, bound)
+        task = workload.task(inputs)
+        contenders = [c for name in peers for c in self._finalists(peer(name), task, workload.series, turns, row)]
+        contenders += _reads(inputs, case.nbytes) if workload.is_a_read else []
+        ours = Contender("topkern", "", functools.partial(case.function, **inputs), is_peer=False)
+        with settings.override(backend=entry.forced):
+            row.tactic = explain(case.function, **inputs).tactic
+            with settings.override(compile_only=True):
+                ours.call()
+            turns.race([ours, *contenders], *((3, 0.3) if self.quick else (3, 1.5)))
+        try:
+            row.ours = _timed(row.ours, ours, case.verify(inputs, ours.result))
+        except WrongResult as wrong:
+            row.ours.failure = str(wrong)
+        for team in dict.fromkeys(contender.team for contender in contenders):
+            best = min((c for c in contenders if c.team == team), key=lambda c: Timing.of(c.samples))
+            if team == READ:
+                row.read_us = Timing.of(best.samples).us
+            else:
+                row.peers.append(_judged(best, task))
+        row.peer = min((side for side in row.peers if not side.failure), key=lambda side: side.us or 0, default=None)
+        return row
+
+    def _finalists(self, module: ModuleType, task: Task, series: str, turns: Turns, row: Row) -> list[Contender]:
+        """The routes that are worth their time and memory at full size. If there is none, `row` says why."""
+        try:
+            routes = {
+                name: make for name, make in module.routes(task).items() if (series, module.NAME, name) not in _hopeless
+            }
+            wake = module.waker() if routes else None
+            names = _scout(module, task, list(routes), series, turns) if len(routes) > 1 else list(routes)
+            return [Contender(module.NAME, name, routes[name](), wake) for name in names]
+        except Exception as error:
+            row.peers.append(Side(module.NAME, failure=one_line(error)))
+            return []
+
+
+@functools.lru_cache(maxsize=1)
+def _forget_other_series(series: str) -> None:
+    weights_of.cache_clear()
+    gc.collect()
+
+
+def _scout(module: ModuleType, task: Task, names: list[str], series: str, turns: Turns) -> list[str]:
+    """Race the routes on a sample of the task. One that raises there is not for this CPU or this version."""
+    routes, scouts, errors = module.routes(task.sample()), [], []
+    for name in names:
+        try:
+            scouts.append(Contender(module.NAME, name, routes[name](), module.waker()))
+            turns.race(scouts[-1:], 1, 0)
+        except Exception as error:
+            errors.append(error)
+            scouts = [scout for scout in scouts if scout.calls_us]
+    if not scouts:
+        raise errors[0]
+    hopeful = [scout for scout in scouts if scout.least_us <= HOPELESS * min(s.least_us for s in scouts)]
+    turns.race(hopeful, 3 if len(hopeful) > 1 else 0, 0)
+    best = min(scout.least_us for scout in scouts)
+    _hopeless.update((series, module.NAME, scout.route) for scout in scouts if scout.least_us > HOPELESS * best)
+    return [scout.route for scout in scouts if scout.least_us <= task.MARGIN * best]
+
+
+def _reads(inputs: Inputs, nbytes: int) -> list[Contender]:
+    """Of as many bytes as the case reads, from its own weights."""
+    data = inputs["w13"].view(-1).view(torch.uint8)[: nbytes // 4 * 4]
+    return [Contender(READ, name, call, is_peer=False) for name, call in memory().readers(data).items()]
+
+
+def _timed(side: Side, contender: Contender, error: float) -> Side:
+    us, spread = Timing.of(contender.samples)
+    return replace(side, error=error, us=us, spread=spread, least_us=min(contender.samples))
+
+
+def _judged(contender: Contender, task: Task) -> Side:
+    error = task.error(contender.result)
+    failure = None if error <= WRONG else f"its result is off by {error:.3g}"
+    return _timed(Side(contender.team, route=contender.route, failure=failure), contender, error)
+
+
+class CpuRunner(contextlib.AbstractContextManager["CpuRunner"]):
+    """A peer that ends the child is left out of the rest of the run."""
+
+    def __init__(self, bench: CpuBench, peers: Sequence[str] = PEERS) -> None:
+        self.bench, self.worker = bench, Worker()
+        self.peers = [name for name in peers if peer(name).is_installed()]
+        self.missing = [peer(name).NAME for name in peers if name not in self.peers]
+
+    def __exit__(self, *error: object) -> None:
+        self.worker.stop()
+
+    def ceilings(self) -> Ceilings:
+        if isinstance(answer := self.worker.run(self.bench.ceilings), Failure):
+            raise OSError(f"could not measure the device's ceilings: {answer.reason}")
+        return answer
+
+    def measure(self, entry: Entry, ceilings: Ceilings) -> Row:
+        if entry.kernel is None:
+            return Row(entry.case, entry.forced, Side(None))
+
+        def run(peers: list[str]) -> Row | Failure:
+            return self.worker.run(functools.partial(self.bench.measure, entry, ceilings, peers))
+
+        if not isinstance(failure := run(self.peers), Failure):
+            return failure
+        if isinstance(row := run([]) if self.peers else failure, Failure):
+            return Row(entry.case, entry.forced, Side(entry.kernel, failure=row.reason, details=row.details))
+        kept, failed = list[str](), []
+        for name in self.peers:
+            if isinstance(answer := run([*kept, name]), Failure):
+                failed.append(Side(peer(name).NAME, failure=answer.reason, details=answer.details))
+            else:
+                row, kept = answer, [*kept, name]
+        self.peers = kept
+        return replace(row, peers=[*row.peers, *failed])

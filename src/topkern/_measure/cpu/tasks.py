@@ -1,0 +1,187 @@
+"""A case's work in plain tensors, for libraries that cannot read topkern's paged and packed formats.
+
+Each task judges a result against FP64, and has a `sample`: a small part of it, on which routes are tried first.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from topkern._core.case import Sampler, relative_error, spread_out
+from topkern._measure.timing import Call
+from topkern._ops.moe import reference
+from topkern._ops.moe.cases import Layer
+from topkern._ops.moe.problem import BLOCK
+from topkern._ops.moe.product import decode
+
+Routes = dict[str, Callable[[], Call]]
+"""By name, functions that make a call ready to be timed."""
+
+SAMPLE_SHARE = 8
+SAMPLE_LOAD = 32  # the most tokens of an expert in a sample
+JUDGED_QUERIES = 4
+
+
+class Weights:
+    """A layer's experts, each a rotation of one random expert.
+
+    So they differ and fill their own memory, while making, converting and judging them costs that of one. Expert e has
+    its intermediate channels rotated by e blocks, which leaves its result alone, and its outputs by e blocks too.
+    """
+
+    def __init__(self, layer: Layer) -> None:
+        self.layer = layer
+        self.first = replace(layer, experts=1, top_k=1).inputs(Sampler("cpu"))
+        self._held: dict[Any, tuple[str, Any]] = {}
+
+    def stacked(self, w13: Tensor, w2: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+        """From the first expert's matrices, in any format that keeps rows and blocks in order, or from its scales."""
+        return _rotations(w13, (1, 2, self.layer.inter // BLOCK), experts), self._stacked_down(w2, experts)
+
+    def converted(self, convert: Callable[[Tensor], Tensor], experts: int) -> tuple[Tensor, Tensor]:
+        """`convert` takes an FP32 matrix."""
+        w13, w2 = (convert(matrix) for matrix in self._real)
+        return self.stacked(w13, w2, experts)
+
+    def apart(self, convert: Callable[[Tensor], Tensor], experts: int) -> tuple[Tensor, ...]:
+        """As `converted`, with gate and up in two tensors."""
+        w13, w2 = (convert(matrix) for matrix in self._real)
+        halves = [_rotations(half, (1, 1, self.layer.inter // BLOCK), experts) for half in w13.chunk(2)]
+        return *halves, self._stacked_down(w2, experts)
+
+    def _stacked_down(self, w2: Tensor, experts: int) -> Tensor:
+        outer = self.layer.hidden // BLOCK
+        return _rotations(w2, (outer, len(w2) // outer, self.layer.inter // BLOCK), experts)
+
+    def fp8(self, experts: int) -> dict[str, Tensor]:
+        def make() -> dict[str, Tensor]:
+            made: dict[str, Tensor] = {}
+            for a, b in (("w13", "w2"), ("w13_scale", "w2_scale")):
+                made[a], made[b] = self.stacked(self.first[a][0], self.first[b][0], experts)
+            return made
+
+        return self.held(("fp8", experts), "fp8", make)
+
+    def held(self, slot: Any, name: str, make: Callable[[], Any]) -> Any:
+        """Kept for later cases, until something of another name takes its slot."""
+        if self._held.get(slot, ("",))[0] != name:
+            self._held.pop(slot, None)
+            self._held[slot] = name, make()
+        return self._held[slot][1]
+
+    def exact(self, weights: Tensor, ids: Tensor) -> Tensor:
+        """The FP64 result for the first tokens."""
+        rows = zip(self._first_result, weights.double(), ids.tolist(), strict=False)
+        return torch.stack([mix @ torch.stack([y.roll(-e * BLOCK) for e in chosen]) for y, mix, chosen in rows])
+
+    @functools.cached_property
+    def _real(self) -> list[Tensor]:
+        return [decode(self.first[name][0], self.first[f"{name}_scale"][0]) for name in ("w13", "w2")]
+
+    @functools.cached_property
+    def _first_result(self) -> Tensor:
+        return reference.fused_moe(**self.first)
+
+
+def _rotations(matrix: Tensor, blocks: tuple[int, int, int], count: int) -> Tensor:
+    """`count` copies. Seen as [*blocks, rest], the nth is rotated by n along its first and its third dimension."""
+    a, _, b = blocks
+    twice = matrix.view(torch.uint8).view(*blocks, -1).repeat(min(a, 2), 1, 2, 1)
+    out = matrix.new_empty(count, *matrix.shape)
+    for n, target in enumerate(out.view(torch.uint8).view(count, *blocks, -1)):
+        target.copy_(twice[n % a : n % a + a, :, n % b : n % b + b])
+    return out
+
+
+@dataclass(frozen=True)
+class Experts:
+    x: Tensor  # the first tokens of `weights.first`
+    topk_weights: Tensor
+    topk_ids: Tensor
+    weights: Weights
+    experts: int
+
+    MARGIN = 1.0  # only a peer's best route is built in full, as each takes gigabytes
+
+    def error(self, out: Tensor) -> float:
+        return relative_error(out, self.weights.exact(self.topk_weights, self.topk_ids))
+
+    def held(self, peer: str, route: str, make: Callable[[], Any]) -> Any:
+        """A peer keeps one format of the whole layer, and every format of the sample."""
+        is_whole = self.experts == self.weights.layer.experts
+        return self.weights.held(peer if is_whole else (peer, route), route, make)
+
+    def sample(self) -> "Experts":
+        """Fewer experts, each with as many tokens."""
+        experts, load = self.experts // SAMPLE_SHARE, self.topk_ids.numel() / len(self.topk_ids.unique())
+        x = self.weights.first["x"][: round(experts * min(load, SAMPLE_LOAD))]
+        ids = torch.arange(len(x), dtype=torch.int32)[:, None] % experts
+        return Experts(x, torch.ones(len(x), 1), ids, self.weights, experts)
+
+
+@dataclass(frozen=True)
+class Attention:
+    q: Tensor  # [queries, KV heads, heads of each, d]
+    keys: Tensor  # [KV heads, n, d]
+    values: Tensor | None  # likewise; None where they are the first d_v columns of the keys
+    indices: Tensor | None  # [queries, topk]; None for all keys
+    d_v: int
+    scale: float
+
+    MARGIN = 2.0  # a sample fits the caches better than the whole, so it only rules out the hopeless
+
+    def error(self, out: Tensor) -> float:
+        """`out` is [queries, KV heads, heads of each, d_v]."""
+        return relative_error(out[spread_out(len(out), JUDGED_QUERIES)], self._exact)
+
+    def stored(self, cache: Tensor, dtype: torch.dtype) -> Tensor:
+        """A contiguous copy. For one query only the listed rows are written, which spares the others' memory."""
+        out = torch.empty(cache.shape, dtype=dtype)
+        if self.indices is None or len(self.indices) > 1:
+            return out.copy_(cache)
+        listed = self.indices[0].long()
+        return out.index_copy_(1, listed, cache[:, listed].to(dtype))
+
+    @functools.cached_property
+    def _exact(self) -> Tensor:
+        def attend(i: int, head: int) -> Tensor:
+            listed = slice(None) if self.indices is None else self.indices[i]
+            keys = self.keys[head, listed].double()
+            values = keys[:, : self.d_v] if self.values is None else self.values[head, listed].double()
+            return (self.q[i, head].double() @ keys.T * self.scale).softmax(1) @ values
+
+        judged = range(len(self.q))[spread_out(len(self.q), JUDGED_QUERIES)]
+        return torch.stack([torch.stack([attend(i, head) for head in range(len(self.keys))]) for i in judged])
+
+    def sample(self) -> "Attention":
+        if self.indices is not None:
+            keys = self.keys[:, self.indices[0]]
+            return replace(self, q=self.q[:1], keys=keys, indices=torch.arange(keys.shape[1], dtype=torch.int32)[None])
+        n = math.ceil(self.keys.shape[1] / SAMPLE_SHARE)
+        return replace(self, keys=self.keys[:, :n], values=None if self.values is None else self.values[:, :n])
+
+
+@dataclass(frozen=True)
+class Indexer:
+    q: Tensor  # FP32 [heads, d]
+    keys: Tensor  # FP32 [n, d], with their scales applied
+    weights: Tensor  # [heads]
+    topk: int
+
+    MARGIN = Attention.MARGIN
+
+    def error(self, chosen: Tensor) -> float:
+        """The share of the best keys that is missed."""
+        scores = self.weights.double() @ (self.q.double() @ self.keys.double().T).relu()
+        return 1 - torch.isin(scores.topk(self.topk).indices, chosen).double().mean().item()
+
+    def sample(self) -> "Indexer":
+        return replace(self, keys=self.keys[: len(self.keys) // SAMPLE_SHARE], topk=self.topk // SAMPLE_SHARE)
+
+
+Task = Experts | Attention | Indexer

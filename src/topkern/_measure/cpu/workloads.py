@@ -1,0 +1,140 @@
+"""The CPU's cases: single layers of real models, at sizes that one request gives them."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from topkern._core.case import Case, Inputs, Sampler
+from topkern._core.checks import FP8
+from topkern._measure.cpu.tasks import Attention, Experts, Indexer, Task, Weights
+from topkern._ops.cache.formats import FORMATS
+from topkern._ops.cache.formats.views import field_views, read_rows, typed
+from topkern._ops.cache.index_format import index_format
+from topkern._ops.dsa import cases as dsa
+from topkern._ops.mla import cases as mla
+from topkern._ops.moe import cases as moe
+from topkern._ops.quest import cases as quest
+
+LAYERS = {"small": moe.Layer(256, 128, 2048, 768), "large": moe.Layer(256, 16, 7168, 2048)}
+TOKENS = 1, 16, 256
+HEADS = 16, 128
+TOPK = 2048
+
+
+class Workload(NamedTuple):
+    title: str
+    case: Case
+    task: Callable[[Inputs], Task]
+    is_a_read: bool = False  # it does little more than read its bytes
+    is_slow: bool = False  # left out of a quick run
+
+    @property
+    def series(self) -> str:
+        """Shared by the cases that differ only in their tokens or heads."""
+        return self.case.name.rstrip("0123456789")
+
+
+@functools.lru_cache(maxsize=1)
+def weights_of(layer: moe.Layer) -> Weights:
+    return Weights(layer)
+
+
+def experts(name: str, title: str, layer: moe.Layer, tokens: int) -> Workload:
+    """`layer` has the most tokens of its series, whose cases share their weights."""
+    shape = replace(layer, tokens=tokens)
+
+    def inputs(sample: Sampler) -> Inputs:
+        if sample.device.type == "meta":
+            return shape.inputs(sample)
+        routed, weights = replace(shape, hidden=0, inter=0).inputs(sample), weights_of(layer)
+        return routed | {"x": weights.first["x"][:tokens]} | weights.fp8(layer.experts)
+
+    def task(given: Inputs) -> Experts:
+        return Experts(given["x"], given["topk_weights"], given["topk_ids"], weights_of(layer), layer.experts)
+
+    def verify(given: Inputs, result: Any) -> float:
+        want = weights_of(layer).exact(given["topk_weights"], given["topk_ids"])
+        return moe.judge(result, want, moe.LIMITS[layer.x_dtype])
+
+    case = replace(shape.benchmark(name), inputs=inputs, verify=verify)
+    return Workload(title, case, task, is_a_read=tokens == 1)
+
+
+def attention(name: str, title: str, shape: mla.Shape) -> Workload:
+    def inputs(sample: Sampler) -> Inputs:
+        made = shape.inputs(sample)
+        return made | ({"indices": made["indices"].sort().values} if "indices" in made else {})  # as the indexer's
+
+    def task(given: Inputs) -> Attention:
+        indices = given["indices"].flatten(0, -2) if "indices" in given else None
+        if "kv" in given:
+            keys = given["kv"]
+        elif indices is None:
+            keys = given["kv_cache"][given["block_table"][0]].flatten(0, 1)
+        else:  # the rows that are not listed are never read
+            cache, slots = given["kv_cache"], indices[0].long()
+            keys = torch.empty(cache.shape[:2].numel(), shape.d_qk)
+            keys[slots] = read_rows(
+                FORMATS[given["cache_format"]], cache, slots // cache.shape[1], slots % cache.shape[1]
+            )
+        q = given["q"].view(-1, 1, shape.heads, shape.d_qk)
+        return Attention(q, keys[None], None, indices, shape.d_v, given["softmax_scale"])
+
+    return Workload(title, replace(shape.named(name), inputs=inputs), task)
+
+
+def indexer(name: str, title: str, length: int, topk: int) -> Workload:
+    shape = dsa.Decode(lengths=(length,), exact=False)
+    case = shape.choosing(name, topk)
+
+    def task(given: Inputs) -> Indexer:
+        """Its keys are in the order of their slots, less those of page 0, which is unused."""
+        codes, scales, _ = field_views(index_format(shape.d), given["index_cache"][1:])
+        keys = codes.view(FP8).float() * typed(scales, torch.float32)
+        return Indexer(given["q"][0, 0].float(), keys.flatten(0, 1), given["weights"][0, 0], topk)
+
+    def verify(given: Inputs, result: Any) -> float:
+        case.verify(given, result)
+        return task(given).error(result - shape.page_size)
+
+    return Workload(title, replace(case, verify=verify), task)
+
+
+def quest_against_dense(name: str, title: str, length: int, budget: int) -> Workload:
+    def task(given: Inputs) -> Attention:
+        keys, values = (given[cache].flatten(0, 1).transpose(0, 1) for cache in ("k_cache", "v_cache"))
+        d = keys.shape[2]
+        return Attention(given["q"].view(1, len(keys), -1, d), keys, values, None, d, d**-0.5)
+
+    return Workload(title, replace(quest._benchmark(name, 1, 8, length, budget), name=name), task)
+
+
+def workloads() -> list[Workload]:
+    """Within a series, the arithmetic for each byte rises."""
+    found = [
+        experts(f"moe-{size}-{n}", f"FP8 MoE, {size} layer, {n} token{'s' * (n > 1)}", layer, n)._replace(
+            is_slow=size == "large"
+        )
+        for size, layer in LAYERS.items()
+        for n in TOKENS
+    ]
+    shapes: dict[str, tuple[str, mla.Shape]] = {
+        "mla": ("MLA decode", mla.Decode(lengths=(8192,), heads=0)),
+        "sparse-decode": (
+            "Sparse MLA decode", mla.SparseDecode(batch=1, topk=TOPK, heads=0, context=65536, cache_format="dsv32"),
+        ),
+        "sparse-prefill": ("Sparse MLA prefill", mla.Prefill(queries=16, topk=TOPK, heads=0, rows=32768)),
+    }  # fmt: skip
+    found += [
+        attention(f"{name}-{heads}", f"{title}, {heads} heads", replace(shape, heads=heads))
+        for name, (title, shape) in shapes.items()
+        for heads in HEADS
+    ]
+    return [
+        *found,
+        indexer("indexer", "Indexer, best 2,048 of 32,768 keys", 32768, TOPK),
+        quest_against_dense("quest", "Quest against dense attention", 32768, TOPK),
+    ]
