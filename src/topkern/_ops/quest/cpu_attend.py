@@ -22,13 +22,15 @@ from topkern._vector.maths import exp, fma, fold, log, maximum, minimum, where, 
 from topkern._vector.scratch import Scratch
 from topkern._vector.values import Index, Operand, Pointer, Value, const, unit
 
-Tokens = Callable[[Value, Value], Iterator[tuple[Value, Value]]]
-"""A loop over the (page, offset) of the entries from `start` to `stop` of a list. It leaves invalid entries out."""
+Runs = Iterator[tuple[Value, Value, Value]]
+"""A loop over runs of neighbouring tokens: a page, the offset of the first token, and that past the last."""
+Tokens = Callable[[Value, Value], Runs]
+"""The runs of a list's entries from `start` to `stop`. Invalid entries are left out."""
 
 MOST_CHUNK = 128
 LEAST_SPLIT = 128  # entries; a multiple of every chunk
 LOWEST = torch.finfo(torch.float32).min
-_LISTED = MOST_CHUNK + MOST_ROWS  # addresses in one list
+_LISTED = MOST_CHUNK + 16  # room for a chunk's addresses or logits, and one more vector
 
 
 class Sizes(NamedTuple):
@@ -48,7 +50,7 @@ class Sizes(NamedTuple):
 
     @property
     def workspace(self) -> Scratch:
-        queries, logits = self.heads.padded * pitch(self.heads.d), self.heads.tile * MOST_CHUNK
+        queries, logits = self.heads.padded * pitch(self.heads.d), self.heads.tile * _LISTED
         return Scratch("f32", queries + logits + 2 * 4 * _LISTED, each_thread=True)
 
 
@@ -68,8 +70,8 @@ class Attention:
     def __init__(self, k_cache: Array, v_cache: Array, sizes: Sizes, workspace: Pointer, chunk: Value) -> None:
         self.k_cache, self.v_cache, self.sizes, self.heads, self.chunk = k_cache, v_cache, sizes, sizes.heads, chunk
         self.queries = workspace
-        self.weights = self.queries + self.heads.padded * pitch(self.heads.d)  # [heads.tile, MOST_CHUNK]
-        self.lists = (self.weights + self.heads.tile * MOST_CHUNK).view("i64")
+        self.weights = self.queries + self.heads.padded * pitch(self.heads.d)  # [heads.tile, _LISTED]
+        self.lists = (self.weights + self.heads.tile * _LISTED).view("i64")
 
     def split(
         self, q: Array, scale: Value, head: Value, tokens: Tokens, start: Value, stop: Value, state: Pointer
@@ -129,14 +131,18 @@ class Attention:
         keys = self.lists + turn * (2 * _LISTED)
         return _Chunk(keys, keys + _LISTED, count)
 
-    def _list(self, turn: Value, head: Value, tokens: Iterator[tuple[Value, Value]]) -> _Chunk:
+    def _list(self, turn: Value, head: Value, tokens: Runs) -> _Chunk:
         """The last key is repeated to fill a tile."""
         count, last = Var(0), Var(0)
         keys, values, _ = self._chunk(turn, count.value)
-        for page, offset in tokens:
-            keys[count.value] = last.value = self.k_cache.at(page, offset, head).pointer.address
-            values[count.value] = self.v_cache.at(page, offset, head).pointer.address
-            count.value += 1
+        for page, start, stop in tokens:
+            key, value = (Var(cache.at(page, start, head).pointer.address) for cache in (self.k_cache, self.v_cache))
+            for _ in loop(start, stop):
+                keys[count.value] = last.value = key.value
+                values[count.value] = value.value
+                count.value += 1
+                for address, cache in ((key, self.k_cache), (value, self.v_cache)):
+                    address.value += cache.strides[1] * cache.dtype.itemsize
         (keys + count.value).store(last.value.splat(MOST_ROWS))
         return _Chunk(keys, values, count.value)
 
@@ -155,18 +161,18 @@ class Attention:
             dots = Dots(self.heads)
             dots.add(queries, [row_at(now.keys[t + r], self.k_cache) for r in rows])
             for h, logits in enumerate(dots.totals()):
-                (self.weights + (t + h * MOST_CHUNK)).store(logits)
+                (self.weights + (t + h * _LISTED)).store(logits)
 
     def _soften(self, count: Value, states: list[Pointer]) -> list[Value]:
         """Turn the chunk's logits into weights. Returns the factors by which the earlier sums shrink."""
         lanes, statistics = unit().lanes, [state + pitch(self.sizes.d_v) for state in states]
-        rows = [self.weights + h * MOST_CHUNK for h in range(len(states))]
+        rows = [self.weights + h * _LISTED for h in range(len(states))]
         peaks = [Var(each[0].splat(lanes)) for each in statistics]
+        for row in rows:
+            (row + count).store(const(-math.inf, "f32", lanes))
         for t in loop(0, count, lanes):
-            is_token = const(range(lanes), "i32") < (count - t).to("i32")
             for row, peak in zip(rows, peaks, strict=True):
-                (row + t).store(logits := where(is_token, (row + t).load(lanes), -math.inf))
-                peak.value = maximum(logits, peak.value)
+                peak.value = maximum((row + t).load(lanes), peak.value)
         tops, masses = [fold(peak.value, maximum) for peak in peaks], [Var(zeros()) for _ in states]
         for t in loop(0, count, lanes):
             for row, top, mass in zip(rows, tops, masses, strict=True):
@@ -204,6 +210,6 @@ class Attention:
         row, pair = row_at(now.values[t], self.v_cache), 2 * unit().lanes
         xs = [x for c in range(0, size, pair) for x in tiles.widen(row, start + c, min(size - c, pair))]
         for h, totals in enumerate(sums):
-            weight = self.weights[t + h * MOST_CHUNK]
+            weight = self.weights[t + h * _LISTED]
             for total, x in zip(totals, xs, strict=True):
                 total.value = fma(x, weight, total.value)

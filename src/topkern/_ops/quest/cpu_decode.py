@@ -7,13 +7,12 @@
 Scratch is `cpu_select`'s. A wave also holds each KV head's list of pages, and a state for each query head and split.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from topkern._core.launch import cdiv
 from topkern._core.plan import Run
 from topkern._ops.quest.api import DecodeArgs, DecodeProblem
-from topkern._ops.quest.cpu_attend import LEAST_SPLIT, Attention, Sizes, split_size
+from topkern._ops.quest.cpu_attend import LEAST_SPLIT, Attention, Runs, Sizes, split_size
 from topkern._ops.quest.cpu_select import Chooser, Rule, choosing, scoring_work
 from topkern._ops.quest.cpu_tiles import Heads, by_head
 from topkern._ops.quest.cpu_update import Request
@@ -42,7 +41,7 @@ class _Reading:
         self.split_size = split_size(self.entries, most_splits)
         self.splits = (self.entries + self.split_size - 1) // self.split_size
 
-    def tokens(self, start: Value, stop: Value) -> Iterator[tuple[Value, Value]]:
+    def tokens(self, start: Value, stop: Value) -> Runs:
         page_size = self.request.page_size
         for j in loop(start // page_size, (stop + page_size - 1) // page_size):
             position = Var(j)
@@ -51,8 +50,7 @@ class _Reading:
             page, exists = self.request.page(position.value)
             with when(exists, likely=True):
                 end = minimum(stop - j * page_size, self.request.filled(position.value))
-                for offset in loop(maximum(start - j * page_size, 0), end):
-                    yield page, offset
+                yield page, maximum(start - j * page_size, 0), end
 
 
 @Kernel

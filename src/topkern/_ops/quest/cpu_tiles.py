@@ -112,10 +112,9 @@ def _sum_lanes(xs: list[Value]) -> Value:
     """Lane i is the sum of xs[i]. The first two rounds stay within 128 bits, where shuffles are cheapest."""
     lanes = xs[0].lanes
     xs = xs + [zeros()] * (max(1 << (len(xs) - 1).bit_length(), 4) - len(xs))
-    within = [i // 4 * 4 + i % 2 * 2 + i % 4 // 2 * lanes for i in range(lanes)]
-    for _ in range(2):
-        neighbours = zip(xs[::2], xs[1::2], strict=True)
-        xs = [a.shuffle(within, b) + a.shuffle((i + 1 for i in within), b) for a, b in neighbours]
+    for order in ((0, lanes, 1, lanes + 1), (0, 1, lanes, lanes + 1)):
+        low, neighbours = [i + j for i in range(0, lanes, 4) for j in order], zip(xs[::2], xs[1::2], strict=True)
+        xs = [a.shuffle(low, b) + a.shuffle((i + 2 for i in low), b) for a, b in neighbours]
     while len(xs) > 1:
         xs = [a.join(b) for a, b in zip(xs[::2], xs[1::2], strict=True)]
     (fours,) = xs
