@@ -10,7 +10,7 @@ from support.vectors import each_vector, load_vector
 from topkern._core.case import ATTENTION_LIMITS, largest_gap, relative_error, worst_row_error
 from topkern.compat import flash_mla, sglang, vllm
 
-backend = backend_fixture("torch", "triton", "gluon")
+backend = backend_fixture("torch", "cpu", "triton", "gluon")
 
 RESULTS = "out", "max_logits", "lse"
 FREE_SCALES = 1.2e-2, 2.5e-2, 4e-2  # FlashMLA rounds a packed cache's scales to BF16; ours stay FP32

@@ -14,7 +14,7 @@ from topkern._core.device import TARGETS
 from topkern.compat import _mla, flash_mla, sglang, vllm
 
 each_build = pytest.mark.parametrize("shim", [flash_mla, vllm, sglang], ids=["flash_mla", "vllm", "sglang"])
-on_both = pytest.mark.parametrize("backend", ["torch", "triton"])
+on_each = pytest.mark.parametrize("backend", ["torch", "cpu", "triton"])
 LN2, INF = math.log(2), math.inf
 
 
@@ -65,7 +65,7 @@ def assert_rows(x, *values):
     assert x.flatten(1).float().tolist() == [pytest.approx([value] * x[0].numel(), abs=1e-6) for value in values]
 
 
-@on_both
+@on_each
 @each_build
 @pytest.mark.parametrize("call", [dense, sparse])
 def test_decode_gives_a_natural_lse_with_heads_before_queries_and_inf_when_empty(shim, call, backend):
@@ -77,7 +77,7 @@ def test_decode_gives_a_natural_lse_with_heads_before_queries_and_inf_when_empty
     assert_rows(lse, LN2, INF)
 
 
-@on_both
+@on_each
 @pytest.mark.parametrize(
     ("function", "options", "lses"),
     [
@@ -235,7 +235,7 @@ def random_dense(dtype):
     return dense(q=sample.normal(2, 1, 3, 64, dtype=dtype), k_cache=sample.normal(2, 4, 1, 64, dtype=dtype))
 
 
-@on_both
+@on_each
 @with_descales
 def test_descales_beside_bf16_change_nothing(shim, backend):
     call = random_dense(torch.bfloat16)
@@ -265,7 +265,7 @@ def test_a_bf16_q_over_an_fp8_cache_needs_descale_k_alone(shim):
         shim.flash_mla_with_kvcache(**call)
 
 
-@on_both
+@on_each
 def test_vllm_fills_a_slice_of_heads_and_nothing_around_it(backend):
     for function, call, shape in (
         (vllm.flash_mla_with_kvcache, dense(), (2, 1, 5, 32)),

@@ -13,7 +13,7 @@ from topkern._core.device import TARGETS
 from topkern._core.settings import override
 from topkern.compat.sglang import sparse_mla_q8kv8_prefill_fwd as prefill
 
-backend = backend_fixture("torch", "triton")
+backend = backend_fixture("torch", "cpu", "triton")
 on_pytorch = pytest.mark.parametrize("backend", ["torch"], indirect=True)
 
 

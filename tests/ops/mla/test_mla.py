@@ -14,7 +14,7 @@ from topkern._core.case import Sampler
 from topkern._core.checks import FP8
 from topkern._ops.mla.cases import Decode, Prefill
 
-backend = backend_fixture("torch", "triton", "gluon")
+backend = backend_fixture("torch", "cpu", "triton", "gluon")
 
 BF16 = torch.bfloat16
 each_dtype = pytest.mark.parametrize("dtype", [BF16, FP8], ids=["bf16", "fp8"])

@@ -14,7 +14,7 @@ from topkern._core.case import Sampler
 from topkern._core.checks import FP8
 from topkern._ops.mla.cases import SparseDecode
 
-backend = backend_fixture("torch", "triton", "gluon")
+backend = backend_fixture("torch", "cpu", "triton", "gluon")
 
 BF16 = torch.bfloat16
 WIDTH, TOKEN_BYTES = {None: 576, "dsv32": 576, "dsv4": 512}, {None: 1152, "dsv32": 656, "dsv4": 584}

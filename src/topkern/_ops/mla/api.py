@@ -12,7 +12,9 @@ from topkern._ops.mla.problem import MlaProblem, Operands
 
 MOST_KEYS = 2**30  # positions are int32 in the kernels, with room to run ahead
 
-KERNELS = ("gluon_narrow", "gluon_wide", "gluon_wide_fp8", "gluon_decoding", "triton_attend", "torch_attend")
+KERNELS = (
+    "gluon_narrow", "gluon_wide", "gluon_wide_fp8", "gluon_decoding", "triton_attend", "cpu_attend", "torch_attend",
+)  # fmt: skip
 
 
 class PrefillArgs(NamedTuple):

@@ -1,0 +1,244 @@
+"""MLA on a CPU's vector unit, in FP32.
+
+A *tile* is some rows of one group. Its keys are cut into *parts* by their number alone, so a row's bits depend on
+neither the threads, nor the batch, nor the table's width. Tiles go in *waves*, of as many parts as there are slots:
+
+1. Threads claim parts. Each lists its keys, and block by block decodes them, scores them, and adds their weighed
+   values to the part's slot, while it prefetches the next block.
+2. Threads claim rows, and join each one's parts in order.
+
+Scratch is at most `SLOTS_BYTES` of slots (or `MOST_PARTS` of them, if that is more), and for each thread a tile of
+queries and a block of keys in FP32: 0.6 MiB at a width of 576. It does not grow with the batch or the lengths.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from topkern._core.checks import FP32_MAX
+from topkern._core.launch import cdiv
+from topkern._core.plan import Run
+from topkern._ops.mla.cpu_keys import KEY_WORDS, KeyList, Source, Storage
+from topkern._ops.mla.cpu_softmax import BUNCH, ROW_UNIT, Partial, Tile
+from topkern._ops.mla.problem import MlaArgs, MlaProblem
+from topkern._vector.arrays import Array, Indices, Rows, vectors
+from topkern._vector.control import Var, loop, repeat, stack, when
+from topkern._vector.kernel import Kernel
+from topkern._vector.launch import Launch
+from topkern._vector.maths import clamp, exp, fma, log, maximum, minimum, where
+from topkern._vector.scratch import Scratch
+from topkern._vector.threads import claim, thread
+from topkern._vector.values import Float, Index, Int, Pointer, Value, const
+
+MOST_PARTS = 64  # of a tile
+LISTED = 1056  # keys that are located at once
+SLOTS_BYTES, MOST_SLOTS = 32 << 20, 1024
+SLOTS_A_THREAD = 16  # in a wave: enough to keep threads busy, and few enough to stay in the cache
+JOINED_ROWS = 4  # in one claim
+
+
+class Tactic(NamedTuple):
+    rows: int  # the most in a tile; a multiple of ROW_UNIT
+    block: int  # keys; a multiple of two bunches
+    lead: int  # keys between the one that is prefetched and the one that is decoded
+    part: int  # about the least keys in a part: half as many for short lists, and twice as many for long ones
+
+
+def why_not(problem: MlaProblem) -> str | None:
+    return None
+
+
+def tactics(problem: MlaProblem) -> list[Tactic]:
+    is_wide = problem.rows > 32
+    default = Tactic(rows=128, block=96 if is_wide else 48, lead=6, part=512 if is_wide else 256)
+    changes = [{"block": 144 - default.block}, {"lead": 18}, {"part": default.part // 4}, {"part": default.part * 2}]
+    changes += [{"rows": rows} for rows in (64, 32) if problem.rows > rows]
+    return [default, *(default._replace(**change) for change in changes)]
+
+
+def _count_parts(keys: Value, part_keys: Value) -> Value:
+    """A power of two, which most numbers of threads share evenly."""
+    parts = Var(1)
+
+    def may_double() -> Value:
+        least = clamp(parts.value, 2, 8) * part_keys // 4
+        return (parts.value < MOST_PARTS) & (keys >= 2 * parts.value * least)
+
+    for _ in repeat(may_double):
+        parts.value *= 2
+    return parts.value
+
+
+def _narrowed(rows: Value, parts: Value) -> Value:
+    """The rows of a tile, halved until each thread has a part. A row's bits do not depend on them."""
+    halves = Var(1)
+    for _ in repeat(lambda: (parts * halves.value < thread()[1]) & (rows % (2 * halves.value * ROW_UNIT) == 0)):
+        halves.value *= 2
+    return rows // halves.value
+
+
+class Wave:
+    """The tiles whose parts hold the slots now. Each thread keeps its own copy of this ledger."""
+
+    def __init__(self, ledger: Pointer) -> None:
+        self.owners, self.firsts = ledger, ledger + MOST_SLOTS  # of each slot its tile, and of each tile its first slot
+        self.start, self.tiles, self.slots = Var(0), Var(0), Var(0)
+
+    def advance(self, tiles: Value, most_slots: Value, parts_of: Callable[[Value], Value]) -> Value:
+        """Takes the next tiles that fit, and says whether there were any."""
+        self.start.value += self.tiles.value
+        self.tiles.value = self.slots.value = self.firsts[0] = 0
+        is_full = Var(const(0, "i1"))
+        for _ in repeat(lambda: ~is_full.value & (self.start.value + self.tiles.value < tiles)):
+            end = self.slots.value + parts_of(self.start.value + self.tiles.value)
+            is_full.value = end > most_slots
+            with when(~is_full.value):
+                for slot in loop(self.slots.value, end):
+                    self.owners[slot] = self.tiles.value
+                self.tiles.value += 1
+                self.slots.value = self.firsts[self.tiles.value] = end
+        return self.tiles.value > 0
+
+    def entry(self, i: Value) -> tuple[Value, Value, Value]:
+        """The wave's i-th tile, its first slot and its number of parts."""
+        return self.start.value + i, self.firsts[i], self.firsts[i + 1] - self.firsts[i]
+
+
+class Results(NamedTuple):
+    out: Array
+    lse: Array
+    max_logits: Array | None
+    sink: Array | None
+    value_scale: Value
+    base2: Value
+    empty_is_inf: Value
+
+    def join(self, index: tuple[Value, ...], row: Value, parts: Value, partial: Callable[[Value], Partial]) -> None:
+        """Writes the results at `index`, from a row of each part."""
+        top, total, factors = Var(-math.inf), Var(0.0), stack("f32", MOST_PARTS)
+        for part in loop(parts):
+            top.value = maximum(partial(part).top[row], top.value)
+        reference = maximum(top.value, -FP32_MAX)
+        for part in loop(parts):
+            factors[part] = exp(partial(part).reference[row] - reference)
+            total.value = fma(factors[part], partial(part).total[row], total.value)
+        is_empty, log_unit = total.value == 0.0, where(self.base2 != 0, math.log2(math.e), 1.0)
+        lse = (reference + log(total.value)) * log_unit
+        self.lse[index] = where(is_empty & (self.empty_is_inf != 0), math.inf, lse)
+        if self.max_logits is not None:  # `maximum` passes over a NaN
+            self.max_logits[index] = where((lse != lse) & (top.value < math.inf), math.nan, top.value * log_unit)
+        with_sink = total.value if self.sink is None else total.value + exp(self.sink[index[-1]] - reference)
+        factor, out, lanes = self.value_scale / with_sink, self.out.at(*index), 32
+        for start, count in vectors(out.shape[0], lanes):
+            value = Var(const(0, "f32", lanes))
+            for part in loop(parts):
+                sums = partial(part).sums + (row * partial(part).pitch + start)
+                value.value = fma(sums.load(lanes), factors[part], value.value)
+            out.write(start, where(is_empty, 0.0, value.value * factor), count)
+
+
+@Kernel
+def attend(
+    q: Rows, kv: Array, table: Indices, lengths: Indices | None, sink: Array | None, q_scale: Float, kv_scale: Float,
+    out: Rows, lse: Array, max_logits: Array | None, extra_kv: Array | None, extra_table: Indices | None,
+    extra_lengths: Indices | None, softmax_scale: Float, *, storage: Storage, is_paged: bool, causal: Int, base2: Int,
+    empty_is_inf: Int, most_rows: Int, block: Int, lead: Int, part_keys: Int, slot_count: Int, slots: Pointer,
+    ledger: Pointer, listed: Pointer, queries: Pointer, ring: Pointer, logits: Pointer,
+) -> None:  # fmt: skip
+    *leading, heads, _ = q.shape
+    s_q = leading[1] if len(leading) == 2 else const(1, "i64")
+    group_rows, groups = (s_q * heads, leading[0]) if is_paged else (heads, leading[0] * s_q)
+
+    def index_of(group: Index, row: Index) -> tuple[Value, ...]:
+        """Of a group's row in q."""
+        flat = group_rows * group + row
+        return *(flat // heads // s_q, flat // heads % s_q)[: len(leading)], flat % heads
+
+    def keys_of(group: Index, row: Index) -> tuple[list[Source], Value]:
+        """With how many keys are seen by any of the `most_rows` rows that this one is among."""
+        index = index_of(group, 0)[: len(table.shape) - 1]
+        sources = [Source.of(kv, table, lengths, index, is_paged)]
+        if extra_kv is not None and extra_table is not None:
+            sources.append(Source.of(extra_kv, extra_table, extra_lengths, index, is_paged))
+        last_query = (minimum((row // most_rows + 1) * most_rows, group_rows) - 1) // heads
+        return sources, maximum(sum((source.length for source in sources), causal * (last_query + 1 - s_q)), 0)
+
+    def parts_of(group: Index, row: Index) -> Value:
+        return _count_parts(keys_of(group, row)[1], part_keys)
+
+    tile_rows = _narrowed(most_rows, groups * ((group_rows + most_rows - 1) // most_rows) * parts_of(0, 0))
+    tiles_a_group = (group_rows + tile_rows - 1) // tile_rows
+
+    def place_of(tile: Value) -> tuple[Value, Value]:
+        """Its group and its first row."""
+        return tile // tiles_a_group, tile % tiles_a_group * tile_rows
+
+    def partial_at(slot: Value) -> Partial:
+        return Partial.at(slots, slot, tile_rows, out.shape[-1])
+
+    def attend_to_part(tile: Value, part: Value, parts: Value, partial: Partial) -> None:
+        group, first_row = place_of(tile)
+        (sources, count), found = keys_of(group, first_row), KeyList(listed)
+        work = Tile(storage, minimum(group_rows - first_row, tile_rows), block, lead, queries, ring, logits)
+        with when(packed.value != tile):
+            work.pack_queries(lambda row: q.at(*index_of(group, first_row + row)), logit_scale)
+            packed.value = tile
+        partial.clear(work.rows)
+
+        def hidden(position: Value) -> Value:
+            return causal * (s_q - sources[0].length + position) * heads - first_row
+
+        end = count * (part + 1) // parts
+        for start in loop(count * part // parts, end, LISTED):
+            found.count.value, stop = 0, minimum(start + LISTED, end)
+            for source in sources:
+                source.locate(start, stop, storage, found)
+                start, stop = start - source.length, stop - source.length
+            with when(found.count.value > 0):
+                work.attend(found, partial, hidden if is_paged else None)
+
+    def join_rows(tile: Value, first: Value, slot: Value, parts: Value) -> None:
+        group, first_row = place_of(tile)
+        for row in loop(first, minimum(group_rows - first_row, first + JOINED_ROWS)):
+            results.join(index_of(group, first_row + row), row, parts, lambda part: partial_at(slot + part))
+
+    value_scale, packed, wave = kv_scale * storage.step, Var(-1), Wave(ledger)
+    logit_scale = softmax_scale * q_scale * value_scale
+    results = Results(out, lse, max_logits, sink, value_scale, base2, empty_is_inf)
+    most_slots = minimum(maximum(SLOTS_A_THREAD * thread()[1], MOST_PARTS), slot_count * (most_rows // tile_rows))
+    most_slots, pieces = minimum(most_slots, MOST_SLOTS), tile_rows // JOINED_ROWS
+    for _ in repeat(lambda: wave.advance(groups * tiles_a_group, most_slots, lambda tile: parts_of(*place_of(tile)))):
+        for slot in claim(wave.slots.value):
+            tile, first_slot, parts = wave.entry(wave.owners[slot])
+            attend_to_part(tile, slot - first_slot, parts, partial_at(slot))
+        for piece in claim(wave.tiles.value * pieces):
+            tile, first_slot, parts = wave.entry(piece // pieces)
+            join_rows(tile, piece % pieces * JOINED_ROWS, first_slot, parts)
+
+
+def _arguments(args: MlaArgs) -> tuple[object, ...]:
+    io = args.operands()
+    scales = (1.0 if scale is None else scale for scale in (io.q_scale, io.kv_scale))
+    return *io[:5], *scales, *io[7:], args.softmax_scale
+
+
+def prepare(problem: MlaProblem, tactic: Tactic, example: MlaArgs) -> Run:
+    io = example.operands()
+    is_dense = all(cache.stride(-1) == 1 for cache in (io.kv, io.extra_kv) if cache is not None)
+    storage = Storage(problem.kv_dtype, problem.d_qk, problem.packing, is_dense)
+    tile_rows = cdiv(cdiv(problem.rows, cdiv(problem.rows, tactic.rows)), ROW_UNIT) * ROW_UNIT
+    slot_size, most_keys = Partial.size(tile_rows, problem.d_v), problem.most_blocks(1)
+    most_parts = problem.groups * cdiv(problem.rows, tile_rows) * min(2 * most_keys // tactic.part + 1, MOST_PARTS)
+    slot_count = min(most_parts, max(SLOTS_BYTES // (4 * slot_size), MOST_PARTS), MOST_SLOTS)
+    launch = Launch(
+        attend, problem.device, _arguments(example), work=problem.groups * problem.rows * most_keys * problem.d_qk,
+        storage=storage, is_paged=problem.dense, causal=problem.causal, base2=example.base2,
+        empty_is_inf=example.empty_is_inf, most_rows=tile_rows, block=tactic.block, lead=tactic.lead,
+        part_keys=tactic.part, slot_count=slot_count, slots=Scratch("f32", slot_count * slot_size),
+        ledger=Scratch("i64", 2 * MOST_SLOTS + 1, each_thread=True),
+        listed=Scratch("i64", LISTED * KEY_WORDS, each_thread=True),
+        queries=Scratch("f32", tile_rows * storage.pitch, each_thread=True),
+        ring=Scratch("f32", (tactic.block + BUNCH) * storage.pitch, each_thread=True),
+        logits=Scratch("f32", tactic.block * tile_rows, each_thread=True),
+    )  # fmt: skip
+    return lambda args: launch(*_arguments(args))

@@ -1,0 +1,214 @@
+"""The arithmetic of the CPU's MLA kernel: a tile of query rows against blocks of decoded keys, in FP32."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from topkern._core.checks import FP32_MAX
+from topkern._core.launch import cdiv
+from topkern._ops.mla.cpu_keys import RUN, Decoding, KeyList, Storage, decode, prefetch
+from topkern._vector.arrays import Array, vectors
+from topkern._vector.control import Var, branch, loop, when
+from topkern._vector.maths import Combine, exp, maximum, minimum, sum_groups, where
+from topkern._vector.tiles import add_products, empty_sums
+from topkern._vector.values import Index, Pointer, Value, const, unit
+
+TERMS = 4  # of one logit lie side by side in a vector, so four rows fill a register tile and keys need no transposing
+BUNCH = 6  # keys in a register tile of logits
+QUAD = 4  # rows in a register tile of the result
+GAP = 16  # between rows of sums, which would otherwise fall into the same sets of the cache
+HEADROOM = 8.0  # how far a logit may pass the reference before the sums are rescaled
+ROW_UNIT, COLUMN_UNIT = 16, 32  # scratch is padded to these, which suits every vector unit
+
+
+def _tile_vectors() -> int:
+    """A register tile has six times as many sums."""
+    return unit().registers // 8
+
+
+def _scored_rows() -> int:
+    return _tile_vectors() * unit().lanes // TERMS
+
+
+def round_up(size: Value, multiple: int) -> Value:
+    return (size + (multiple - 1)) // multiple * multiple
+
+
+def _by_row(x: Value, combine: Combine) -> Value:
+    """Folds a vector [key][row of a quad] over its keys."""
+    while x.lanes > QUAD:
+        x = combine(*x.split(x.lanes // 2))
+    return x
+
+
+class Partial(NamedTuple):
+    """A softmax over some of the keys, for a tile of rows."""
+
+    top: Pointer  # [row]: the largest logit
+    reference: Pointer  # [row]: at most HEADROOM below it
+    total: Pointer  # [row]: the sum of exp(logit - reference)
+    sums: Pointer  # [row][pitch]: the values, weighed alike
+    pitch: Value
+
+    @staticmethod
+    def size(rows: int, d_v: int) -> int:
+        return rows * (3 + GAP + cdiv(d_v, COLUMN_UNIT) * COLUMN_UNIT)
+
+    @staticmethod
+    def at(memory: Pointer, slot: Value, rows: Value, d_v: Value) -> "Partial":
+        pitch = round_up(d_v, COLUMN_UNIT) + GAP
+        start = memory + slot * rows * (3 + pitch)
+        return Partial(start, start + rows, start + 2 * rows, start + 3 * rows, pitch)
+
+    def clear(self, rows: Value) -> None:
+        rows = round_up(rows, QUAD)
+        for row in loop(rows):
+            self.top[row], self.reference[row], self.total[row] = -math.inf, -FP32_MAX, 0.0
+        for i in loop(0, rows * self.pitch, RUN):
+            (self.sums + i).store(const(0, "f32", RUN))
+
+    def raise_reference(self, row: Value) -> None:
+        top, old = self.top[row], self.reference[row]
+        with when(top > old + HEADROOM, likely=False):
+            self.reference[row] = top
+            with when(self.total[row] != 0.0):
+                shrink = exp(old - top)
+                self.total[row] *= shrink
+                for i in loop(row * self.pitch, (row + 1) * self.pitch, RUN):
+                    (self.sums + i).store((self.sums + i).load(RUN) * shrink)
+
+
+class Tile(NamedTuple):
+    """One thread's working set."""
+
+    storage: Storage
+    rows: Value
+    block: Value  # keys
+    lead: Value  # how many keys ahead to prefetch
+    queries: Pointer  # [rows of a register tile][step][row][term]
+    ring: Pointer  # [key][pitch]: a block of decoded keys, and the first bunch of the next
+    logits: Pointer  # [quad][key][row of the quad], and then the weights in their place
+
+    @property
+    def depth(self) -> int:
+        return cdiv(self.storage.width, RUN) * RUN
+
+    def pack_queries(self, query: Callable[[Value], Array], scale: Value) -> None:
+        """The last row fills the rest of its register tile."""
+        together = _scored_rows()
+        for row in loop(round_up(self.rows, together)):
+            source = query(minimum(row, self.rows - 1))
+            target = self.queries + (row // together * together * self.depth + row % together * TERMS)
+            for start, count in vectors(self.storage.width, RUN):
+                for i, terms in enumerate((source.read(start, count, RUN) * scale).split(TERMS)):
+                    (target + (start + i * TERMS) * together).store(terms)
+
+    def attend(self, found: KeyList, partial: Partial, hidden: Callable[[Value], Value] | None) -> None:
+        """Folds in the listed keys, at least one. `hidden(position)` counts the leading rows that do not see a key."""
+        for key in loop(self.lead):
+            prefetch(found[key], self.storage)
+        place = Var(0)  # of the next bunch in the ring
+        self._decode_alone(found, 0, BUNCH, self.ring)
+        for first in loop(0, found.count.value, self.block):
+            count, first_place = minimum(found.count.value - first, self.block), place.value
+            for key in loop(0, count, BUNCH):
+                bunch = self.ring + place.value
+                place.value = self._after(place.value)
+                self._score_bunch(bunch, key, found, first + key + BUNCH, self.ring + place.value)
+            for key in loop(count, round_up(count, 2 * BUNCH)):
+                self._hide(key, round_up(self.rows, QUAD))
+            if hidden is not None:
+                with when(hidden(found[first + count - 1].position) > 0):
+                    for key in loop(count):
+                        self._hide(key, minimum(hidden(found[first + key].position), self.rows))
+            for row in loop(0, self.rows, QUAD):
+                self._exponentiate(row, count, partial)
+            self._weigh(first_place, count, partial)
+
+    def _after(self, place: Value) -> Value:
+        return where(place == self.block * self.storage.pitch, 0, place + BUNCH * self.storage.pitch)
+
+    def _logits_of(self, row: Value) -> Pointer:
+        """Of the quad that starts at this row."""
+        return self.logits + row * self.block
+
+    def _hide(self, key: Value, rows: Value) -> None:
+        for row in loop(rows):
+            self._logits_of(row // QUAD * QUAD)[key * QUAD + row % QUAD] = -math.inf
+
+    def _job(self, found: KeyList, first: Index, i: Value, bunch: Pointer) -> Decoding:
+        return Decoding(found[i + first], bunch + i * self.storage.pitch, found[i + first + self.lead])
+
+    def _decode_alone(self, found: KeyList, first: Index, count: Index, bunch: Pointer) -> None:
+        """The last `count` keys of the bunch that starts at `first`."""
+        for i in loop(BUNCH - count, BUNCH):
+            for _ in decode([self._job(found, first, i, bunch)], self.storage):
+                pass
+
+    def _score_bunch(self, bunch: Pointer, key: Value, found: KeyList, following: Value, target: Pointer) -> None:
+        """The first register tiles also decode the following bunch, a few keys each."""
+        each, left = min(_scored_rows() // 2, BUNCH), Var(BUNCH)
+        for row in loop(0, self.rows, _scored_rows()):
+            for decodes in branch(left.value > 0):
+                jobs = [self._job(found, following, BUNCH + i - left.value, target) for i in range(each * decodes)]
+                self._score(bunch, key, row, decode(jobs, self.storage) if decodes else loop(0, self.depth, RUN))
+            left.value -= each
+        self._decode_alone(found, following, left.value, target)
+
+    def _score(self, bunch: Pointer, key: Value, row: Value, runs: Iterator[Index]) -> None:
+        lanes, width, pitch = unit().lanes, _tile_vectors(), self.storage.pitch
+        sums = empty_sums(BUNCH, width)
+        for start in runs:
+            keys, queries = bunch + start, self.queries + (row * self.depth + start * _scored_rows())
+            add_products(
+                sums, RUN // TERMS, lambda i, step: keys + (step * TERMS + i * pitch),
+                lambda v, step: queries + (step * width + v) * lanes, group=TERMS, unroll=RUN // TERMS,
+            )  # fmt: skip
+        for i, of_key in enumerate(sums):
+            (logits,) = sum_groups([total.value for total in of_key], TERMS)
+            for j, quad in enumerate(logits.split(QUAD)):
+                (self._logits_of(row + j * QUAD) + (key + i) * QUAD).store(quad)
+
+    def _exponentiate(self, row: Value, count: Value, partial: Partial) -> None:
+        """Turns a quad's logits into weights."""
+        logits, size = self._logits_of(row), round_up(count, 2 * BUNCH) * QUAD
+        top, total = Var(const(-math.inf, "f32", RUN)), Var(const(0, "f32", RUN))
+        for i in loop(0, size, RUN):
+            top.value = maximum((logits + i).load(RUN), top.value)
+        (partial.top + row).store(maximum(_by_row(top.value, maximum), (partial.top + row).load(QUAD)))
+        for one in loop(row, row + QUAD):
+            partial.raise_reference(one)
+        reference = (partial.reference + row).load(QUAD).shuffle(i % QUAD for i in range(RUN))
+        for i in loop(0, size, RUN):
+            (logits + i).store(weights := exp((logits + i).load(RUN) - reference))
+            total.value += weights
+        (partial.total + row).store((partial.total + row).load(QUAD) + _by_row(total.value, operator.add))
+
+    def _weigh(self, first_place: Value, count: Value, partial: Partial) -> None:
+        """Adds the weighed values. A narrower register tile takes the columns that the wide one leaves."""
+        lanes, wide, columns = unit().lanes, _tile_vectors() * BUNCH // QUAD, partial.pitch - GAP
+        whole = columns // (6 * lanes) * (6 * lanes)
+        for width, start, stop in ((wide, 0, whole), (2, whole, columns)):
+            for column in loop(start, stop, width * lanes):
+                for row in loop(0, self.rows, QUAD):
+                    places = [
+                        [partial.sums + ((row + r) * partial.pitch + column + v * lanes) for v in range(width)]
+                        for r in range(QUAD)
+                    ]
+                    self._weigh_tile(places, self._logits_of(row), self.ring + column, first_place, count)
+
+    def _weigh_tile(
+        self, results: list[list[Pointer]], weights: Pointer, values: Pointer, first_place: Value, count: Value
+    ) -> None:
+        lanes, place = unit().lanes, Var(first_place)
+        sums = [[Var(at.load(lanes)) for at in of_row] for of_row in results]
+        for key in loop(0, count, BUNCH):
+            add_products(
+                sums, BUNCH, lambda r, i: weights + ((key + i) * QUAD + r),
+                lambda v, i: values + (place.value + i * self.storage.pitch + v * lanes), unroll=BUNCH,
+            )  # fmt: skip
+            place.value = self._after(place.value)
+        for at, total in zip(itertools.chain(*results), itertools.chain(*sums), strict=True):
+            at.store(total.value)
