@@ -19,18 +19,19 @@ A parameter's annotation says what is compiled in. Sizes and strides never are, 
     passed at each call    Array    a tensor with any strides; its dtype and rank are compiled in
                            Rows     an Array, compiled also for whether its last dimension is contiguous
                            Indices  int32 or int64, read as i64; one code serves both
+                           Floats   floats or None, read and written as f32; one code serves all
                            Float    a number or a one-element tensor, as f32
     bound by keyword       Int      an i64
                            Pointer  memory that a `Scratch` asks for
                            others   constants, which must be hashable and have a `repr` that tells them apart
 
-None may stand for anything that is passed at each call, and is compiled in.
+None may stand for anything that is passed at each call, and is compiled in, except for `Floats`.
 
 Nothing checks an address: a kernel must test each index and length that it reads before it uses them. Floats are never
 reordered or fused, so bits follow from the source. They must not depend on the number of threads.
 """
 
-from topkern._vector.arrays import Array, Indices, Rows, vectors
+from topkern._vector.arrays import Array, Floats, Indices, Rows, vectors
 from topkern._vector.control import Var, branch, loop, repeat, stack, when
 from topkern._vector.floats import from_e4m3, from_storage, to_storage
 from topkern._vector.kernel import Kernel
@@ -41,8 +42,8 @@ from topkern._vector.threads import barrier, claim, share, thread
 from topkern._vector.values import Float, Index, Int, Pointer, Value, const, unit
 
 __all__ = [
-    "Array", "Float", "Index", "Indices", "Int", "Kernel", "Launch", "Pointer", "Rows", "Scratch", "Value", "Var",
-    "absolute", "barrier", "branch", "claim", "clamp", "const", "exp", "fma", "fold", "from_e4m3", "from_storage",
-    "log", "loop", "maximum", "minimum", "repeat", "share", "stack", "sum_groups", "thread", "to_storage", "unit",
-    "vectors", "when", "where", "zeros",
+    "Array", "Float", "Floats", "Index", "Indices", "Int", "Kernel", "Launch", "Pointer", "Rows", "Scratch", "Value",
+    "Var", "absolute", "barrier", "branch", "claim", "clamp", "const", "exp", "fma", "fold", "from_e4m3",
+    "from_storage", "log", "loop", "maximum", "minimum", "repeat", "share", "stack", "sum_groups", "thread",
+    "to_storage", "unit", "vectors", "when", "where", "zeros",
 ]  # fmt: skip

@@ -5,10 +5,11 @@ from typing import TypeVar
 
 import torch
 
+from topkern._core.checks import FP8
 from topkern._vector.control import Var, branch, loop, stack, when
 from topkern._vector.floats import STORAGE, from_storage, to_storage
-from topkern._vector.maths import minimum, padded
-from topkern._vector.values import Index, Operand, Pointer, Value, const, unit
+from topkern._vector.maths import minimum, padded, where
+from topkern._vector.values import Index, Operand, Pointer, Value, alike, const, unit
 
 Self = TypeVar("Self", bound="Array")
 
@@ -97,6 +98,70 @@ class Indices:
         for is_wide in branch(self.itemsize == 8):
             result.value = element.view("i64" if is_wide else "i32").load().to("i64")
         return result.value
+
+
+class Floats:
+    """A tensor of up to `RANK` dimensions in any float dtype, or None. One code serves all, so it moves whole rows."""
+
+    RANK = 3
+    DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64, FP8
+
+    def __init__(self, raw: Array, code: Value) -> None:
+        self.raw, self.code = raw, code  # `raw` is as in `Indices`; `code` is a place in DTYPES, or -1
+
+    @property
+    def is_given(self) -> Value:
+        return self.code >= 0
+
+    def at(self, *index: Index) -> "Floats":
+        return Floats(self.raw.at(*index), self.code)
+
+    def after(self, start: Index) -> "Floats":
+        """A row from this element on."""
+        return Floats(Array(self.raw.at(start).pointer, self.raw.dtype, self.raw.shape, self.raw.strides), self.code)
+
+    def get(self, *index: Index, default: Operand = 0.0) -> Value:
+        """An element as f32; `default` if the tensor is None."""
+        result = Var(default)
+        for dtype in self._dtypes():
+            result.value = from_storage(self.raw.at(*index).pointer.view(STORAGE[dtype]).load(), dtype)
+        return result.value
+
+    def copy_to(self, target: Pointer, count: Index) -> None:
+        """The start of a row, as f32."""
+        for dtype in self._dtypes():
+            for i, place, lanes in self._pieces(dtype, count):
+                (target + i).store(from_storage(place.load(lanes), dtype))
+
+    def copy_from(self, source: Pointer, count: Index) -> None:
+        """f32 values into the start of a row, which must not be FP8 or FP64."""
+        for dtype in self._dtypes(3):
+            for i, place, lanes in self._pieces(dtype, count):
+                place.store(to_storage((source + i).load(lanes), dtype))
+
+    def _dtypes(self, count: int = len(DTYPES)) -> Iterator[torch.dtype]:
+        for code, dtype in enumerate(self.DTYPES[:count]):
+            with when(self.code == code):
+                yield dtype
+
+    def _pieces(self, dtype: torch.dtype, count: Index) -> Iterator[tuple[Value, Pointer, int]]:
+        """Whole vectors if the row is contiguous, then single elements."""
+        kind, lanes = STORAGE[dtype], unit().lanes
+        whole = where(alike(self.raw.strides[0])[0] == dtype.itemsize, count // lanes * lanes, 0)
+        for i in loop(0, whole, lanes):
+            yield i, self.raw.pointer.view(kind) + i, lanes
+        for i in loop(whole, count):
+            yield i, self.raw.at(i).pointer.view(kind), 0
+
+
+def either(condition: Value, a: Array, b: Array) -> Array:
+    """`where`, for two arrays of one dtype and rank."""
+    shape, strides = (
+        [where(condition, *pair) for pair in zip(*sizes, strict=True)]
+        for sizes in ((a.shape, b.shape), (a.strides, b.strides))
+    )
+    start = Pointer.at(where(condition, a.pointer.address, b.pointer.address), a.pointer.kind)
+    return Array(start, a.dtype, shape, strides)
 
 
 def vectors(size: Index, lanes: int = 0) -> Iterator[tuple[Index, Index | None]]:

@@ -3,6 +3,8 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+from llvmlite import ir
+
 from topkern._vector.values import ADDRESS, Index, Kind, Operand, Pointer, Value, alike, const, trace, type_of
 
 
@@ -31,6 +33,18 @@ class Var:
     @value.setter
     def value(self, x: Operand) -> None:
         self.slot.store(x.splat(self.lanes) if isinstance(x, Value) else const(x, self.slot.kind, self.lanes))
+
+
+def settle(*variables: Var) -> None:
+    """These vectors are computed by here, and later loads stay later.
+
+    With 16 registers, LLVM's scheduler otherwise starts so much of an unrolled loop at once that it spills.
+    """
+    if trace.unit.registers == 16:
+        for x in variables:
+            node = x.value.node
+            x.value = Value(trace.builder.asm(ir.FunctionType(node.type, [node.type]), "", "=x,0", [node], True))
+        trace.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
 
 
 def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Value]:

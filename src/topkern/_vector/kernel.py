@@ -16,11 +16,13 @@ from torch import Tensor
 
 from topkern._core.checks import INDICES
 from topkern._core.sources import sources_of
-from topkern._vector.arrays import Array, Indices, Rows
+from topkern._vector.arrays import Array, Floats, Indices, Rows
 from topkern._vector.floats import STORAGE
 from topkern._vector.scratch import Scratch
 from topkern._vector.threads import thread
 from topkern._vector.values import Float, Int, Pointer, Value
+
+_ROLES = Array, Rows, Indices, Floats, Float, Int, Pointer
 
 Variant = tuple[Any, ...]
 """All that is compiled in, for each parameter in order."""
@@ -45,9 +47,7 @@ class Kernel:
         self.passed: list[str] = []
         for name, parameter in inspect.signature(body).parameters.items():
             kinds = typing.get_args(parameter.annotation) or (parameter.annotation,)
-            self.roles[name] = next(
-                (kind for kind in kinds if kind in (Array, Rows, Indices, Float, Int, Pointer)), None
-            )
+            self.roles[name] = next((kind for kind in kinds if kind in _ROLES), None)
             if parameter.kind is not parameter.KEYWORD_ONLY:
                 self.passed.append(name)
 
@@ -56,9 +56,12 @@ class Kernel:
 
     def fixed_words(self, arguments: dict[str, Any], places: Iterator[tuple[int, int]]) -> Iterator[int]:
         for name, role in self.roles.items():
-            if (x := arguments[name]) is None:
+            x = arguments[name]
+            if role is Floats:
+                yield from _words_of_floats(x)
+            elif x is None:
                 continue
-            if role in (Array, Rows):
+            elif role in (Array, Rows):
                 yield from (*x.shape, *x.stride())
             elif role is Indices:
                 yield from (*x.shape, *(stride * x.element_size() for stride in x.stride()), x.element_size())
@@ -84,7 +87,15 @@ class Kernel:
         self.body(**arguments)
 
 
+def _words_of_floats(x: Tensor | None) -> list[int]:
+    shape, strides = ([], []) if x is None else (list(x.shape), [step * x.element_size() for step in x.stride()])
+    missing = [0] * (Floats.RANK - len(shape))
+    return [*shape, *missing, *strides, *missing, -1 if x is None else Floats.DTYPES.index(x.dtype)]
+
+
 def _compiled_in(role: Any, x: Any) -> Any:
+    if role is Floats:
+        return Form(torch.uint8, Floats.RANK, False)
     if role is None or x is None:
         return x
     if role in (Float, Int):
@@ -97,9 +108,9 @@ def _compiled_in(role: Any, x: Any) -> Any:
     return Form(torch.uint8 if role is Indices else x.dtype, x.dim(), is_dense)
 
 
-def _array(role: Any, form: Form, address: Value, fixed: Iterator[Value]) -> Array | Indices:
+def _array(role: Any, form: Form, address: Value, fixed: Iterator[Value]) -> Array | Indices | Floats:
     shape, strides = ([next(fixed) for _ in range(form.rank)] for _ in range(2))
     facts = Pointer.at(address, STORAGE[form.dtype]), form.dtype, shape
-    if role is Indices:
-        return Indices(Array(*facts, strides), next(fixed))
+    if role in (Indices, Floats):
+        return role(Array(*facts, strides), next(fixed))
     return role(*facts, [*strides[:-1], 1] if form.is_dense else strides)

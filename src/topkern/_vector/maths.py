@@ -5,7 +5,9 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-from topkern._vector.values import Kind, Operand, Value, alike, call, const, trace, type_of, unit
+from llvmlite import ir
+
+from topkern._vector.values import Kind, Operand, Value, alike, bits, call, const, trace, type_of, unit
 
 Combine = Callable[[Value, Value], Value]
 
@@ -86,6 +88,11 @@ def fold(x: Value, combine: Combine = operator.add) -> Value:
     return x.lane(0)
 
 
+def any_lane(mask: Value) -> Value:
+    as_bits = ir.IntType(mask.lanes)
+    return Value(trace.builder.icmp_signed("!=", trace.builder.bitcast(mask.node, as_bits), as_bits(0)))
+
+
 def sum_groups(xs: Sequence[Value], group: int, combine: Combine = operator.add) -> list[Value]:
     """The sum of each `group` neighbouring lanes of several vectors, packed in order into as few as hold them."""
     sums = list(xs)
@@ -103,14 +110,14 @@ def padded(x: Value, lanes: int) -> Value:
 
 
 def _x86(avx2: str, avx512: str, kind: Kind, a: Value, b: Value) -> Value:
-    """An instruction that turns two lanes into one of twice the width, on as many registers as the vectors fill."""
-    name, size = (f"avx512.{avx512}.512", 64) if unit().has("avx512bw") else (f"avx2.{avx2}", 32)
-    lanes = size * 8 // int(a.kind[1:])
+    """An instruction whose result is as wide as its operands, on as many registers as the vectors fill."""
+    name, width = (f"avx512.{avx512}.512", 512) if unit().has("avx512bw") else (f"avx2.{avx2}", 256)
+    lanes = width // bits(a.kind)
     if a.lanes > lanes:
-        halves = zip(a.split(a.lanes // 2), b.split(a.lanes // 2), strict=True)
-        return Value.join(*(_x86(avx2, avx512, kind, *half) for half in halves))
-    result = Value(call(f"llvm.x86.{name}", type_of(kind, lanes // 2), padded(a, lanes).node, padded(b, lanes).node))
-    return result if a.lanes == lanes else result.shuffle(range(a.lanes // 2))
+        return joined([_x86(avx2, avx512, kind, *pair) for pair in zip(a.split(lanes), b.split(lanes), strict=True)])
+    operands = padded(a, lanes).node, padded(b, lanes).node
+    result = Value(call(f"llvm.x86.{name}", type_of(kind, width // bits(kind)), *operands))
+    return result if a.lanes == lanes else result.shuffle(range(result.lanes * a.lanes // lanes))
 
 
 def dot_pairs(a: Value, b: Value) -> Value:
@@ -118,6 +125,37 @@ def dot_pairs(a: Value, b: Value) -> Value:
     if unit().is_x86:
         return _x86("pmadd.wd", "pmaddw.d", "i32", a, b)
     return sum_groups([a.to("i32") * b.to("i32")], 2)[0]
+
+
+def multiply_high(a: Value, b: Value) -> Value:
+    """a * b / 2 ** 15 of i16s, rounded. For x86 only."""
+    return _x86("pmul.hr.sw", "pmul.hr.sw", "i16", a, b)
+
+
+def look_up(table: Sequence[int], index: Value) -> Value:
+    """Entries of a table of 16 bytes, by the low half of each byte whose top bit is clear. For x86 only."""
+    return _x86("pshuf.b", "pshuf.b", "i8", const(list(table) * (index.lanes // 16), "i8"), index)
+
+
+def interleaved(a: Value, b: Value) -> list[Value]:
+    """Within each 16 bytes, a's and b's lanes in turn: those of the low halves, and those of the high halves."""
+    size = 128 // bits(a.kind)
+    low = [first + i // 2 + i % 2 * a.lanes for first in range(0, a.lanes, size) for i in range(size)]
+    return [a.shuffle(low, b), a.shuffle((lane + size // 2 for lane in low), b)]
+
+
+def transposed(rows: Sequence[Value]) -> list[Value]:
+    """As many vectors as 16 bytes have lanes, transposed within each 16 bytes."""
+    result, half = list(rows), len(rows) // 2
+    for _ in range(half.bit_length()):
+        result = [x for a, b in zip(result[:half], result[half:], strict=True) for x in interleaved(a, b)]
+    return result
+
+
+def joined(parts: Sequence[Value]) -> Value:
+    """A power of two of equal vectors, end to end."""
+    half = len(parts) // 2
+    return joined(parts[:half]).join(joined(parts[half:])) if half else parts[0]
 
 
 def low_bytes_times(words: Value, factor: int) -> Value:

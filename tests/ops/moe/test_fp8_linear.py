@@ -1,4 +1,4 @@
-"""`fp8_linear` in PyTorch, and in each of its three Triton products."""
+"""`fp8_linear` in PyTorch, on a CPU, and in each of its three Triton products."""
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from topkern._core.settings import current
 from topkern._ops.moe import api, operands, reference
 from topkern._ops.moe.cases import BF16, FP16, FP32, LIMITS, LINEAR_LIMITS, Linear, judge
 
-backend = backend_fixture("torch", "triton")
+backend = backend_fixture("torch", "cpu", "triton")
 
 each_product = pytest.mark.parametrize("tokens", [1, 5, 65])
 

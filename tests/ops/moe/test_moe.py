@@ -30,8 +30,8 @@ def only(*names):
     return pytest.mark.parametrize("kernel", names, indirect=True)
 
 
-any_token_count = only("gluon_grouped", "triton_grouped", "torch_moe")
-any_dtype = only("triton_gemv", "triton_few", "triton_grouped", "torch_moe")
+any_token_count = only("gluon_grouped", "triton_grouped", "cpu_moe", "torch_moe")
+any_dtype = only("triton_gemv", "triton_few", "triton_grouped", "cpu_moe", "torch_moe")
 
 
 def made(layer=SMALL, **changes):
@@ -39,7 +39,7 @@ def made(layer=SMALL, **changes):
 
 
 def quantises(kernel):
-    return kernel not in ("triton_gemv", "torch_moe") and current().device.reads_fp8
+    return kernel not in ("triton_gemv", "cpu_moe", "torch_moe") and current().device.reads_fp8
 
 
 def plain(gate, up, dtype=BF16, hidden=128):

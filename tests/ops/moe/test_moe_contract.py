@@ -136,6 +136,8 @@ _LONG = replace(SMALL, tokens=2, top_k=1, hidden=1024, swiglu_limit=1.5)
         ("triton_few", replace(_LONG, experts=1, inter=64, per_expert=("beta",))),
         ("triton_grouped", replace(SMALL, tokens=5, top_k=8, hostile=True)),
         ("gluon_grouped", replace(_LONG, experts=1, hidden=640)),
+        ("cpu_moe", replace(SMALL, tokens=5, hostile=True)),
+        ("cpu_linear", LINEAR),
         ("torch_moe", SMALL),
         ("triton_linear", Linear((1,), 8, 1032, bias=True)),
         ("triton_linear", Linear((70,), 72, 128, bias=True)),

@@ -87,13 +87,16 @@ def _describe_linear(args: LinearArgs) -> LinearProblem:
         raise ValueError("x must have shape [..., k], got []")
     shapes = Shapes()
     shapes.bind("k", args.x.shape[-1], "x")
-    shapes.check("w", args.w, "n k", (FP8,))
+    if args.w_scale is not None:
+        check_dtype("w", args.w, (FP8,), "to go with w_scale")
+    shapes.check("w", args.w, "n k", (FP8, *FLOATS))
     n, k = shapes["n"], shapes["k"]
     _check_scale("w_scale", args.w_scale, "w", args.w, (_blocks(n), _blocks(k)), "128 x 128")
     shapes.check("bias", args.bias, "n", FLOATS)
     return LinearProblem(
-        leading=tuple(args.x.shape[:-1]), n=n, k=k, x_dtype=args.x.dtype, w_dtype=FP8, has_bias=args.bias is not None
-    )
+        leading=tuple(args.x.shape[:-1]), n=n, k=k, x_dtype=args.x.dtype, w_dtype=args.w.dtype,
+        has_bias=args.bias is not None,
+    )  # fmt: skip
 
 
 FUSED_MOE = Operation(
@@ -101,11 +104,15 @@ FUSED_MOE = Operation(
     MoeArgs,
     _describe,
     results=("out",),
-    kernels=("triton_gemv", "gluon_grouped", "triton_few", "triton_grouped", "torch_moe"),
+    kernels=("triton_gemv", "gluon_grouped", "triton_few", "triton_grouped", "cpu_moe", "torch_moe"),
     audit=_audit,
 )
 FP8_LINEAR = Operation(
-    "fp8_linear", LinearArgs, _describe_linear, results=("out",), kernels=("triton_linear", "torch_linear")
+    "fp8_linear",
+    LinearArgs,
+    _describe_linear,
+    results=("out",),
+    kernels=("triton_linear", "cpu_linear", "torch_linear"),
 )
 
 
@@ -148,20 +155,18 @@ def fused_moe(
 
 
 def fp8_linear(
-    x: Tensor, w: Tensor, w_scale: Tensor, *, bias: Tensor | None = None, out: Tensor | None = None
+    x: Tensor, w: Tensor, w_scale: Tensor | None = None, *, bias: Tensor | None = None, out: Tensor | None = None
 ) -> Tensor:
-    """x @ w.T + bias, for FP8 weights with one scale for each 128 x 128 block.
+    """x @ w.T + bias, for FP8 weights with one scale for each 128 x 128 block, or for floats.
 
     Args:
         x: [..., k]; BF16, FP16 or FP32.
-        w: FP8 [n, k].
-        w_scale: FP32 [ceil(n / 128), ceil(k / 128)].
+        w: [n, k]; FP8, or BF16, FP16 or FP32, which only a CPU has a quick kernel for.
+        w_scale: FP32 [ceil(n / 128), ceil(k / 128)] for an FP8 `w`, and otherwise None.
         bias: [n].
         out: [..., n], written in place.
 
     Returns:
         out [..., n] in the dtype of `x`.
     """
-    if w_scale is None and isinstance(w, Tensor):
-        require_scale("w_scale", w_scale, "w", w)
     return FP8_LINEAR(x, w, w_scale, bias, out).out

@@ -139,18 +139,19 @@ class Linear:
     k: int
     x_dtype: torch.dtype = BF16
     bias: bool = False
+    w_dtype: torch.dtype = FP8
 
     def inputs(self, sample: Sampler) -> Inputs:
-        w, scale = _weights(sample, 1, self.n, self.k, FP8)
-        assert scale is not None
-        made = {"x": sample.normal(*self.leading, self.k, dtype=self.x_dtype), "w": w[0], "w_scale": scale[0]}
+        w, scale = _weights(sample, 1, self.n, self.k, self.w_dtype)
+        made = {"x": sample.normal(*self.leading, self.k, dtype=self.x_dtype), "w": w[0]}
+        made |= {} if scale is None else {"w_scale": scale[0]}
         return made | ({"bias": sample.normal(self.n, dtype=self.x_dtype)} if self.bias else {})
 
     def verify(self, inputs: Inputs, result: Tensor) -> float:
         tokens = math.prod(self.leading)
         rows = spread_out(tokens, JUDGED_TOKENS)
         want = reference.fp8_linear(**(inputs | {"x": inputs["x"].reshape(tokens, self.k)[rows]}))
-        return judge(result.reshape(tokens, self.n)[rows], want, LINEAR_LIMITS[_rounding(self.x_dtype, FP8)])
+        return judge(result.reshape(tokens, self.n)[rows], want, LINEAR_LIMITS[_rounding(self.x_dtype, self.w_dtype)])
 
     def named(self, name: str) -> Case:
         return Case(name, api.fp8_linear, self.inputs, self.verify)
@@ -177,6 +178,8 @@ def checks() -> list[Case]:
         "few-tokens-fp8": Linear((2, 9), 200, 1100, FP16, bias=True),
         "many-tokens-fp8": Linear((150,), 257, 272, bias=True),
         "fp32": Linear((70,), 128, 130, FP32),
+        "bf16": Linear((2,), 200, 264, bias=True, w_dtype=BF16),
+        "many-tokens-fp16": Linear((19,), 200, 264, FP16, w_dtype=FP16),
     }
     return [
         *(layer.named(f"moe-{name}") for name, layer in layers.items()),

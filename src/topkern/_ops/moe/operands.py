@@ -111,6 +111,7 @@ def down_product(problem: MoeProblem, args: MoeArgs, a: Tensor, scale: Tensor | 
 
 
 def linear_product(problem: LinearProblem, args: LinearArgs, a: Tensor, scale: Tensor | None) -> Product:
+    assert args.w_scale is not None
     return _product(a, scale, args.w[None], args.w_scale[None], problem.dot_dtype, problem)
 
 

@@ -53,7 +53,7 @@ class MoeArgs(NamedTuple):
 class LinearArgs(NamedTuple):
     x: Tensor
     w: Tensor
-    w_scale: Tensor
+    w_scale: Tensor | None
     bias: Tensor | None
     out: Tensor
 

@@ -52,5 +52,5 @@ def fused_moe(
     return out
 
 
-def fp8_linear(x: Tensor, w: Tensor, w_scale: Tensor, *, bias: Tensor | None = None) -> Tensor:
+def fp8_linear(x: Tensor, w: Tensor, w_scale: Tensor | None = None, *, bias: Tensor | None = None) -> Tensor:
     return x.double() @ _real(w, w_scale).T + (0 if bias is None else bias.double())

@@ -28,7 +28,7 @@ class Tactic(NamedTuple):
 
 
 def why_not(problem: LinearProblem) -> str | None:
-    return None
+    return None if problem.weight_format.is_scaled else "takes FP8 weights only"
 
 
 def _few_tactics(problem: LinearProblem) -> list[Tactic]:

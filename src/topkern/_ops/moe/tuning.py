@@ -19,7 +19,8 @@ def _layer(outline: Outline, ragged: bool) -> Case:
 
 def _linear(outline: Outline, ragged: bool) -> Case:
     problem = outline.problem
-    return Linear(problem.leading, problem.n, problem.k, problem.x_dtype, problem.has_bias).named("linear-tuned")
+    shape = Linear(problem.leading, problem.n, problem.k, problem.x_dtype, problem.has_bias, problem.w_dtype)
+    return shape.named("linear-tuned")
 
 
 TUNING = {

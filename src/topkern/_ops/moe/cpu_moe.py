@@ -1,0 +1,204 @@
+"""The MoE layer on a CPU, in one launch. Barriers part its phases:
+
+    one thread sorts the slots by expert, while all widen the tokens
+    threads claim items of the gate and up products, and write each slot's row of `results`
+    the activation turns those rows into the next inputs
+    threads claim items of the down products, into `results` again
+    each token's rows are weighed and added, in the order of its choices
+
+The two products are two turns of one loop, so that their code exists once.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from topkern._core.checks import FP8
+from topkern._core.launch import cdiv
+from topkern._core.plan import Run
+from topkern._ops.moe import cpu_product
+from topkern._ops.moe.chunks import layer_in_chunks
+from topkern._ops.moe.cpu_inputs import PADDING, Inputs
+from topkern._ops.moe.cpu_many import MOST_TOKENS
+from topkern._ops.moe.cpu_product import CHUNK_TOKENS, Multiplier, Tactic, bound_arguments, item_height
+from topkern._ops.moe.cpu_weights import matrix_of
+from topkern._ops.moe.problem import BLOCK, MoeArgs, MoeProblem
+from topkern._vector import (
+    Array,
+    Float,
+    Floats,
+    Indices,
+    Int,
+    Kernel,
+    Launch,
+    Pointer,
+    Scratch,
+    Value,
+    Var,
+    barrier,
+    claim,
+    clamp,
+    exp,
+    fma,
+    loop,
+    minimum,
+    share,
+    stack,
+    thread,
+    unit,
+    when,
+    where,
+    zeros,
+)  # fmt: skip
+from topkern._vector.arrays import either
+
+_UNSHUFFLED = [i // 2 + i % 2 * 8 for i in range(16)]
+_SUMMED_COLUMNS = 512  # at once
+
+
+class _Routing(NamedTuple):
+    ids: Indices
+    offset: Value
+    experts: Value
+    order: Pointer  # the local slots, by expert
+    batches: Pointer  # their count; then for each, an expert and a range of `order`
+
+    def local(self, slot: Value) -> tuple[Value, Value]:
+        """A slot's expert, and whether it is here."""
+        top_k = self.ids.shape[1]
+        chosen = self.ids[slot // top_k, slot % top_k]
+        return chosen - self.offset, (chosen >= self.offset) & (chosen - self.offset < self.experts)
+
+    def sort(self, ends: Pointer) -> None:
+        slots = self.ids.shape[0] * self.ids.shape[1]
+        for e in loop(self.experts):
+            ends[e] = 0
+        for slot in loop(slots):
+            e, is_local = self.local(slot)
+            with when(is_local):
+                ends[e] += 1
+        begin, count = Var(0), Var(0)
+        for e in loop(self.experts):
+            load, ends[e] = ends[e], begin.value
+            parts = (load + (MOST_TOKENS - 1)) // MOST_TOKENS
+            for part in loop(parts):
+                for i, x in enumerate([e, *(begin.value + edge * load // parts for edge in (part, part + 1))]):
+                    self.batches[count.value * 3 + (1 + i)] = x
+                count.value += 1
+            begin.value += load
+        self.batches[0] = count.value
+        for slot in loop(slots):
+            e, is_local = self.local(slot)
+            with when(is_local):
+                self.order[ends[e]] = slot
+                ends[e] += 1
+
+
+@Kernel
+def layer(
+    x: Floats, w13: Array, w2: Array, topk_weights: Floats, topk_ids: Indices, w13_scale: Floats, w2_scale: Floats,
+    x_scale: Floats, alpha: Floats, beta: Floats, limit: Floats, swiglu_limit: Float, out: Floats, *, hidden: Int,
+    inter: Int, offset: Int, up_first: Int, shuffled: Int, ends: Pointer, order: Pointer, batches: Pointer,
+    results: Pointer, pitch: Int, values: Pointer, pairs: Pointer, steps: Pointer, totals: Pointer, staging: Pointer,
+    spare: Pointer, few: Int, ahead: Int, rounded: Int,
+) -> None:  # fmt: skip
+    tokens, top_k = topk_ids.shape
+    routing = _Routing(topk_ids, offset, w13.shape[0], order, batches)
+    with when(thread()[0] == thread()[1] - 1):
+        routing.sort(ends)
+    for phase in loop(2):
+        is_first = phase == 0
+        n, k = where(is_first, inter * 2, hidden), where(is_first, hidden, inter)
+        inputs = Inputs(values, pairs, steps, k, rounded != 0)
+        for i in loop(*share(where(is_first, tokens, tokens * top_k))):
+            e, is_local = routing.local(i)
+            with when(is_first):
+                _widen(x.at(i), x_scale.at(i), inputs.row(i), k)
+            with when(~is_first & is_local):
+                gate, up = (results + (i * pitch + where(up_first == half, 0, inter)) for half in (0, 1))
+                shape = alpha.get(e, default=1.0), beta.get(e), limit.get(e, default=swiglu_limit)
+                _activate(gate, up, *shape, inputs.row(i), k)
+            with when(is_first | is_local):
+                inputs.finish(i)
+        barrier()
+
+        weights = either(is_first, w13, w2)
+        scales = Floats(either(is_first, w13_scale.raw, w2_scale.raw), where(is_first, w13_scale.code, w2_scale.code))
+        step, slots_of_input = item_height(batches[0] * n), where(is_first, top_k, 1)
+        across, sources = (n + step - 1) // step, stack("i64", MOST_TOKENS)
+        for item in claim(batches[0] * across):
+            e, begin, end = (batches[item // across * 3 + i] for i in (1, 2, 3))
+            first = item % across * step
+            height, matrix = minimum(n - first, step), matrix_of(weights.at(e), n, k, scales.at(e))
+            for t in loop(end - begin):
+                sources[t] = order[begin + t] // slots_of_input
+            Multiplier(totals, staging, spare, few, ahead)(
+                matrix, inputs, sources.__getitem__, end - begin, first, height
+            )
+            for t in loop(end - begin):
+                for r in loop(0, height, 16):
+                    y = (totals + (t * BLOCK + r)).load(16)
+                    y = where(shuffled != 0, y.shuffle(_UNSHUFFLED), y)
+                    (results + (order[begin + t] * pitch + first + r)).store(y)
+    _combine(routing, topk_weights, results, pitch, out, hidden)
+
+
+def _widen(x: Floats, scales: Floats, row: Pointer, k: Value) -> None:
+    x.copy_to(row, k)
+    with when(scales.is_given):
+        for c in loop(0, k, 32):
+            (row + c).store((row + c).load(32) * scales.get(c // BLOCK))
+
+
+def _activate(gates: Pointer, ups: Pointer, alpha: Value, beta: Value, limit: Value, row: Pointer, k: Value) -> None:
+    lanes = unit().lanes
+    for c in loop(0, k, lanes):
+        gate, up = minimum(limit, (gates + c).load(lanes)), clamp((ups + c).load(lanes), -limit, limit)
+        (row + c).store(gate / (exp(gate * -alpha) + 1.0) * (up + beta))
+
+
+def _combine(routing: _Routing, weights: Floats, results: Pointer, pitch: Value, out: Floats, hidden: Value) -> None:
+    (tokens, top_k), lanes = routing.ids.shape, unit().lanes
+    across, total = (hidden + (_SUMMED_COLUMNS - 1)) // _SUMMED_COLUMNS, stack("f32", _SUMMED_COLUMNS)
+    for item in loop(*share(tokens * across)):
+        t, first = item // across, item % across * _SUMMED_COLUMNS
+        count = minimum(hidden - first, _SUMMED_COLUMNS)
+        for c in loop(0, count, lanes):
+            (total + c).store(zeros())
+        for choice in loop(top_k):
+            with when(routing.local(t * top_k + choice)[1]):
+                weight, y = weights.get(t, choice), results + ((t * top_k + choice) * pitch + first)
+                for c in loop(0, count, lanes):
+                    (total + c).store(fma((y + c).load(lanes), weight, (total + c).load(lanes)))
+        out.at(t).after(first).copy_from(total, count)
+
+
+def why_not(problem: MoeProblem) -> str | None:
+    return None
+
+
+tactics = cpu_product.tactics
+
+
+def prepare(problem: MoeProblem, tactic: Tactic, example: MoeArgs) -> Run:
+    has_scales, has_x_scale = problem.w_dtype == FP8, problem.x_dtype == FP8
+
+    def passed(args: MoeArgs) -> tuple[Any, ...]:
+        return (
+            args.x, args.w13, args.w2, args.topk_weights, args.topk_ids, args.w13_scale if has_scales else None,
+            args.w2_scale if has_scales else None, args.x_scale if has_x_scale else None, args.alpha, args.beta,
+            args.limit, args.swiglu_limit or math.inf, args.out,
+        )  # fmt: skip
+
+    def chunk(part: MoeProblem, example: MoeArgs) -> Run:
+        slots, hidden, inter = part.slots, part.hidden, part.inter
+        pitch = cdiv(max(2 * inter, hidden), 16) * 16 + PADDING
+        bound = bound_arguments(tactic, slots, (part.tokens, hidden), (slots, inter))
+        launch = Launch(
+            layer, part.device, passed(example), work=3 * slots * hidden * inter, hidden=hidden, inter=inter,
+            offset=example.expert_offset, up_first=part.up_first, shuffled=part.shuffled, pitch=pitch,
+            ends=Scratch("i64", part.experts), order=Scratch("i64", slots), batches=Scratch("i64", 1 + 3 * slots),
+            results=Scratch("f32", slots * pitch), **bound,
+        )  # fmt: skip
+        return lambda args: launch(*passed(args))
+
+    return layer_in_chunks(chunk, problem, example, CHUNK_TOKENS)

@@ -1,0 +1,148 @@
+"""A matrix of weights as the CPU's products read it: in the checkpoint's own layout, 128 columns at a time."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from topkern._core.checks import FP8
+from topkern._ops.moe.problem import BLOCK
+from topkern._vector import (
+    Array,
+    Floats,
+    Index,
+    Pointer,
+    Value,
+    Var,
+    const,
+    from_storage,
+    loop,
+    minimum,
+    unit,
+    when,
+    where,
+)
+from topkern._vector.floats import E4M3_STEP
+from topkern._vector.maths import any_lane, intrinsic, joined, low_bytes_times, transposed
+from topkern._vector.values import alike
+
+
+class Window(NamedTuple):
+    start: Pointer
+    stride: Value  # from row to row
+    blocks: Value  # how many follow on without a break
+
+
+class Matrix(NamedTuple):
+    """[n, k], with strides in elements."""
+
+    pointer: Pointer
+    dtype: torch.dtype
+    n: Value
+    k: Value
+    row_stride: Value
+    block_stride: Value  # from one run of 128 columns to the next
+    column_stride: Value
+    scales: Floats  # [n / 128, k / 128]; None beside floats
+
+    @property
+    def blocks(self) -> Value:
+        return (self.k + (BLOCK - 1)) // BLOCK
+
+    def scale(self, row: Value, block: Value) -> Value:
+        return self.scales.get(row // BLOCK, block, default=1.0)
+
+    def place(self, row: Index, block: Index) -> Pointer:
+        return self.pointer + (self.row_stride * row + self.block_stride * block)
+
+    def window(self, row: Value, rows: int, gap: Index, block: Value, spare: Pointer) -> "Window":
+        """From one block on, `rows` rows that lie `gap` apart.
+
+        Where those pass an edge of the matrix, or their columns are scattered, it is a copy in `spare`, with zeros.
+        """
+        kind, lanes = self.pointer.kind, unit().lanes
+        start, stride = Var(self.place(row, block).address), Var(self.row_stride * gap)
+        blocks = Var(where(self.block_stride == BLOCK, self.k // BLOCK - block, 1))
+        columns, is_dense = minimum(self.k - block * BLOCK, BLOCK), self.column_stride == 1
+        with when(~is_dense | (columns < BLOCK) | (row + gap * (rows - 1) >= self.n), likely=False):
+            for r in loop(rows):
+                source, copy = self.place(row + r * gap, block), spare.view(kind) + r * BLOCK
+                count = where(row + r * gap < self.n, columns, 0)
+                whole = where(is_dense, count // lanes * lanes, 0)
+                for c in loop(whole, BLOCK, lanes):
+                    (copy + c).store(const(0, kind, lanes))
+                for c in loop(0, whole, lanes):
+                    (copy + c).store((source + c).load(lanes))
+                for c in loop(whole, count):
+                    copy[c] = source[c * self.column_stride]
+            start.value, stride.value, blocks.value = spare.address, BLOCK, 1
+        return Window(Pointer.at(start.value, kind), stride.value, blocks.value)
+
+
+def matrix_of(w: Array, n: Value, k: Value, scales: Floats) -> Matrix:
+    """`w` is [n, k], or blocked: [k / 128, n, 128]."""
+    *outer, row_stride, column_stride = alike(*w.strides)
+    block_stride = outer[0] if outer else column_stride * BLOCK
+    return Matrix(w.pointer, w.dtype, n, k, row_stride, block_stride, column_stride, scales)
+
+
+class Decoder(NamedTuple):
+    """The quickest way from one register of stored weights to registers of FP32, in whatever order that leaves."""
+
+    dtype: torch.dtype
+
+    @property
+    def width(self) -> int:
+        """Weights in a register."""
+        return 4 * unit().lanes // self.dtype.itemsize
+
+    @property
+    def by_shifts(self) -> bool:
+        return self.dtype == torch.bfloat16 or (self.dtype == FP8 and unit().has_quick_subnormals)
+
+    @property
+    def factor(self) -> float:
+        """A weight over its decoded value. e4m3's fields are moved into FP32's or FP16's, whose biases are larger."""
+        return 1.0 if self.dtype != FP8 else 2.0**120 if self.by_shifts else E4M3_STEP
+
+    @property
+    def order(self) -> list[int]:
+        """Which weight each lane of the decoded registers holds."""
+        step = 4 // self.dtype.itemsize if self.by_shifts else 2 if self.dtype == FP8 else 1
+        return [i for first in range(step) for i in range(first, self.width, step)]
+
+    def arranged(self, values: Pointer) -> list[Value]:
+        """`width` floats in the same order."""
+        lanes = unit().lanes
+        if self.order[1] == 4:  # LLVM needs three times the instructions for this shuffle
+            return word_columns([values + 4 * i for i in range(lanes)])
+        return values.load(self.width).shuffle(self.order).split(lanes)
+
+    def __call__(self, stored: Value) -> list[Value]:
+        """e4m3's NaN comes out as 480, so see `watch_for_nan`."""
+        words = stored.view("i32")
+        if self.dtype == torch.bfloat16:
+            return [(words << 16).view("f32"), (words & 0xFFFF0000).view("f32")]
+        if self.dtype != FP8:
+            return from_storage(stored, self.dtype).split(unit().lanes)
+        pairs = stored.view("i16")
+        if self.by_shifts:
+            even, odd = low_bytes_times(pairs, 16).view("i32"), (pairs >> 4).view("i32")
+            return [(x & 0x87F00000).view("f32") for x in (even << 16, odd << 16, even, odd)]
+        halves = [(x & 0xBF80).view("f16") for x in (low_bytes_times(pairs, 128), pairs >> 1)]
+        return [part.to("f32") for x in halves for part in x.split(unit().lanes)]
+
+
+def word_columns(rows: Sequence[Pointer]) -> list[Value]:
+    """The first four words of as many rows as there are lanes, transposed."""
+    pieces = [row.load(4) for row in rows]
+    return transposed([joined(pieces[r::4]) for r in range(4)])
+
+
+def watch_for_nan(largest: Var, codes: Value) -> None:
+    """Keep the largest magnitude of each byte's e4m3 codes, for `has_nan`. That is cheaper than decoding NaN."""
+    largest.value = intrinsic("umax", largest.value, codes + codes)
+
+
+def has_nan(largest: Var) -> Value:
+    return any_lane(largest.value == 0xFE)
