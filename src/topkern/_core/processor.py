@@ -27,6 +27,16 @@ class VectorUnit(NamedTuple):
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def has_quick_subnormals(self) -> bool:
+        """Whether a subnormal factor costs a multiply-add nothing. On Intel's cores it costs a hundred cycles."""
+        return self.cpu.startswith("znver")
+
+    @property
+    def multiplies_halves(self) -> bool:
+        """Whether it has instructions for BF16 products, with which PyTorch outruns any FP32 kernel on many tokens."""
+        return any(map(self.has, ("amx-bf16", "avx512bf16", "bf16")))
+
 
 _X86 = "x86_64-unknown-linux-gnu"
 UNITS = {
