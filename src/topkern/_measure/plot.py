@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from topkern._core.backends import BACKENDS, backend_of
+from topkern._core.backends import BACKENDS, CPU, backend_of
 from topkern._measure.bench import Row
 
 FORMATS = ("png", "svg", "pdf")
@@ -42,7 +42,8 @@ def figure(rows: Sequence[Row], title: str, names: Mapping[str, str] | None = No
         axes.set_yticks(range(len(bars)), [(names or {}).get(row.case, row.case) for row, _ in bars], fontsize=8)
     kinds = sorted({(_backend(row), row.forced is not None) for row, _ in compared + alone})
     keys = [Patch(color=_COLOURS[name], label=f"{name} kernel{' (forced)' * forced}") for name, forced in kinds]
-    canvas.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False, fontsize=9)
+    if kinds != [(CPU.name, False)]:
+        canvas.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False, fontsize=9)
     return canvas
 
 

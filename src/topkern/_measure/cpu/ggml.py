@@ -92,7 +92,7 @@ class Graph:
         return buffer
 
 
-def waker() -> Call:
+def waker(route: str) -> Call:
     graph = Graph()
     return graph.compile(graph.relu(graph.over(torch.zeros(64))), (64,))
 

@@ -4,13 +4,14 @@ import functools
 import importlib.util
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from topkern._measure.cpu import ggml
 from topkern._measure.cpu.tasks import Experts, Routes, Task, Weights
+from topkern._measure.machine import cores
 from topkern._measure.timing import Call
 from topkern._ops.moe.cases import Layer
 from topkern._ops.moe.problem import BLOCK
@@ -68,27 +69,40 @@ def _extension() -> Any:
 
 
 @functools.cache
-def _pool() -> Any:
+def _pool(workers: int) -> Any:
     config = _extension().WorkerPoolConfig()
-    config.subpool_count, config.subpool_numa_map, config.subpool_thread_count = 1, [0], [torch.get_num_threads()]
+    config.subpool_count, config.subpool_numa_map, config.subpool_thread_count = 1, [0], [workers]
     return _extension().CPUInfer(config)
 
 
-def _class_of(route: str) -> Any:
-    return next((getattr(_extension().moe, name) for name in CLASSES[route] if hasattr(_extension().moe, name)), None)
+def _class_of(stored: str) -> Any:
+    return next((getattr(_extension().moe, name) for name in CLASSES[stored] if hasattr(_extension().moe, name)), None)
+
+
+class Route(NamedTuple):
+    stored: str
+    workers: int
+
+
+def _routes() -> dict[str, Route]:
+    """Beside its pinned workers, one more thread spins while they work. With no core to spare, fewer may be faster."""
+    threads = min(torch.get_num_threads(), cores())
+    pools = {"": threads} | ({", one worker less": threads - 1} if threads == cores() > 1 else {})
+    usable = [stored for stored in CLASSES if _class_of(stored) and (stored != "Q8_0" or ggml.is_installed())]
+    return {stored + note: Route(stored, workers) for stored in usable for note, workers in pools.items()}
 
 
 def routes(task: Task) -> Routes:
     if not isinstance(task, Experts):
         return {}
-    usable = [route for route in CLASSES if _class_of(route) and (route != "Q8_0" or ggml.is_installed())]
-    return {route: functools.partial(_experts, task, route) for route in usable}
+    return {name: functools.partial(_experts, task, route) for name, route in _routes().items()}
 
 
 @functools.cache
-def waker() -> Call:
+def waker(route: str) -> Call:
     weights = Weights(Layer(1, 1, 256, 256, top_k=1))
-    return _experts(Experts(weights.first["x"], torch.ones(1, 1), torch.zeros(1, 1), weights, 1), "FP8")
+    task = Experts(weights.first["x"], torch.ones(1, 1), torch.zeros(1, 1), weights, 1)
+    return _experts(task, _routes()[route]._replace(stored="BF16"))
 
 
 def _point(config: Any, field: str, both: Tensor, down: Tensor) -> None:
@@ -96,40 +110,42 @@ def _point(config: Any, field: str, both: Tensor, down: Tensor) -> None:
         setattr(config, f"{name}_{field}", [[matrix.data_ptr() for matrix in stack]])
 
 
-def _load(task: Experts, route: str) -> tuple[Any, ...]:
+def _load(task: Experts, route: Route) -> tuple[Any, ...]:
     """The layer, and the tensors that it goes on reading."""
     extension, weights, experts = _extension(), task.weights, task.experts
     on_a_gpu, identity, shape = torch.zeros(experts, dtype=torch.bool), torch.arange(experts), weights.layer
+    pool = _pool(route.workers)
     config = extension.moe.MOEConfig(experts, task.topk_ids.shape[1], shape.hidden, shape.inter, on_a_gpu.data_ptr())
-    config.layer_idx, config.pool, config.max_len = 0, _pool().backend_, max(shape.tokens, 32)
+    config.layer_idx, config.pool, config.max_len = 0, pool.backend_, max(shape.tokens, 32)
     config.quant_config.bits, config.quant_config.group_size, config.quant_config.zero_point = 8, BLOCK, False
-    if route == "FP8":
+    if route.stored == "FP8":
         given = weights.fp8(experts)
         _point(config, "projs", given["w13"], given["w2"])
         _point(config, "scales", given["w13_scale"], given["w2_scale"])
-    elif route == "BF16":
+    elif route.stored == "BF16":
         _point(config, "projs", *(parts := weights.converted(Tensor.bfloat16, experts)))
     else:
-        parts = weights.apart(ggml.to_q8_0 if route == "Q8_0" else Tensor.bfloat16, experts)
+        parts = weights.apart(ggml.to_q8_0 if route.stored == "Q8_0" else Tensor.bfloat16, experts)
         config.gate_proj, config.up_proj, config.down_proj = (part.data_ptr() for part in parts)
         config.m_block, config.group_min_len, config.group_max_len = 32, 10, config.max_len
         config.gate_type = config.up_type = config.down_type = extension.kvcache.ggml_type.Q8_0
         config.hidden_type = extension.kvcache.ggml_type.BF16
-    layer = _class_of(route)(config)
-    _pool().submit(layer.load_weights_task(identity.data_ptr()))
-    _pool().sync()
-    return layer, on_a_gpu, identity, parts if route == "Q8_0" else None
+    layer = _class_of(route.stored)(config)
+    pool.submit(layer.load_weights_task(identity.data_ptr()))
+    pool.sync()
+    return layer, on_a_gpu, identity, parts if route.stored == "Q8_0" else None
 
 
-def _experts(task: Experts, route: str) -> Call:
-    loaded = task.held(NAME, route, functools.partial(_load, task, route))
+def _experts(task: Experts, route: Route) -> Call:
+    pool = _pool(route.workers)
+    loaded = task.held(NAME, str(route), functools.partial(_load, task, route))
     count, out = torch.tensor([len(task.x)], dtype=torch.int32), torch.empty_like(task.x)
     tensors = task.topk_ids.long(), task.topk_weights, task.x, out
 
     def call() -> Tensor:
         addresses = (x.data_ptr() for x in tensors)
-        _pool().submit(loaded[0].forward_task(count.data_ptr(), task.topk_ids.shape[1], *addresses, False))
-        _pool().sync()
+        pool.submit(loaded[0].forward_task(count.data_ptr(), task.topk_ids.shape[1], *addresses, False))
+        pool.sync()
         return out
 
     return call

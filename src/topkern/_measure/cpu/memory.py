@@ -43,15 +43,19 @@ def _largest_cache() -> int:
 
 
 class Memory:
-    """Holds a ballast of several times the largest cache, and finds the quickest way to read it."""
+    """Holds ballasts of several times the largest cache, and finds the quickest way to read them."""
 
     def __init__(self) -> None:
         # Streams that lay a power of two apart would compete for the same few sets of a cache.
         nbytes = min(max(4 * _largest_cache(), LEAST_BALLAST), MOST_BALLAST) + 37 * 4096 + 1024
-        ballast = torch.ones(nbytes, dtype=torch.uint8)
-        calls = {way: reader(ballast, *way) for way in WAYS}
-        seconds, self.way = min((_seconds(call), way) for _ in range(4) for way, call in calls.items())
-        self.gbps, self.evict = nbytes / seconds / 1e9, calls[self.way]
+        # Two are read in turn, since a cache keeps a part of what it is given again and again.
+        ballasts = torch.ones(2, nbytes, dtype=torch.uint8)
+        calls = {way: [reader(ballast, *way) for ballast in ballasts] for way in WAYS}
+        seconds, best = min((_seconds(call), way) for _ in range(2) for way in WAYS for call in calls[way])
+        self.gbps, self._turns = nbytes / seconds / 1e9, itertools.cycle(calls[best])
+
+    def evict(self) -> None:
+        next(self._turns)()
 
     def readers(self, data: Tensor) -> dict[str, Call]:
         return {"{} streams, {} lines ahead".format(*way): reader(data, *way) for way in WAYS}

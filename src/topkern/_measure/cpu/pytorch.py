@@ -18,7 +18,7 @@ def is_installed() -> bool:
     return True
 
 
-def waker() -> None:
+def waker(route: str) -> None:
     return None
 
 

@@ -62,7 +62,7 @@ class CpuBench:
             row.tactic = explain(case.function, **inputs).tactic
             with settings.override(compile_only=True):
                 ours.call()
-            turns.race([ours, *contenders], *((3, 0.3) if self.quick else (3, 1.5)))
+            turns.race([ours, *contenders], rounds=3, seconds=0.3 if self.quick else 1.2)
         try:
             row.ours = _timed(row.ours, ours, case.verify(inputs, ours.result))
         except WrongResult as wrong:
@@ -82,9 +82,8 @@ class CpuBench:
             routes = {
                 name: make for name, make in module.routes(task).items() if (series, module.NAME, name) not in _hopeless
             }
-            wake = module.waker() if routes else None
             names = _scout(module, task, list(routes), series, turns) if len(routes) > 1 else list(routes)
-            return [Contender(module.NAME, name, routes[name](), wake) for name in names]
+            return [Contender(module.NAME, name, routes[name](), module.waker(name)) for name in names]
         except Exception as error:
             row.peers.append(Side(module.NAME, failure=one_line(error)))
             return []
@@ -101,15 +100,16 @@ def _scout(module: ModuleType, task: Task, names: list[str], series: str, turns:
     routes, scouts, errors = module.routes(task.sample()), [], []
     for name in names:
         try:
-            scouts.append(Contender(module.NAME, name, routes[name](), module.waker()))
-            turns.race(scouts[-1:], 1, 0)
+            scouts.append(Contender(module.NAME, name, routes[name](), module.waker(name)))
+            turns.race(scouts[-1:], rounds=1, seconds=0)
         except Exception as error:
             errors.append(error)
             scouts = [scout for scout in scouts if scout.calls_us]
     if not scouts:
         raise errors[0]
     hopeful = [scout for scout in scouts if scout.least_us <= HOPELESS * min(s.least_us for s in scouts)]
-    turns.race(hopeful, 3 if len(hopeful) > 1 else 0, 0)
+    if len(hopeful) > 1:
+        turns.race(hopeful, rounds=2, seconds=0.1)
     best = min(scout.least_us for scout in scouts)
     _hopeless.update((series, module.NAME, scout.route) for scout in scouts if scout.least_us > HOPELESS * best)
     return [scout.route for scout in scouts if scout.least_us <= task.MARGIN * best]

@@ -23,7 +23,7 @@ Routes = dict[str, Callable[[], Call]]
 """By name, functions that make a call ready to be timed."""
 
 SAMPLE_SHARE = 8
-SAMPLE_LOAD = 32  # the most tokens of an expert in a sample
+SAMPLE_LOAD = 16  # the most tokens of an expert in a sample
 JUDGED_QUERIES = 4
 
 

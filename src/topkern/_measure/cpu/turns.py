@@ -10,6 +10,7 @@ from topkern._measure.timing import Call
 MOST_ROUNDS = 21
 LONG_US = 250_000  # a first call of this length has little to warm up, and counts
 BEHIND = 1.5  # a call that takes this many times its rival's is not repeated
+LONG_BEHIND = 1.2  # likewise for long calls, whose times vary less
 LONGEST_SPIN = 0.5  # seconds; threads that never sleep are not waited for
 
 
@@ -77,4 +78,5 @@ def _is_behind(contender: Contender, contenders: Sequence[Contender]) -> bool:
     """Its rivals are its team's other routes and, if its calls are long, all peers."""
     is_long = contender.is_peer and contender.least_us >= LONG_US
     rivals = [other for other in contenders if other.team == contender.team or (is_long and other.is_peer)]
-    return bool(contender.samples) and contender.least_us > BEHIND * min(other.least_us for other in rivals)
+    margin = LONG_BEHIND if is_long else BEHIND
+    return bool(contender.samples) and contender.least_us > margin * min(other.least_us for other in rivals)

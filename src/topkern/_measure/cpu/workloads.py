@@ -29,7 +29,11 @@ class Workload(NamedTuple):
     case: Case
     task: Callable[[Inputs], Task]
     is_a_read: bool = False  # it does little more than read its bytes
-    is_slow: bool = False  # left out of a quick run
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether a quick run leaves it out."""
+        return self.series == "moe-large-" or self.case.name.endswith(("-128", "-256"))
 
     @property
     def series(self) -> str:
@@ -115,9 +119,7 @@ def quest_against_dense(name: str, title: str, length: int, budget: int) -> Work
 def workloads() -> list[Workload]:
     """Within a series, the arithmetic for each byte rises."""
     found = [
-        experts(f"moe-{size}-{n}", f"FP8 MoE, {size} layer, {n} token{'s' * (n > 1)}", layer, n)._replace(
-            is_slow=size == "large"
-        )
+        experts(f"moe-{size}-{n}", f"FP8 MoE, {size} layer, {n} token{'s' * (n > 1)}", layer, n)
         for size, layer in LAYERS.items()
         for n in TOKENS
     ]
