@@ -56,6 +56,14 @@ class PagedLayer:
         """Add one token under the mask `live`, [b, columns], and return the pages, ready for Quest."""
         raise NotImplementedError
 
+    def takes_token(self, hidden: Tensor, live: Tensor | None) -> bool:
+        """Whether the pages, as they are, take a token of this hidden state, [b, 1, any]. For a CPU only."""
+        raise NotImplementedError
+
+    def count_token(self) -> tuple[Pages, Tensor | None]:
+        """After `takes_token`. The caller must store the token, in the slots that `Pages.count` gives."""
+        raise NotImplementedError
+
     def after_dense_step(self, live: Tensor | None) -> None:
         """Told the last query's mask, once dense attention is done with what `update` returned."""
 
@@ -74,12 +82,19 @@ class PagedLayer:
                 self._drop_pages()
         return self.pages
 
+    def _pages_take(self, hidden: Tensor, column: int, live: Tensor | None) -> bool:
+        if (pages := self.pages) is None or column >= pages.capacity:
+            return False
+        keys = pages.keys
+        is_alike = keys.is_cpu and keys.dtype == hidden.dtype and keys.shape[0] == hidden.shape[0]
+        return is_alike and (torch.is_inference_mode_enabled() or not keys.is_inference()) and pages.takes(column, live)
+
     def _move_to_new_pages(self, key: Tensor, value: Tensor, held: int, capacity: int) -> Pages:
         self._drop_pages()
         pages = Pages(key, value, capacity)
         if held:
             pages.check_fits(self._keys)
-            for rows, old in zip(pages.unpack(held), (self._keys, self._values), strict=True):
+            for rows, old in zip(pages.read(held), (self._keys, self._values), strict=True):
                 rows.copy_(old.detach())
         self.pages, self._keys, self._values = pages, None, None
         return pages
@@ -97,7 +112,7 @@ class PagedDynamicLayer(PagedLayer, DynamicLayer):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         pages, start = self._reserve(key_states, value_states), self.length
         self.length += key_states.shape[2]
-        keys, values = pages.unpack(self.length)
+        keys, values = pages.unpack(self.length, start)
         keys[:, :, start:], values[:, :, start:] = key_states.detach(), value_states.detach()
         if key_states.requires_grad or value_states.requires_grad:
             return torch.cat([keys[:, :, :start], key_states], 2), torch.cat([values[:, :, :start], value_states], 2)
@@ -114,6 +129,14 @@ class PagedDynamicLayer(PagedLayer, DynamicLayer):
             pages.summarise(self.length, live)
         return pages
 
+    def takes_token(self, hidden: Tensor, live: Tensor | None) -> bool:
+        return not (self.lent and live is not None) and self._pages_take(hidden, self.length, live)
+
+    def count_token(self) -> tuple[Pages, Tensor | None]:
+        assert self.pages is not None
+        self.length += 1
+        return self.pages, self.pages.count(self.length - 1)
+
     def crop(self, tokens_to_remove: int) -> None:
         if self.pages is None or self.lent or tokens_to_remove > 0:  # versions differ on what a positive count means
             super().crop(tokens_to_remove)
@@ -129,12 +152,12 @@ class PagedDynamicLayer(PagedLayer, DynamicLayer):
         if self.pages is None:
             super().reorder_cache(beam_idx)
         else:
-            self.pages.select(beam_idx, in_place=False)
+            self.pages.select(beam_idx, self.length, in_place=False)
 
     def _by_column(self, pages: Pages) -> tuple[Tensor, Tensor]:
         self.lent = True
         with torch.inference_mode(pages.keys.is_inference()):
-            return pages.unpack(self.length)
+            return pages.unpack(self.length, self.length)
 
     def _reserve(self, key: Tensor, value: Tensor) -> Pages:
         pages, self.length = self._writable_pages(key), self.get_seq_length()
@@ -150,8 +173,10 @@ class PagedDynamicLayer(PagedLayer, DynamicLayer):
 class PagedStaticLayer(PagedLayer, StaticLayer):
     """Fixed addresses, its length on the device, and packed after every step: one-token steps can be captured."""
 
+    max_cache_len: int
+
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        keys, values = self._reserve(key_states, value_states).unpack(self.max_cache_len)
+        keys, values = self._reserve(key_states, value_states).unpack(self.max_cache_len, self.cumulative_length)
         columns = torch.arange(key_states.shape[2], device=keys.device) + self.cumulative_length
         keys.index_copy_(2, columns, key_states.detach().to(keys.dtype))
         values.index_copy_(2, columns, value_states.detach().to(values.dtype))
@@ -170,6 +195,19 @@ class PagedStaticLayer(PagedLayer, StaticLayer):
             self.update(key.detach(), value.detach())
             pages.summarise(self.cumulative_length, live)
         return pages
+
+    def takes_token(self, hidden: Tensor, live: Tensor | None) -> bool:
+        if (column := int(self.cumulative_length)) >= self.max_cache_len:
+            return False
+        return self._pages_take(
+            hidden, column, self._first_columns(self.cumulative_length + 1) if live is None else live
+        )
+
+    def count_token(self) -> tuple[Pages, Tensor | None]:
+        assert self.pages is not None
+        slots = self.pages.count(int(self.cumulative_length))
+        self.cumulative_length.add_(1)
+        return self.pages, slots
 
     def after_dense_step(self, live: Tensor | None) -> None:
         assert self.pages is not None
@@ -193,7 +231,7 @@ class PagedStaticLayer(PagedLayer, StaticLayer):
         if self.pages is None:
             super().reorder_cache(beam_idx)
         else:
-            self.pages.select(beam_idx, in_place=len(beam_idx) == len(self.pages.lens))
+            self.pages.select(beam_idx, self.pages.capacity, in_place=len(beam_idx) == len(self.pages.lens))
 
     def _by_column(self, pages: Pages) -> tuple[Tensor, Tensor]:
         return pages.read(self.max_cache_len)  # a captured graph relies on the rows staying packed
@@ -206,9 +244,14 @@ class PagedStaticLayer(PagedLayer, StaticLayer):
         check_static_room(self, self.cumulative_length, key.shape[2], key)
         if (pages := self._writable_pages(key)) is not None:
             return pages
+        held = self.max_cache_len if self.is_initialized else 0
         if not self.is_initialized:
+            columns, self.max_cache_len = self.max_cache_len, 0  # so that it clears no memory that the pages replace
             self.lazy_initialization(key, value)
-        pages = self._move_to_new_pages(key, value, self.max_cache_len, self.max_cache_len)
+            self.max_cache_len = columns
+        pages = self._move_to_new_pages(key, value, held, self.max_cache_len)
+        for rows in (pages.keys, pages.values):
+            rows[:, held:].zero_()  # dense attention reads every column
         if not torch.compiler.is_compiling():
             for tensor in pages.tensors():
                 torch._dynamo.mark_static_address(tensor)

@@ -10,34 +10,42 @@ A packed token's slot follows from the mask's columns up to its own, so appendin
 tokens are kept because a later mask may show them.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import topkern
+from topkern._ops.quest.append_api import _quest_append
 
 PAGE_SIZE = 16
 LEAST_BUDGET = 3 * PAGE_SIZE  # Quest always keeps the first page and the last two
+
+Operands = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
 class Pages:
     """Nothing here syncs with a GPU, and only `select` gives a tensor a new address."""
 
     def __init__(self, key: Tensor, value: Tensor, tokens: int) -> None:
-        """Room for `tokens` tokens a request, of the kind of `key` and `value`, which are [b, h_kv, any, d]."""
+        """Room, not cleared, for `tokens` tokens a request like `key` and `value`, which are [b, h_kv, any, d]."""
         batch, heads, _, width = key.shape
         pages = -(-tokens // PAGE_SIZE)
         self.capacity = pages * PAGE_SIZE
         dtype = torch.promote_types(key.dtype, value.dtype)  # they differ under autocast
-        self.keys = key.new_zeros(batch, self.capacity, heads, width, dtype=dtype)
-        self.values = key.new_zeros(batch, self.capacity, heads, value.shape[3], dtype=dtype)
-        self.summaries = key.new_zeros(batch, pages, 2, heads, width, dtype=dtype)
+        self.keys = _empty((batch, self.capacity, heads, width), dtype, key.device)
+        self.values = _empty((batch, self.capacity, heads, value.shape[3]), dtype, key.device)
+        self.summaries = _empty((batch, pages, 2, heads, width), dtype, key.device)
         self.live = key.new_zeros(batch, self.capacity, dtype=torch.bool)  # by column; read only when packed
         self.lens = key.new_zeros(batch, dtype=torch.int32)
         self._number_pages()
         self.packed = False
         self.summarised = False  # whether `lens` and `summaries` describe the tokens
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle would part the views from their base."""
+        return {name: x for name, x in vars(self).items() if name != "_kept_operands"}
 
     def tensors(self) -> list[Tensor]:
         return [x for x in vars(self).values() if isinstance(x, Tensor)]
@@ -47,9 +55,9 @@ class Pages:
         if held != given:
             raise ValueError(f"the cache holds [batch, KV heads, head size] of {list(held)}, got {list(given)}")
 
-    def unpack(self, width: int) -> tuple[Tensor, Tensor]:
-        """Views of the first `width` columns, [b, h_kv, width, d], which the caller may write to."""
-        if self.packed:
+    def unpack(self, width: int, length: int | Tensor) -> tuple[Tensor, Tensor]:
+        """Writable views of the first `width` columns, [b, h_kv, width, d]. `length` columns hold tokens."""
+        if self.packed and not self._is_in_order(length):
             for rows, by_column in zip((self.keys, self.values), self.read(self.capacity), strict=True):
                 rows.copy_(by_column.transpose(1, 2))
         self.packed = self.summarised = False
@@ -66,29 +74,40 @@ class Pages:
             self.live[:, : live.shape[1]] = live
             self.packed = True
         self.truncate(length)
-        if self.packed:
+        if self.packed and not self._is_in_order(length):
             slots = self._slots()
             for rows in (self.keys, self.values):
                 rows[self.requests[:, None], slots] = rows.clone()
         self._update_summaries(None)
         self.summarised = True
 
-    def append(self, key: Tensor, value: Tensor, column: int | Tensor, live: Tensor | None) -> bool:
-        """Add one token, [b, h_kv, 1, d], keeping the summaries. False if the rows are not in order for this mask."""
+    def takes(self, column: int | Tensor, live: Tensor | None) -> bool:
+        """Whether the rows are in order for one more token under this mask, whose new column is noted."""
         if not self.summarised or self.packed != (live is not None):
             return False
-        key, value = (x.detach()[:, :, 0].to(self.keys.dtype) for x in (key, value))
         if live is None:
-            self.keys[:, column], self.values[:, column] = key, value
+            return True
+        self.live[:, _one(column)] = live[:, _one(column)]
+        return holds((self.live[:, : live.shape[1]] == live).all(), _MASK_CHANGED)
+
+    def count(self, column: int | Tensor) -> Tensor | None:
+        """Count the token that `takes` allowed. Returns each request's slot for it, or None if that is the column."""
+        if not self.packed:
             self.lens += 1
-        else:
-            at = column.reshape(1) if isinstance(column, Tensor) else slice(column, column + 1)
-            self.live[:, at] = is_live = live[:, at]
-            if not holds((self.live[:, : live.shape[1]] == live).all(), _MASK_CHANGED):
-                return False
-            slots = torch.where(is_live[:, 0], self.lens, self.lens + (self.capacity - 1 - column))
-            self.keys[self.requests, slots], self.values[self.requests, slots] = key, value
-            self.lens += is_live[:, 0]
+            return None
+        is_live = self.live[:, _one(column)][:, 0]
+        slots = torch.where(is_live, self.lens, self.lens + (self.capacity - 1 - column))
+        self.lens += is_live
+        return slots
+
+    def append(self, key: Tensor, value: Tensor, column: int | Tensor, live: Tensor | None) -> bool:
+        """Add one token, [b, h_kv, 1, d], keeping the summaries. False if the rows are not in order for this mask."""
+        if not self.takes(column, live):
+            return False
+        key, value = (x.detach()[:, :, 0].to(self.keys.dtype) for x in (key, value))
+        slots = self.count(column)
+        at = (slice(None), column) if slots is None else (self.requests, slots)
+        self.keys[at], self.values[at] = key, value
         self._update_summaries(1)
         return True
 
@@ -100,24 +119,52 @@ class Pages:
         else:
             self.lens.fill_(length)
 
-    def select(self, requests: Tensor, *, in_place: bool) -> None:
-        """Keep these requests, in this order."""
-        for name in ("keys", "values", "summaries", "live", "lens"):
+    def select(self, requests: Tensor, width: int, *, in_place: bool) -> None:
+        """Keep these requests, in this order. Columns from `width` on need not be kept."""
+        requests, width = requests.to(self.keys.device), self.capacity if self.packed else width
+        for name, used in (("keys", width), ("values", width), ("summaries", -(-width // PAGE_SIZE))):
             rows = getattr(self, name)
-            chosen = rows.index_select(0, requests.to(rows.device))
+            if in_place:
+                rows.copy_(rows.index_select(0, requests))
+            else:
+                setattr(self, name, chosen := _empty((len(requests), *rows.shape[1:]), rows.dtype, rows.device))
+                torch.index_select(rows[:, :used], 0, requests, out=chosen[:, :used])
+        for name in ("live", "lens"):
+            rows = getattr(self, name)
+            chosen = rows.index_select(0, requests)
             setattr(self, name, rows.copy_(chosen) if in_place else chosen)
         if len(self.requests) != len(requests):
             self._number_pages()
+        vars(self).pop("_kept_operands", None)
 
     def attend(self, q: Tensor, budget: int, scale: float | None) -> Tensor:
         """[b, h_q, d] in, [b, h_q, d_v] out."""
-        budget = min(budget, max(self.capacity, LEAST_BUDGET))
-        out, _ = topkern.quest_decode(q.to(self.keys.dtype), *self.operands(), budget=budget, softmax_scale=scale)
-        return out.to(q.dtype)
+        return self._decode(q.to(self.keys.dtype), self.operands(), budget, scale).to(q.dtype)
 
-    def operands(self) -> tuple[Any, ...]:
+    def rotate_and_attend(
+        self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor | None, sin: Tensor | None, slots: Tensor | None,
+        budget: int, scale: float,
+    ) -> Tensor:  # fmt: skip
+        """Store the token that was counted, as `_quest_append` takes it, and attend."""
+        operands = self._kept_operands
+        return self._decode(_quest_append(q, k, v, cos, sin, *operands, slots), operands, budget, scale)
+
+    def operands(self) -> Operands:
         """What `quest_decode` takes after q."""
         return _paged(self.keys), _paged(self.values), self.summaries.flatten(0, 1), self.table, self.lens
+
+    @functools.cached_property
+    def _kept_operands(self) -> Operands:
+        """Not for torch.compile, which would take the views for inputs that alias others."""
+        return self.operands()
+
+    def _decode(self, q: Tensor, operands: Operands, budget: int, scale: float | None) -> Tensor:
+        budget = min(budget, max(self.capacity, LEAST_BUDGET))
+        return topkern.quest_decode(q, *operands, budget=budget, softmax_scale=scale)[0]
+
+    def _is_in_order(self, length: int | Tensor) -> bool:
+        """Whether it can be seen, without a sync, that no token is masked. Then both orders are the same."""
+        return self.lens.is_cpu and not torch.compiler.is_compiling() and bool((self.lens == length).all())
 
     def _update_summaries(self, new_tokens: int | None) -> None:
         summaries = self.summaries.flatten(0, 1)
@@ -145,6 +192,17 @@ def holds(condition: Tensor, complaint: str, may_sync: bool = False) -> bool:
 
 def _is_captured(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _one(column: int | Tensor) -> slice | Tensor:
+    return column.reshape(1) if isinstance(column, Tensor) else slice(column, column + 1)
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Empty [..., h_kv, d]. On a CPU each head lies in one piece, since long runs are much quicker to read there."""
+    *outer, heads, channels = range(len(shape))
+    order = [heads, *outer, channels] if device.type == "cpu" else [*outer, heads, channels]
+    return torch.empty_permuted(shape, order, dtype=dtype, device=device)
 
 
 def _paged(rows: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
 """Quest decoding in multi-head and grouped-query attention.
 
-A served module keeps its own forward. A hook takes the cache out of its arguments and passes the cache's layer on to
+A served module runs its own forward, but with the cache's layer in place of the cache. That is passed on to
 `attention`, which so gets the new keys alone and stores them itself. The module finds `attention` through a view of
 its config. The model's config is untouched, so masks, dense steps and all other layers stay transformers' own.
+On a CPU, most one-token steps take the shorter way of `_token.py`.
 """
 
 import numbers
@@ -14,14 +15,16 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, Cache
 
 from topkern._core.checks import check_range
+from topkern.transformers import _token
 from topkern.transformers._attention import View, is_attention, live_columns, only_hides, stock_attention, why_unusual
 from topkern.transformers._cache import paged_layer
 from topkern.transformers._pages import LEAST_BUDGET, PAGE_SIZE
-from topkern.transformers._replacement import Options
+from topkern.transformers._replacement import NewForward, Options
 
 IMPLEMENTATION = "topkern_quest"
 
 # Those whose forward does nothing with the cache but update it, and hands the result straight to attention.
+# `_token.py` repeats what else they do.
 SERVED_CLASSES = frozenset(
     f"{family}Attention"
     for family in (
@@ -67,26 +70,28 @@ def install(module: nn.Module, options: Options) -> "Quest":
     return Quest(module, options.quest_budget)
 
 
-class Quest:
+class Quest(NewForward):
     def __init__(self, module: Any, budget: int) -> None:
+        super().__init__(module)
         self.budget, self.config = budget, module.config
         self.description = f"Quest decoding, {budget} tokens in pages of {PAGE_SIZE}"
-        self.hook = module.register_forward_pre_hook(self.take_cache, with_kwargs=True)
         module.config = View(module.config, _attn_implementation=IMPLEMENTATION)
 
     def remove(self, module: nn.Module) -> None:
-        self.hook.remove()
+        super().remove(module)
         module.config = self.config
 
-    def take_cache(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # The cache's keyword differs between versions of transformers.
-        names = [name for name, value in kwargs.items() if isinstance(value, Cache)]
-        if not names or (module.training and torch.is_grad_enabled()):
-            return None
-        if (layer := paged_layer(kwargs[names[0]], module.layer_idx)) is None:
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        module, name = self.module, "cache" if "cache" in kwargs else "past_key_values"  # versions differ
+        if not isinstance(cache := kwargs.get(name), Cache) or (module.training and torch.is_grad_enabled()):
+            return self.stock(*args, **kwargs)
+        if (layer := paged_layer(cache, module.layer_idx)) is None:
             _warn_dense("this cache is offloaded, quantised or of a custom class")
-            return None
-        return args, {**kwargs, names[0]: None, "topkern_layer": layer, "topkern_budget": self.budget}
+            return self.stock(*args, **kwargs)
+        may_shorten = not args and self.displaced is None and not torch.compiler.is_compiling()
+        if may_shorten and (out := _token.step(module, layer, self.budget, kwargs)) is not None:
+            return out, None
+        return self.stock(*args, **{**kwargs, name: None, "topkern_layer": layer, "topkern_budget": self.budget})
 
 
 def attention(

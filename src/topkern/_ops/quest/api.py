@@ -107,8 +107,8 @@ class DecodeProblem(SelectProblem):
         return {"out": ((*heads, self.d_v), self.dtype), "lse": (heads, torch.float32)}
 
 
-def _paging(args: UpdateArgs | SelectArgs | DecodeArgs, shapes: Shapes, dtype: torch.dtype) -> dict[str, Any]:
-    """Check what all three functions take, and return the fields of a PagedProblem."""
+def check_paging(args: Any, shapes: Shapes, dtype: torch.dtype) -> dict[str, Any]:
+    """Check the summaries, the table and the lengths, and return the fields of a PagedProblem."""
     shapes.check("summaries", args.summaries, "pages 2 h_kv d", (dtype,))
     shapes.check("block_table", args.block_table, "b max_pages", INDICES)
     shapes.check("seq_lens", args.seq_lens, "b", INDICES)
@@ -123,7 +123,7 @@ def _paging(args: UpdateArgs | SelectArgs | DecodeArgs, shapes: Shapes, dtype: t
 def _selection(args: SelectArgs | DecodeArgs, shapes: Shapes) -> dict[str, Any]:
     """Check the queries and the budget, and return the fields of a SelectProblem."""
     q = args.q
-    paging = _paging(args, shapes, q.dtype)
+    paging = check_paging(args, shapes, q.dtype)
     shapes.check("q", q, "b h_q*d" if q.dim() == 2 else "b h_q d", FLOATS)
     h_kv, d, page_size = shapes["h_kv"], shapes["d"], shapes["page_size"]
     if q.dim() == 2 and q.shape[1] % d != 0:
@@ -149,7 +149,7 @@ def _selection(args: SelectArgs | DecodeArgs, shapes: Shapes) -> dict[str, Any]:
 def _describe_update(args: UpdateArgs) -> UpdateProblem:
     shapes, new_tokens = Shapes(), MOST_TOKENS
     shapes.check("k_cache", args.k_cache, "pages page_size h_kv d", FLOATS)
-    paging = _paging(args, shapes, args.k_cache.dtype)
+    paging = check_paging(args, shapes, args.k_cache.dtype)
     if isinstance(args.new_lens, Tensor):
         shapes.check("new_lens", args.new_lens, "b", INDICES)
     elif args.new_lens is not None:

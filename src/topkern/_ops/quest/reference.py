@@ -72,6 +72,29 @@ def attend(
     return out, lse
 
 
+def append(q, k, v, cos, sin, k_cache, v_cache, summaries, block_table, seq_lens, places=None) -> Tensor:
+    """Writes the caches and the summaries in place, and returns the rotated queries."""
+    pool, page_size, h_kv, d = k_cache.shape
+
+    def rounded(x: Tensor) -> Tensor:
+        return x.to(q.dtype).double()
+
+    def rotated(x: Tensor) -> Tensor:
+        x = x[:, 0].double().unflatten(1, (-1, d)).clone()
+        if cos is not None:
+            first, second = x[..., : cos.shape[2]].chunk(2, 2)
+            straight, crossed = torch.cat([first, second], 2) * cos, torch.cat([-second, first], 2) * sin
+            x[..., : cos.shape[2]] = rounded(straight) + rounded(crossed)
+        return x.to(q.dtype)
+
+    for i, (key, table) in enumerate(zip(rotated(k), block_table, strict=True)):
+        place = _pages(table, seq_lens[i], page_size, pool)[1] - 1 if places is None else int(places[i])
+        if 0 <= place < len(table) * page_size and 0 <= (page := int(table[place // page_size])) < pool:
+            k_cache[page, place % page_size], v_cache[page, place % page_size] = key, v[i].reshape(h_kv, -1)
+    summaries.copy_(quest_update(k_cache, summaries, block_table, seq_lens, 1))
+    return rotated(q)
+
+
 def pooled_bounds(
     k_buffer, req_to_token, reqs, seq_lens, start_page, end_page, page_size, page_k_min, page_k_max, page_valid
 ) -> None:
