@@ -23,7 +23,7 @@ from topkern.compat.flashinfer import trtllm_fp8_block_scale_routed_moe as route
 
 BF16, INT16, INT32 = torch.bfloat16, torch.int16, torch.int32
 FP8_NOISE = 0.04  # the recorded results never round the activation to FP8, as a kernel must
-on_both = pytest.mark.parametrize("backend", ["torch", "triton"])
+on_each = pytest.mark.parametrize("backend", ["torch", "cpu", "triton"])
 
 # FlashInfer 0.7.8's parameters.
 COMMON = (
@@ -95,7 +95,7 @@ def test_parameters_are_flashinfer_s(function):
     assert str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters])) == SIGNATURES[function]
 
 
-@on_both
+@on_each
 @each_vector("moe_trtllm_*")
 def test_a_recorded_layer(name, backend):
     given, facts = load_vector(name)
@@ -112,7 +112,7 @@ def test_forcing_gluon_leaves_the_router_in_triton():
     assert relative_error(out, exact(given, logits.softmax(1), torch.arange(4).expand(3, 4))) < FP8_NOISE
 
 
-@on_both
+@on_each
 @each_vector("route_*")
 def test_a_recorded_routing(name, backend, handed_over):
     recorded, facts = load_vector(name)
@@ -129,7 +129,7 @@ def test_a_recorded_routing(name, backend, handed_over):
     assert relative_error(out, exact(given, want_weights, want)) < FP8_NOISE
 
 
-@on_both
+@on_each
 @pytest.mark.parametrize("method", [11, 12, 2])
 def test_two_methods_add_the_bias_to_the_logits(method, backend, handed_over):
     logits = torch.tensor([[3.0, 3, 0.25, 9]]).log()  # scores of 0.75, 0.75, 0.2 and 0.9
@@ -148,7 +148,7 @@ def test_bias_and_factor_act_only_where_they_do_in_flashinfer(method):
     assert same_bits(moe(logits, **given), moe(logits, **changed))
 
 
-@on_both
+@on_each
 def test_packed_and_separate_ids_give_the_same_bits(backend):
     given, (ids, weights) = layer(), chosen()
     with running_on(backend):

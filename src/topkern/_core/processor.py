@@ -32,12 +32,12 @@ class VectorUnit(NamedTuple):
         """Whether a subnormal factor costs a multiply-add nothing. On Intel's cores it costs a hundred cycles."""
         return self.cpu.startswith("znver")
 
-    @property
-    def multiplies_halves(self) -> bool:
-        """Whether it has instructions for BF16 products, with which PyTorch outruns any FP32 kernel on many tokens."""
-        return any(map(self.has, ("amx-bf16", "avx512bf16", "bf16")))
+    def multiplies(self, dtype: torch.dtype) -> bool:
+        """Whether it has instructions for products in this 16-bit dtype."""
+        return any(map(self.has, _PRODUCTS.get(dtype, ())))
 
 
+_PRODUCTS = {torch.bfloat16: ("amx-bf16", "avx512bf16", "bf16"), torch.float16: ("amx-fp16", "avx512fp16", "fullfp16")}
 _X86 = "x86_64-unknown-linux-gnu"
 UNITS = {
     "avx2": VectorUnit(_X86, "haswell", "+avx2,+fma,+f16c", 8, 16),

@@ -1,5 +1,6 @@
 """Tensors as a kernel sees them: any strides and any float dtype, read as FP32, and never a byte past a row's end."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -30,6 +31,20 @@ class Array:
         for i, stride in zip(index, self.strides[: len(index)], strict=True):
             pointer += stride * i
         return type(self)(pointer, self.dtype, self.shape[len(index) :], self.strides[len(index) :])
+
+    @property
+    def rows(self) -> Value:
+        """All dimensions but the last, as one."""
+        return math.prod(self.shape[:-1], start=const(1, "i64"))
+
+    def index_of_row(self, row: Value) -> tuple[Value, ...]:
+        index: list[Value] = []
+        for size in reversed(self.shape[1:-1]):
+            row, index = row // size, [row % size, *index]
+        return (row, *index)[: len(self.shape) - 1]
+
+    def row(self: Self, row: Value) -> Self:
+        return self.at(*self.index_of_row(row))
 
     def __getitem__(self, index: Index | tuple[Index, ...]) -> Value:
         return from_storage(self._element(index).load(), self.dtype)

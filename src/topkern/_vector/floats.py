@@ -3,7 +3,7 @@
 import torch
 
 from topkern._core.checks import FP8
-from topkern._vector.maths import where
+from topkern._vector.maths import minimum, where
 from topkern._vector.values import Kind, Pointer, Value, unit
 
 STORAGE: dict[torch.dtype, Kind] = {
@@ -29,11 +29,22 @@ def from_storage(stored: Value, dtype: torch.dtype) -> Value:
 
 
 def to_storage(x: Value, dtype: torch.dtype) -> Value:
-    """Floats round to the nearest, and ties to even. Not for FP8."""
+    """Floats round to the nearest, and ties to even. e4m3 saturates."""
+    if dtype == FP8:
+        return _to_e4m3(x)
     if dtype == torch.bfloat16:
         word = x.view("i32")
         return where(x == x, (word + 0x7FFF + ((word >> 16) & 1)) >> 16, 0x7FC0).to("i16")
     return x.to(STORAGE[dtype])
+
+
+def _to_e4m3(x: Value) -> Value:
+    word = x.view("i32")
+    size = minimum(word & 0x7FFFFFFF, 0x43E00000)  # 448
+    normal = (size + (0x7FFFF - (120 << 23)) + ((size >> 20) & 1)) >> 20
+    subnormal = (size.view("f32") + 16384.0).view("i32") & 0xF  # beside 2 ** 14, the last place is e4m3's least step
+    code = where(x == x, where(size < 0x3C800000, subnormal, normal), 0x7F)
+    return (code | ((word >> 24) & 0x80)).to("i8")
 
 
 def split_bf16(at: Pointer) -> list[Value]:

@@ -20,7 +20,7 @@ from topkern._ops.cache.formats import FORMATS
 from topkern._ops.cache.formats.layout import Format
 from topkern._ops.cache.index_format import index_format
 
-backend = backend_fixture("torch", "triton")
+backend = backend_fixture("torch", "cpu", "triton")
 
 SHAPES = {"bf16": Shape(), "fp8": Shape(stored=FP8), **{name: Shape(packing=x) for name, x in FORMATS.items()}}
 each_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)

@@ -10,7 +10,7 @@ from topkern import batch_invariant, merge_attention
 from topkern._core.case import Sampler, verify_attention
 from topkern._ops.merge import reference
 
-backend = backend_fixture("torch", "triton")
+backend = backend_fixture("torch", "cpu", "triton")
 
 
 def test_parts_are_weighted_by_their_natural_log_sums():

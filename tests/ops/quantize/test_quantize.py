@@ -14,7 +14,7 @@ from topkern._core.case import Sampler
 from topkern._core.checks import FLOATS, FP8
 from topkern._ops.quantize import cases, reference, torch_quantize
 
-backend = backend_fixture("torch", "triton")
+backend = backend_fixture("torch", "cpu", "triton")
 
 
 def checked(x, block=(1, 128), pow2_scales=False):

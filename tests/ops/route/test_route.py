@@ -15,7 +15,7 @@ from topkern._core.checks import FLOATS
 from topkern._ops.route import cases, torch_route
 from topkern._ops.route.api import SCORINGS
 
-backend = backend_fixture("torch", "triton")
+backend = backend_fixture("torch", "cpu", "triton")
 NAN, INF = math.nan, math.inf
 
 
@@ -121,6 +121,8 @@ def test_a_token_s_bits_depend_on_neither_batch_nor_tactic(backend, scoring):
     together = moe_route(logits, **options)
     if backend == "torch":
         tactic = torch_route.Tactic(100)
+    elif backend == "cpu":
+        tactic = None
     else:
         tactic = pytest.importorskip("topkern._ops.route.triton_route").Tactic(rows=1, warps=1)
     with running_on(f"{backend}_route", tactic):

@@ -71,7 +71,7 @@ def test_new_token_counts_compile_nothing(function, monkeypatch):
     assert all(seen_by_the_compiler(launch) == seen_by_the_compiler(launches[0]) for launch in launches)
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("backend", ["torch", "cpu", "triton"])
 @for_each_case
 def test_every_tactic_passes_the_tuner_s_trial(case, backend):
     outlines = []

@@ -126,7 +126,7 @@ def _audit(args: AppendArgs | IndexAppendArgs | GatherArgs) -> None:
     audit_indices("slots", args.slots, cache.shape[0] * cache.shape[1])
 
 
-_WRITERS = ("triton_append", "torch_append")
+_WRITERS = ("triton_append", "cpu_append", "torch_append")
 _APPEND = Operation(
     "mla_cache_append", AppendArgs, _describe_append, updates=("kv_cache",), kernels=_WRITERS, audit=_audit
 )
@@ -135,8 +135,8 @@ _INDEX_APPEND = Operation(
     audit=_audit,
 )  # fmt: skip
 _GATHER = Operation(
-    "mla_cache_gather", GatherArgs, _describe_gather, results=("kv",), kernels=("triton_gather", "torch_gather"),
-    audit=_audit,
+    "mla_cache_gather", GatherArgs, _describe_gather, results=("kv",),
+    kernels=("triton_gather", "cpu_gather", "torch_gather"), audit=_audit,
 )  # fmt: skip
 
 

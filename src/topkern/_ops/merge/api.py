@@ -47,7 +47,11 @@ def _describe(args: MergeArgs) -> MergeProblem:
 
 
 _MERGE = Operation(
-    "merge_attention", MergeArgs, _describe, results=("out", "lse"), kernels=("triton_merge", "torch_merge")
+    "merge_attention",
+    MergeArgs,
+    _describe,
+    results=("out", "lse"),
+    kernels=("triton_merge", "cpu_merge", "torch_merge"),
 )
 
 

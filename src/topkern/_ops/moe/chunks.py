@@ -49,7 +49,7 @@ def layer_in_chunks(
     )  # fmt: skip
 
 
-def _is_a_matrix(x: Tensor) -> bool:
+def is_a_matrix(x: Tensor) -> bool:
     """Whether the leading dimensions can be viewed as one."""
     leading = [(size, stride) for size, stride in zip(x.shape[:-1], x.stride(), strict=False) if size > 1]
     return all(outer == size * stride for (_, outer), (size, stride) in itertools.pairwise(leading))
@@ -61,7 +61,7 @@ def linear_in_chunks(
     """`prepare` sees x and out as matrices, and no empty dimension."""
     if problem.k == 0:
         return (lambda args: write_back(args.out, args.bias)) if problem.has_bias else _write_zeros
-    tokens, in_place = problem.tokens, _is_a_matrix(example.out)
+    tokens, in_place = problem.tokens, is_a_matrix(example.out)
 
     def flat(args: LinearArgs) -> LinearArgs:
         out = args.out.view(tokens, problem.n) if in_place else args.out.new_empty(tokens, problem.n)

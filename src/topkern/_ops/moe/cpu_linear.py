@@ -2,7 +2,7 @@
 
 from topkern._core.plan import Run
 from topkern._ops.moe import cpu_product
-from topkern._ops.moe.chunks import linear_in_chunks
+from topkern._ops.moe.chunks import is_a_matrix, linear_in_chunks
 from topkern._ops.moe.cpu_inputs import Inputs
 from topkern._ops.moe.cpu_many import MOST_TOKENS
 from topkern._ops.moe.cpu_product import CHUNK_TOKENS, Multiplier, Tactic, bound_arguments, item_height
@@ -68,4 +68,8 @@ def prepare(problem: LinearProblem, tactic: Tactic, example: LinearArgs) -> Run:
         launch = Launch(linear, part.device, args, work=tokens * part.n * part.k, tokens=tokens, **bound)
         return lambda args: launch(*args)
 
+    if problem.k and problem.tokens <= CHUNK_TOKENS and is_a_matrix(example.x) and is_a_matrix(example.out):
+        # A launch takes only addresses from a call, so none need pay for these views.
+        x, out = example.x.view(-1, problem.k), example.out.view(-1, problem.n)
+        return chunk(problem, example._replace(x=x, out=out))
     return linear_in_chunks(chunk, problem, example, CHUNK_TOKENS)

@@ -71,7 +71,11 @@ def _describe(args: QuantizeArgs) -> QuantizeProblem:
 
 
 QUANTIZE = Operation(
-    "quantize_fp8", QuantizeArgs, _describe, results=("x_fp8", "scales"), kernels=("triton_quantize", "torch_quantize")
+    "quantize_fp8",
+    QuantizeArgs,
+    _describe,
+    results=("x_fp8", "scales"),
+    kernels=("triton_quantize", "cpu_quantize", "torch_quantize"),
 )
 
 

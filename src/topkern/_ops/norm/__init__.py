@@ -1,0 +1,1 @@
+"""RMS normalisation, for the steps of a patched model on a CPU."""

@@ -1,0 +1,33 @@
+"""The scale of a block of e4m3 values."""
+
+import math
+
+from topkern._core.checks import FP32_MAX
+from topkern._core.fp8 import FP8_MAX
+from topkern._vector.arrays import Array, vectors
+from topkern._vector.control import Var
+from topkern._vector.maths import absolute, clamp, fold, maximum, where, zeros
+from topkern._vector.values import Index, Value
+
+
+def largest_magnitude(row: Array, first: Index, count: Index, finite: bool = False) -> Value:
+    """NaN does not count; nor, if `finite`, does an infinity."""
+    largest = Var(zeros())
+    for start, lanes in vectors(count):
+        size = absolute(row.read(first + start, lanes))
+        largest.value = maximum(where(size < math.inf, size, 0.0) if finite else size, largest.value)
+    return fold(largest.value, maximum)
+
+
+def block_scale(largest: Value, pow2: Value) -> tuple[Value, Value]:
+    """As `_core.fp8.block_scale`."""
+    largest = clamp(largest, 1e-10, FP32_MAX)
+    exponent = ((largest.view("i32") + 0x1FFFFF) >> 23) - 8
+    scale, factor = ((x << 23).view("f32") for x in (exponent, 254 - exponent))
+    return where(pow2, scale, largest * (1 / FP8_MAX)), where(pow2, factor, FP8_MAX / largest)
+
+
+def from_e8m0(exponent: Value) -> Value:
+    """2 ** (exponent - 127) for an integer in [0, 254], and NaN for 255."""
+    wide = exponent.to("i32")
+    return (wide << 23 | ((wide == 0) | (wide == 255)).to("i32") << 22).view("f32")
