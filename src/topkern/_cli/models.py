@@ -12,6 +12,7 @@ import transformers
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from topkern._core.processor import why_not_vectors
 from topkern.transformers import patch
 from topkern.transformers._experts import Experts
 from topkern.transformers._latent import Latent
@@ -56,8 +57,10 @@ def load_description(name: str, *, fp8_experts: bool = False) -> Description:
 
 
 def load_weights(name: str, **changes: Any) -> Any:
-    """On the GPUs in the checkpoint's dtype, else in FP32, which every CPU is quick at. FP8 weights stay FP8."""
-    placement = {"device_map": "auto", "dtype": "auto"} if torch.cuda.is_available() else {"dtype": torch.float32}
+    """In the checkpoint's dtype, FP8 too. On a CPU without our kernels in FP32, which PyTorch is quick at."""
+    placement: dict[str, Any] = {"dtype": torch.float32 if why_not_vectors() else "auto"}
+    if torch.cuda.is_available():
+        placement = {"device_map": "auto", "dtype": "auto"}
     try:
         return load_keeping_fp8(name, trust_remote_code=False, **placement, **changes)
     except (OSError, SafetensorError) as error:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 import topkern
 from topkern._core.checks import FLOATS, FP8, dtype_name
+from topkern.transformers._halves import most_tokens
 from topkern.transformers._replacement import NewForward, Options, is_offloaded, needs_gradient, why_not_plain
 from topkern.transformers._scales import BLOCK, as_fp32, dequantise, warn_if_gradient_is_lost, why_not_block_scaled
 
@@ -54,7 +55,7 @@ def install(module: Any, options: Options) -> "Experts":
 class Experts(NewForward):
     def __init__(self, module: Any, storage: str | None = None) -> None:
         super().__init__(module)
-        self.limit = _limit(module)
+        self.limit, self.most_tokens = _limit(module), most_tokens(module.down_proj)
         self.description = f"fused MoE, {storage or dtype_name(module.down_proj.dtype)}"
         if self.limit is not None:
             self.description += f", clamped at {self.limit:g}"
@@ -66,7 +67,8 @@ class Experts(NewForward):
             if module.training and torch.is_grad_enabled():
                 return self.stock(*inputs)
             return self.run(*inputs, weights, [as_fp32(getattr(module, name)) for name in SCALES])
-        if weights[0].dtype not in FLOATS or needs_gradient(module, hidden_states, top_k_weights):
+        is_slower = top_k_index.numel() > self.most_tokens * len(weights[0])
+        if weights[0].dtype not in FLOATS or is_slower or needs_gradient(module, hidden_states, top_k_weights):
             return self.stock(*inputs)
         x = hidden_states.to(weights[0].dtype)  # they differ under autocast
         return self.run(x, top_k_index, top_k_weights, weights, [None, None]).to(hidden_states.dtype)
@@ -75,7 +77,7 @@ class Experts(NewForward):
         warn_if_gradient_is_lost(x)
         (w13, w2), (w13_scale, w2_scale) = weights, scales
         return topkern.fused_moe(
-            x, w13, w2, shares.float(), ids, w13_scale=w13_scale, w2_scale=w2_scale, swiglu_limit=self.limit
+            x, w13, w2, shares, ids, w13_scale=w13_scale, w2_scale=w2_scale, swiglu_limit=self.limit
         )
 
 

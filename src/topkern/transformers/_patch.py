@@ -7,11 +7,11 @@ from typing import NamedTuple, TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
-from topkern.transformers import _experts, _fp8_linear, _latent, _quest
+from topkern.transformers import _experts, _fp8_linear, _halves, _latent, _quest
 from topkern.transformers._replacement import Options, Replacement
 from topkern.transformers._report import Report
 
-KINDS = (_latent, _quest, _experts, _fp8_linear)  # the first that takes a module gets it
+KINDS = (_latent, _quest, _experts, _fp8_linear, _halves)  # the first that takes a module gets it
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -26,7 +26,8 @@ class Outcome(NamedTuple):
 def patch(model: Model, *, quest_budget: int | None = None, fp8_experts: bool = False) -> Model:
     """Make a transformers model use topkern's kernels, in place, and return it.
 
-    Latent attention (MLA, DSA), experts and FP8 linear layers are replaced. With `quest_budget`, each one-token step
+    Latent attention (MLA, DSA), experts and FP8 linear layers are replaced; on a CPU, 16-bit linear layers and norms
+    too. With `quest_budget`, each one-token step
     of other attention reads about that many cached tokens for each KV head, in pages of 16; longer steps stay dense.
     `fp8_experts` quantises float experts to FP8 and frees the originals, for good. Modules that cannot be served are
     left as they are, and `report` says why. Patching again replaces the earlier patch, but quantised experts stay.

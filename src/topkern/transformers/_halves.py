@@ -1,0 +1,83 @@
+"""Linear layers and RMS norms with 16-bit weights on a CPU, where PyTorch's own operators are slow."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+import topkern
+from topkern._core.checks import HALVES, dtype_name
+from topkern._core.processor import host_unit, why_not_vectors
+from topkern._ops.norm.api import _rms_norm
+from topkern.transformers._replacement import NewForward, Options, needs_gradient, why_not_plain
+
+FEW_TOKENS = 4  # up to which memory bounds a product, whatever the CPU's instructions
+
+
+def most_tokens(weight: Tensor) -> float:
+    """Beyond this many, PyTorch is the quicker: where the CPU multiplies 16-bit floats, since our sums are in FP32."""
+    is_native = weight.is_cpu and not why_not_vectors() and host_unit().multiplies(weight.dtype)
+    return FEW_TOKENS if is_native else math.inf
+
+
+def concerns(module: Any) -> bool:
+    if type(module) is not nn.Linear and not _is_llama_s_norm(type(module).forward):
+        return False
+    return module.weight.is_cpu and module.weight.dtype in HALVES
+
+
+def why_not(module: nn.Module, options: Options) -> str | None:
+    if "forward" in vars(module):
+        return "something else has replaced its forward"
+    if reason := why_not_vectors():
+        return f"the cpu back end {reason}"
+    return why_not_plain(module)
+
+
+def install(module: nn.Module, options: Options) -> "Linear | Norm":
+    return Linear(module) if type(module) is nn.Linear else Norm(module)
+
+
+class Linear(NewForward):
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.description = f"linear, {dtype_name(module.weight.dtype)}"
+        self.most_elements = most_tokens(module.weight) * module.in_features
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.module.weight
+        if _is_served(self.module, input, weight) and input.numel() <= self.most_elements:
+            try:
+                return topkern.fp8_linear(input, weight, bias=self.module.bias)
+            except topkern.UnsupportedError:  # a GPU's back end is forced
+                pass
+        return self.stock(input)
+
+
+class Norm(NewForward):
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.description = f"RMS norm, {dtype_name(module.weight.dtype)}"
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        weight = self.module.weight
+        if _is_served(self.module, hidden_states, weight) and weight.dim() == 1:
+            try:
+                return _rms_norm(hidden_states, weight, self.module.variance_epsilon)
+            except topkern.UnsupportedError:
+                pass
+        return self.stock(hidden_states)
+
+
+def _is_served(module: nn.Module, x: Tensor, weight: Tensor) -> bool:
+    """The model may have been moved, cast or quantised since it was patched."""
+    is_plain = type(weight) is nn.Parameter and type(x) is Tensor and weight.is_cpu and x.dtype == weight.dtype
+    return is_plain and x.dtype in HALVES and not (needs_gradient(module, x) or torch.is_autocast_enabled("cpu"))
+
+
+def _is_llama_s_norm(forward: Any) -> bool:
+    """Each model has its own copy of the class, and some differ by a rounding or an offset. So the code is compared."""
+    ours, theirs = LlamaRMSNorm.forward.__code__, getattr(forward, "__code__", None)
+    return all(getattr(ours, part) == getattr(theirs, part, None) for part in ("co_code", "co_consts", "co_names"))
