@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,10 @@ from hypothesis import HealthCheck, settings
 _cache_folder = tempfile.TemporaryDirectory(prefix="topkern-tests-")
 os.environ["TOPKERN_CACHE_DIR"] = _cache_folder.name
 os.environ.pop("TOPKERN_TUNING_FILE", None)
+# Compiled CPU code is keyed by its source, so workers and runs may share it.
+_code_folder = Path(__file__).parents[1] / ".pytest_cache" / "cpu"
+_code_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+Path(_cache_folder.name, "cpu").symlink_to(_code_folder)
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"

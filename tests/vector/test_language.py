@@ -11,6 +11,7 @@ from topkern._core.checks import FP8
 from topkern._vector import (
     Array,
     Float,
+    Floats,
     Indices,
     Int,
     Kernel,
@@ -77,6 +78,32 @@ def test_floats_round_as_in_pytorch(run, dtype):
     high = torch.arange(65536, dtype=torch.int32) << 16
     x = torch.stack([high + low for low in (0, 1, 0x1000, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF)]).view(torch.float32)
     assert_same(run(apply, x, None, torch.empty(x.shape, dtype=dtype), function="copy"), x.to(dtype))
+
+
+def test_e4m3_rounds_as_in_pytorch_and_saturates(run):
+    high = torch.arange(65536, dtype=torch.int32) << 16
+    x = torch.stack([high, high + 1, high - 1]).view(torch.float32)
+    assert_same(
+        run(apply, x, None, torch.empty(x.shape, dtype=FP8), function="copy").float(),
+        x.clamp(-448, 448).to(FP8).float(),
+    )
+
+
+@Kernel
+def through_floats(x: Floats, bias: Floats, out: Floats, *, rows: Int, width: Int, row: Pointer):
+    for i in claim(rows):
+        x.at(i).copy_to(row, width)
+        row[0] += bias.get(i, default=100.0)
+        out.at(i).copy_from(row, width)
+
+
+@pytest.mark.parametrize("dtype", Floats.DTYPES)
+@pytest.mark.parametrize("out_dtype", Floats.DTYPES[:3])
+def test_one_code_moves_floats_of_any_dtype_and_stride(run, dtype, out_dtype):
+    values, bound = torch.randint(-8, 8, (3, 37)).float(), {"rows": 3, "width": 37, "row": Scratch("f32", 37, True)}
+    for x, bias in ((values.to(dtype), None), (values.T.contiguous().to(dtype).T, torch.ones(3).to(dtype))):
+        out = run(through_floats, x, bias, torch.empty_like(x, dtype=out_dtype), **bound)
+        assert torch.equal(out.float(), values + torch.eye(37)[0] * (100 if bias is None else 1))
 
 
 @pytest.mark.parametrize("width", [0, 1, 7, 16, 37])

@@ -132,9 +132,17 @@ def multiply_high(a: Value, b: Value) -> Value:
     return _x86("pmul.hr.sw", "pmul.hr.sw", "i16", a, b)
 
 
-def look_up(table: Sequence[int], index: Value) -> Value:
+def look_up(table: Sequence[int] | Value, index: Value) -> Value:
     """Entries of a table of 16 bytes, by the low half of each byte whose top bit is clear. For x86 only."""
-    return _x86("pshuf.b", "pshuf.b", "i8", const(list(table) * (index.lanes // 16), "i8"), index)
+    entries = table if isinstance(table, Value) else const(table, "i8")
+    return _x86("pshuf.b", "pshuf.b", "i8", entries.shuffle(i % 16 for i in range(index.lanes)), index)
+
+
+def with_sign_of(x: Value, signs: Value) -> Value:
+    """Bytes of x, negated where `signs` is negative. Where that is zero, the result may be."""
+    if unit().is_x86 and not unit().has("avx512bw"):
+        return _x86("psign.b", "", "i8", x, signs)
+    return where(signs < 0, -x, x)
 
 
 def interleaved(a: Value, b: Value) -> list[Value]:

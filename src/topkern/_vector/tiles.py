@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from topkern._vector.control import Var, loop
+from topkern._vector.control import Var, loop, settle
 from topkern._vector.maths import dot_pairs, fma, zeros
 from topkern._vector.values import Index, Kind, Pointer, unit
 
@@ -37,3 +37,5 @@ def add_products(
                         total.value = fma(a, b, total.value)
                     else:
                         total.value += dot_pairs(a.view("i16"), b.view("i16"))
+                if not a.is_float:  # LLVM would regroup these sums, and spill
+                    settle(*row)

@@ -36,7 +36,7 @@ from topkern._vector import (
     zeros,
 )  # fmt: skip
 from topkern._vector.floats import E4M3_STEP
-from topkern._vector.maths import any_lane, interleaved, joined, look_up, multiply_high, transposed
+from topkern._vector.maths import any_lane, interleaved, joined, look_up, multiply_high, transposed, with_sign_of
 from topkern._vector.tiles import add_products, empty_sums
 
 MOST_TOKENS = 256
@@ -155,21 +155,22 @@ def _integers(codes: Value) -> list[Value]:
     powers = [0, *(2**e for e in range(15))]
     low, high = (look_up([power >> shift & 255 for power in powers], exponents) for shift in (0, 8))
     mantissas = look_up([8 * (8 + m % 8) for m in range(16)], codes & 15)
-    signed = where(codes < 0, -mantissas, mantissas)
+    signed = with_sign_of(mantissas, codes)
     factors = zip(interleaved(const(0, "i8", codes.lanes), signed), interleaved(low, high), strict=True)
     return [multiply_high(a.view("i16"), b.view("i16")) for a, b in factors]
 
 
 def _tiles(panel: _Panel, begin: Value, end: Value, in_integers: bool) -> None:
-    """Tiles are as even as can be, since a small one leaves the arithmetic units waiting."""
-    most = unit().registers * (2 if in_integers else 3) // 4 // panel_vectors()
-    at, tiles = Var(begin), Var((end - begin + (most - 1)) // most)
-    for _ in repeat(lambda: tiles.value > 0):
-        size = (end - at.value + tiles.value - 1) // tiles.value
+    """The last two tiles are made even, since a small one leaves the arithmetic units waiting."""
+    most = unit().registers * 3 // 4 // panel_vectors() - in_integers  # those need a register for each product
+    at = Var(begin)
+    for _ in repeat(lambda: at.value < end):
+        left = end - at.value
+        size = where(left <= most, left, minimum((left + 1) // 2, most))
         for tokens in range(1, most + 1):
             with when(size == tokens):
                 _tile(panel, at.value, tokens, in_integers)
-        at.value, tiles.value = at.value + size, tiles.value - 1
+        at.value += size
 
 
 def _tile(panel: _Panel, first: Value, tokens: int, in_integers: bool) -> None:
