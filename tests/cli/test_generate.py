@@ -23,7 +23,7 @@ from support.tiny_models import (
 )
 from topkern._cli import answer, main, models
 from topkern._cli.generate import DEFAULT_MODEL
-from topkern.transformers import patch
+from topkern.transformers import _pages, patch
 
 TEXT = " ".join(f"Box {i} holds {i * i} pens." for i in range(20))
 
@@ -98,6 +98,7 @@ def test_answers_and_figures_match_plain_quest(run, folder):
 def test_even_a_one_token_answer_is_sparse(run, folder, monkeypatch):
     budgets, decode = [], topkern.quest_decode
     monkeypatch.setattr(topkern, "quest_decode", lambda *a, **k: budgets.append(k["budget"]) or decode(*a, **k))
+    monkeypatch.setattr(_pages, "_quest_step", lambda *a, step=_pages._quest_step: budgets.append(a[-2]) or step(*a))
     text = "a" * (answer.CPU_CHUNK + 2 - len("\n\nWhy?") - 3)  # fixed chunks would end the prefill on one token
     assert run(folder, "--budget", BUDGET, "--max-new-tokens", 1, text=text)[0] == 0
     assert budgets == [BUDGET] * 2

@@ -57,11 +57,10 @@ class PagedLayer:
         raise NotImplementedError
 
     def takes_token(self, hidden: Tensor, live: Tensor | None) -> bool:
-        """Whether the pages, as they are, take a token of this hidden state, [b, 1, any]. For a CPU only."""
+        """Whether `Pages.step` can add a token now. `count_token` must follow it."""
         raise NotImplementedError
 
-    def count_token(self) -> tuple[Pages, Tensor | None]:
-        """After `takes_token`. The caller must store the token, in the slots that `Pages.count` gives."""
+    def count_token(self) -> None:
         raise NotImplementedError
 
     def after_dense_step(self, live: Tensor | None) -> None:
@@ -81,13 +80,6 @@ class PagedLayer:
             if self.pages.keys.is_inference() and not torch.is_inference_mode_enabled():
                 self._drop_pages()
         return self.pages
-
-    def _pages_take(self, hidden: Tensor, column: int, live: Tensor | None) -> bool:
-        if (pages := self.pages) is None or column >= pages.capacity:
-            return False
-        keys = pages.keys
-        is_alike = keys.is_cpu and keys.dtype == hidden.dtype and keys.shape[0] == hidden.shape[0]
-        return is_alike and (torch.is_inference_mode_enabled() or not keys.is_inference()) and pages.takes(column, live)
 
     def _move_to_new_pages(self, key: Tensor, value: Tensor, held: int, capacity: int) -> Pages:
         self._drop_pages()
@@ -130,12 +122,12 @@ class PagedDynamicLayer(PagedLayer, DynamicLayer):
         return pages
 
     def takes_token(self, hidden: Tensor, live: Tensor | None) -> bool:
-        return not (self.lent and live is not None) and self._pages_take(hidden, self.length, live)
+        if self.pages is None or (self.lent and live is not None):
+            return False
+        return self.pages.takes_live_token(hidden, self.length, live)
 
-    def count_token(self) -> tuple[Pages, Tensor | None]:
-        assert self.pages is not None
+    def count_token(self) -> None:
         self.length += 1
-        return self.pages, self.pages.count(self.length - 1)
 
     def crop(self, tokens_to_remove: int) -> None:
         if self.pages is None or self.lent or tokens_to_remove > 0:  # versions differ on what a positive count means
@@ -197,17 +189,13 @@ class PagedStaticLayer(PagedLayer, StaticLayer):
         return pages
 
     def takes_token(self, hidden: Tensor, live: Tensor | None) -> bool:
-        if (column := int(self.cumulative_length)) >= self.max_cache_len:
+        if self.pages is None or (column := int(self.cumulative_length)) >= self.max_cache_len:
             return False
-        return self._pages_take(
-            hidden, column, self._first_columns(self.cumulative_length + 1) if live is None else live
-        )
+        live = self._first_columns(self.cumulative_length + 1) if live is None else live
+        return self.pages.takes_live_token(hidden, column, live)
 
-    def count_token(self) -> tuple[Pages, Tensor | None]:
-        assert self.pages is not None
-        slots = self.pages.count(int(self.cumulative_length))
+    def count_token(self) -> None:
         self.cumulative_length.add_(1)
-        return self.pages, slots
 
     def after_dense_step(self, live: Tensor | None) -> None:
         assert self.pages is not None

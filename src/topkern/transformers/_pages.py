@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 import topkern
-from topkern._ops.quest.append_api import _quest_append
+from topkern._ops.quest.step_api import _quest_step
 
 PAGE_SIZE = 16
 LEAST_BUDGET = 3 * PAGE_SIZE  # Quest always keeps the first page and the last two
@@ -57,15 +57,15 @@ class Pages:
 
     def unpack(self, width: int, length: int | Tensor) -> tuple[Tensor, Tensor]:
         """Writable views of the first `width` columns, [b, h_kv, width, d]. `length` columns hold tokens."""
-        if self.packed and not self._is_in_order(length):
-            for rows, by_column in zip((self.keys, self.values), self.read(self.capacity), strict=True):
-                rows.copy_(by_column.transpose(1, 2))
+        if moved := self._columns_to_move(length):
+            for rows, by_column in zip((self.keys, self.values), self.read(moved), strict=True):
+                rows[:, :moved] = by_column.transpose(1, 2)
         self.packed = self.summarised = False
         return self.read(width)
 
     def read(self, width: int) -> tuple[Tensor, Tensor]:
         """The first `width` columns, [b, h_kv, width, d]: copies if packed. Changes nothing."""
-        at = (self.requests[:, None], self._slots()[:, :width]) if self.packed else (slice(None), slice(width))
+        at = (self.requests[:, None], self._slots(width)) if self.packed else (slice(None), slice(width))
         return self.keys[at].transpose(1, 2), self.values[at].transpose(1, 2)
 
     def summarise(self, length: int | Tensor, live: Tensor | None) -> None:
@@ -74,42 +74,52 @@ class Pages:
             self.live[:, : live.shape[1]] = live
             self.packed = True
         self.truncate(length)
-        if self.packed and not self._is_in_order(length):
-            slots = self._slots()
+        if moved := self._columns_to_move(length):
+            slots = self._slots(moved)
             for rows in (self.keys, self.values):
-                rows[self.requests[:, None], slots] = rows.clone()
+                rows[self.requests[:, None], slots] = rows[:, :moved].clone()
         self._update_summaries(None)
         self.summarised = True
 
-    def takes(self, column: int | Tensor, live: Tensor | None) -> bool:
-        """Whether the rows are in order for one more token under this mask, whose new column is noted."""
-        if not self.summarised or self.packed != (live is not None):
-            return False
-        if live is None:
-            return True
-        self.live[:, _one(column)] = live[:, _one(column)]
-        return holds((self.live[:, : live.shape[1]] == live).all(), _MASK_CHANGED)
-
-    def count(self, column: int | Tensor) -> Tensor | None:
-        """Count the token that `takes` allowed. Returns each request's slot for it, or None if that is the column."""
-        if not self.packed:
-            self.lens += 1
-            return None
-        is_live = self.live[:, _one(column)][:, 0]
-        slots = torch.where(is_live, self.lens, self.lens + (self.capacity - 1 - column))
-        self.lens += is_live
-        return slots
-
     def append(self, key: Tensor, value: Tensor, column: int | Tensor, live: Tensor | None) -> bool:
         """Add one token, [b, h_kv, 1, d], keeping the summaries. False if the rows are not in order for this mask."""
-        if not self.takes(column, live):
+        if not self.summarised or self.packed != (live is not None):
             return False
         key, value = (x.detach()[:, :, 0].to(self.keys.dtype) for x in (key, value))
-        slots = self.count(column)
-        at = (slice(None), column) if slots is None else (self.requests, slots)
-        self.keys[at], self.values[at] = key, value
+        if live is None:
+            self.keys[:, column], self.values[:, column] = key, value
+            self.lens += 1
+        else:
+            at = column.reshape(1) if isinstance(column, Tensor) else slice(column, column + 1)
+            self.live[:, at] = is_live = live[:, at]
+            if not holds((self.live[:, : live.shape[1]] == live).all(), _MASK_CHANGED):
+                return False
+            slots = torch.where(is_live[:, 0], self.lens, self.lens + (self.capacity - 1 - column))
+            self.keys[self.requests, slots], self.values[self.requests, slots] = key, value
+            self.lens += is_live[:, 0]
         self._update_summaries(1)
         return True
+
+    def takes_live_token(self, hidden: Tensor, column: int, live: Tensor | None) -> bool:
+        """Get ready for `step`, on a CPU. False if the mask changed or hides the token, or `hidden` does not fit."""
+        keys = self.keys
+        if column >= self.capacity or not keys.is_cpu or keys.dtype != hidden.dtype or keys.shape[0] != hidden.shape[0]:
+            return False
+        if keys.is_inference() and not torch.is_inference_mode_enabled():
+            return False
+        if not self.summarised:
+            self.summarise(column, live)
+        if live is None or not self.packed:
+            return live is None and not self.packed
+        self.live[:, column] = True  # `append` sets it anew
+        known = self.live[:, : live.shape[1]]
+        return torch.equal(known, live if len(live) == len(known) else live.expand_as(known))
+
+    def step(
+        self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor | None, sin: Tensor | None, budget: int, scale: float
+    ) -> Tensor:
+        """The rotary embedding, `append` and `attend` at once. q, k, v and the result are [b, 1, heads * d]."""
+        return _quest_step(q, k, v, cos, sin, *self._kept_operands, self._within(budget), scale)
 
     def truncate(self, length: int | Tensor) -> None:
         """Forget the columns from `length` on. The next `append` repairs the last page's summary."""
@@ -139,15 +149,9 @@ class Pages:
 
     def attend(self, q: Tensor, budget: int, scale: float | None) -> Tensor:
         """[b, h_q, d] in, [b, h_q, d_v] out."""
-        return self._decode(q.to(self.keys.dtype), self.operands(), budget, scale).to(q.dtype)
-
-    def rotate_and_attend(
-        self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor | None, sin: Tensor | None, slots: Tensor | None,
-        budget: int, scale: float,
-    ) -> Tensor:  # fmt: skip
-        """Store the token that was counted, as `_quest_append` takes it, and attend."""
-        operands = self._kept_operands
-        return self._decode(_quest_append(q, k, v, cos, sin, *operands, slots), operands, budget, scale)
+        budget = self._within(budget)
+        out, _ = topkern.quest_decode(q.to(self.keys.dtype), *self.operands(), budget=budget, softmax_scale=scale)
+        return out.to(q.dtype)
 
     def operands(self) -> Operands:
         """What `quest_decode` takes after q."""
@@ -158,20 +162,24 @@ class Pages:
         """Not for torch.compile, which would take the views for inputs that alias others."""
         return self.operands()
 
-    def _decode(self, q: Tensor, operands: Operands, budget: int, scale: float | None) -> Tensor:
-        budget = min(budget, max(self.capacity, LEAST_BUDGET))
-        return topkern.quest_decode(q, *operands, budget=budget, softmax_scale=scale)[0]
+    def _within(self, budget: int) -> int:
+        return min(budget, max(self.capacity, LEAST_BUDGET))
 
-    def _is_in_order(self, length: int | Tensor) -> bool:
-        """Whether it can be seen, without a sync, that no token is masked. Then both orders are the same."""
-        return self.lens.is_cpu and not torch.compiler.is_compiling() and bool((self.lens == length).all())
+    def _columns_to_move(self, length: int | Tensor) -> int:
+        """Between the two orders, which are the same if no token is masked. All, where telling would take a sync."""
+        if not self.packed:
+            return 0
+        if not self.lens.is_cpu or torch.compiler.is_compiling():
+            return self.capacity
+        return int(length) if min(self.lens.tolist(), default=0) < int(length) else 0
 
     def _update_summaries(self, new_tokens: int | None) -> None:
         summaries = self.summaries.flatten(0, 1)
         topkern.quest_update(_paged(self.keys), summaries, self.table, self.lens, new_lens=new_tokens)
 
-    def _slots(self) -> Tensor:
-        return torch.where(self.live, self.live.cumsum(1) - 1, self.capacity - (~self.live).cumsum(1))
+    def _slots(self, width: int) -> Tensor:
+        live = self.live[:, :width]
+        return torch.where(live, live.cumsum(1) - 1, self.capacity - (~live).cumsum(1))
 
     def _number_pages(self) -> None:
         batch, pages = self.summaries.shape[:2]
@@ -192,10 +200,6 @@ def holds(condition: Tensor, complaint: str, may_sync: bool = False) -> bool:
 
 def _is_captured(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
-def _one(column: int | Tensor) -> slice | Tensor:
-    return column.reshape(1) if isinstance(column, Tensor) else slice(column, column + 1)
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,7 +1,7 @@
 """A one-token step of a Quest layer on a CPU, where each PyTorch operator costs as much as real work.
 
-It does what the forward of every served class does, and calls the same submodules. The rotary embedding, the cache's
-append and the page's summary are one operation.
+It does what the forward of every served class does, and calls the same submodules. All between the projections is one
+operation. Submodules are taken from `_modules`, since nn.Module's `__getattr__` is slow.
 """
 
 import functools
@@ -28,10 +28,9 @@ def step(module: Any, layer: Any, budget: int, kwargs: dict[str, Any]) -> Tensor
     live = live_columns(mask)
     if (cos is not None and cos.dtype != hidden.dtype) or not layer.takes_token(hidden, live):
         return None
-    q, k, v = _project(module, hidden)
-    pages, slots = layer.count_token()
-    out = pages.rotate_and_attend(q, k, v, cos, sin, slots, budget, module.scaling)
-    return module.o_proj(out.view(len(out), 1, -1))
+    out = layer.pages.step(*_project(module, hidden), cos, sin, budget, module.scaling)
+    layer.count_token()
+    return module._modules["o_proj"](out)
 
 
 def _is_plain(module: Any) -> bool:
@@ -55,7 +54,7 @@ def _runs_cpu_kernels(*fingerprint: Any) -> bool:
 
 def _project(module: Any, hidden: Tensor) -> tuple[Tensor, ...]:
     """q, k and v, each [b, 1, heads * d]."""
-    parts, d = module._modules, module.head_dim  # quicker than nn.Module's __getattr__
+    parts, d = module._modules, module.head_dim
     if "qkv_proj" in parts:
         qkv, width = parts["qkv_proj"](hidden), module.num_key_value_heads * d
         return qkv.split([qkv.shape[2] - 2 * width, width, width], 2)

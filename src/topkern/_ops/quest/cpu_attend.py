@@ -30,6 +30,7 @@ Tokens = Callable[[Value, Value], Runs]
 MOST_CHUNK = 128
 LEAST_SPLIT = 128  # entries; a multiple of every chunk
 LOWEST = torch.finfo(torch.float32).min
+_TOUCHED = 512  # entries whose memory pages are asked for at once, so that their TLB misses overlap
 _LISTED = MOST_CHUNK + 16  # room for a chunk's addresses or logits, and one more vector
 
 
@@ -78,6 +79,9 @@ class Attention:
     ) -> None:
         """Fill `state` for one KV head. `q` is [h_q, d], and `scale` includes any descale of the keys."""
         self._begin(q, scale, head, state)
+        for page, offset, _ in tokens(start, minimum(start + _TOUCHED, stop)):
+            for cache in (self.k_cache, self.v_cache):
+                cache.at(page, offset, head).pointer.prefetch()
         turn, count = Var(0), Var(0)
         for first in loop(start, stop + self.chunk, self.chunk):
             now = self._chunk(turn.value, count.value)

@@ -7,7 +7,7 @@
 Scratch is `cpu_select`'s. A wave also holds each KV head's list of pages, and a state for each query head and split.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from topkern._core.launch import cdiv
 from topkern._core.plan import Run
@@ -25,7 +25,7 @@ ITEMS = 64  # that one long request is cut into, so that many threads can share 
 
 class Tactic(NamedTuple):
     splits: int  # the most for one KV head
-    chunk: int = 32  # tokens in a step of the softmax
+    chunk: int = 16  # tokens in a step of the softmax
     block: int = 8  # as in `cpu_select`
 
 
@@ -56,7 +56,7 @@ class _Reading:
 @Kernel
 def quest_decode(
     q: Rows, k_cache: Rows, v_cache: Rows, summaries: Rows, block_table: Indices, seq_lens: Indices, spread: Float,
-    scale: Float, sink: Array | None, out: Rows, lse: Array, *, keep: Int, first_pages: Int, recent_pages: Int,
+    scale: Float, sink: Array | None, out: Rows, lse: Array | None, *, keep: Int, first_pages: Int, recent_pages: Int,
     wave: Int, block: Int, most_splits: Int, splits: Int, chunk: Int, listed: Int, scores: Pointer, weights: Pointer,
     lists: Pointer, states: Pointer, workspace: Pointer, sizes: Sizes,
 ) -> None:  # fmt: skip
@@ -90,7 +90,9 @@ def quest_decode(
             used = _Reading(request_of(i), keep, lists + row * listed, most_splits).splits
             for g in loop(group):
                 head, own = row % h_kv * group + g, states + row * splits * sizes.state
-                lse[i, head] = attention.merge(own, used, g, out.at(i, head), None if sink is None else sink[head])
+                total = attention.merge(own, used, g, out.at(i, head), None if sink is None else sink[head])
+                if lse is not None:
+                    lse[i, head] = total
 
 
 def _choose(chooser: Chooser, request: Request, i: Value, head: Value, chosen: Pointer) -> None:
@@ -107,23 +109,26 @@ def why_not(problem: DecodeProblem) -> str | None:
 
 def tactics(problem: DecodeProblem) -> list[Tactic]:
     splits = cdiv(ITEMS, problem.h_kv)
-    return [Tactic(splits), Tactic(splits, 16), Tactic(splits, 128, 32), Tactic(cdiv(splits, 4))]
+    return [Tactic(splits), Tactic(splits, 32, 16), Tactic(splits, 128, 64), Tactic(cdiv(splits, 4))]
 
 
-def prepare(problem: DecodeProblem, tactic: Tactic, example: DecodeArgs) -> Run:
-    sizes, tokens = (
-        Sizes(Heads(problem.group, problem.d), problem.d_v),
-        min(problem.keep, problem.width) * problem.page_size,
-    )
+def binding(problem: DecodeProblem, tactic: Tactic) -> dict[str, Any]:
+    """The keywords of the kernel's `Launch`."""
+    sizes = Sizes(Heads(problem.group, problem.d), problem.d_v)
+    tokens = min(problem.keep, problem.width) * problem.page_size
     splits = min(tactic.splits, cdiv(tokens, LEAST_SPLIT))
     listed = 1 + problem.keep if problem.width > problem.keep else 0
     bound = choosing(problem, tactic.block, 4 * problem.h_kv * (listed + splits * sizes.state))
-    rows, numbers = bound["wave"] * problem.h_kv, (problem.spread, problem.scale)
-    work = scoring_work(problem) + problem.b * problem.h_kv * problem.group * tokens * (problem.d + problem.d_v)
-    launch = Launch(
-        quest_decode, problem.device, (*example[:6], *numbers, *example[-3:]), work=work, **bound,
-        most_splits=tactic.splits, splits=splits, chunk=tactic.chunk, listed=listed, sizes=sizes,
-        lists=Scratch("i32", rows * listed), states=Scratch("f32", rows * splits * sizes.state),
-        workspace=sizes.workspace,
-    )  # fmt: skip
+    rows = bound["wave"] * problem.h_kv
+    return bound | {
+        "work": scoring_work(problem) + problem.b * problem.h_kv * problem.group * tokens * (problem.d + problem.d_v),
+        "most_splits": tactic.splits, "splits": splits, "chunk": tactic.chunk, "listed": listed, "sizes": sizes,
+        "lists": Scratch("i32", rows * listed), "states": Scratch("f32", rows * splits * sizes.state),
+        "workspace": sizes.workspace,
+    }  # fmt: skip
+
+
+def prepare(problem: DecodeProblem, tactic: Tactic, example: DecodeArgs) -> Run:
+    numbers = problem.spread, problem.scale
+    launch = Launch(quest_decode, problem.device, (*example[:6], *numbers, *example[-3:]), **binding(problem, tactic))
     return lambda args: launch(*args[:6], *numbers, *args[-3:])

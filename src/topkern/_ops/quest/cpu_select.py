@@ -32,7 +32,7 @@ HIGHEST = torch.finfo(torch.float32).max
 
 
 class Tactic(NamedTuple):
-    block: int = 16  # pages that are scored for one head before the next; a multiple of 8
+    block: int = 8  # pages that are scored for one head before the next; a multiple of 8
 
 
 class Rule(NamedTuple):
@@ -155,7 +155,7 @@ def why_not(problem: SelectProblem) -> str | None:
 
 
 def tactics(problem: SelectProblem) -> list[Tactic]:
-    return [Tactic(), Tactic(8), Tactic(64)]
+    return [Tactic(), Tactic(16), Tactic(64)]
 
 
 def choosing(problem: SelectProblem, block: int, other_bytes: int = 0) -> dict[str, Any]:

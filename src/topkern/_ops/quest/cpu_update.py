@@ -16,7 +16,9 @@ from topkern._vector.maths import clamp, maximum, minimum, where
 class Request:
     """One row of a block table, with its length clamped. If it has a token, the cache has a page."""
 
-    def __init__(self, block_table: Indices, seq_lens: Indices, i: Value, page_size: Value, pool: Value) -> None:
+    def __init__(
+        self, block_table: Indices, seq_lens: Indices | Array, i: Value, page_size: Value, pool: Value
+    ) -> None:
         self.table, self.page_size, self.pool = block_table.at(i), page_size, pool
         self.length = clamp(seq_lens[i], 0, where(pool > 0, block_table.shape[1] * page_size, 0))
         self.pages = (self.length + page_size - 1) // page_size

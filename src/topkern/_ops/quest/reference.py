@@ -72,8 +72,8 @@ def attend(
     return out, lse
 
 
-def append(q, k, v, cos, sin, k_cache, v_cache, summaries, block_table, seq_lens, places=None) -> Tensor:
-    """Writes the caches and the summaries in place, and returns the rotated queries."""
+def append(q, k, v, cos, sin, k_cache, v_cache, summaries, block_table, seq_lens) -> Tensor:
+    """`_quest_step` up to its attention: writes the caches, summaries and lengths. Returns the rotated queries."""
     pool, page_size, h_kv, d = k_cache.shape
 
     def rounded(x: Tensor) -> Tensor:
@@ -88,9 +88,10 @@ def append(q, k, v, cos, sin, k_cache, v_cache, summaries, block_table, seq_lens
         return x.to(q.dtype)
 
     for i, (key, table) in enumerate(zip(rotated(k), block_table, strict=True)):
-        place = _pages(table, seq_lens[i], page_size, pool)[1] - 1 if places is None else int(places[i])
-        if 0 <= place < len(table) * page_size and 0 <= (page := int(table[place // page_size])) < pool:
-            k_cache[page, place % page_size], v_cache[page, place % page_size] = key, v[i].reshape(h_kv, -1)
+        length = _pages(table, seq_lens[i], page_size, pool)[1]
+        seq_lens[i] = min(length + 1, len(table) * page_size)
+        if length < len(table) * page_size and 0 <= (page := int(table[length // page_size])) < pool:
+            k_cache[page, length % page_size], v_cache[page, length % page_size] = key, v[i].reshape(h_kv, -1)
     summaries.copy_(quest_update(k_cache, summaries, block_table, seq_lens, 1))
     return rotated(q)
 

@@ -1,0 +1,55 @@
+"""`_quest_step` in PyTorch. Scratch is a few copies of the new tokens, and `torch_update`'s and `torch_decode`'s."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from topkern._core.dispatch import NoTactic
+from topkern._core.plan import Run
+from topkern._ops.quest import torch_decode, torch_update
+from topkern._ops.quest.api import DecodeArgs, PagedProblem, UpdateArgs, UpdateProblem
+from topkern._ops.quest.step_api import FIRST_PAGES, RECENT_PAGES, SPREAD, StepArgs, StepProblem
+
+
+def why_not(problem: StepProblem) -> str | None:
+    return None
+
+
+def tactics(problem: StepProblem) -> list[NoTactic]:
+    return [NoTactic()]
+
+
+def prepare(problem: StepProblem, tactic: NoTactic, example: StepArgs) -> Run:
+    paging = {field.name: getattr(problem, field.name) for field in dataclasses.fields(PagedProblem)}
+
+    def run(args: StepArgs) -> None:
+        q, k = (_rotate(x.reshape(problem.b, -1, problem.d), args.cos, args.sin) for x in (args.q, args.k))
+        if problem.width and problem.pool:
+            _store(problem, args, k, args.v.reshape(problem.b, problem.h_kv, problem.d_v))
+        args.seq_lens.clamp_(0, problem.capacity).add_(1).clamp_(max=problem.capacity)
+        update = UpdateArgs(args.k_cache, args.summaries, args.block_table, args.seq_lens, 1)
+        torch_update.prepare(UpdateProblem(**paging, new_tokens=1), tactic, update)(update)
+        out, lse = args.out.view(*q.shape[:2], problem.d_v), q.new_empty(q.shape[:2], dtype=torch.float32)
+        decode = DecodeArgs(q, *args[5:11], FIRST_PAGES, RECENT_PAGES, SPREAD, args.softmax_scale, None, out, lse)
+        torch_decode.prepare(problem, tactic, decode)(decode)
+
+    return run
+
+
+def _rotate(x: Tensor, cos: Tensor | None, sin: Tensor | None) -> Tensor:
+    if cos is None or sin is None:
+        return x
+    half, r = cos.shape[2] // 2, cos.shape[2]
+    return torch.cat([x[..., :r] * cos + torch.cat([-x[..., half:r], x[..., :half]], 2) * sin, x[..., r:]], 2)
+
+
+def _store(problem: StepProblem, args: StepArgs, k: Tensor, v: Tensor) -> None:
+    """Without a sync: a request to skip repeats a wanted one. If none is wanted, page 0 gets back what it holds."""
+    places = args.seq_lens.long().clamp(0, problem.capacity - 1)
+    pages = args.block_table.gather(1, places[:, None] // problem.page_size)[:, 0].long()
+    wanted = (args.seq_lens < problem.capacity) & (pages >= 0) & (pages < problem.pool)
+    source = torch.where(wanted, torch.arange(problem.b, device=k.device), wanted.int().argmax())
+    at = (pages * wanted)[source], places[source] % problem.page_size
+    for cache, new in ((args.k_cache, k), (args.v_cache, v)):
+        cache[at] = torch.where(wanted[source, None, None], new[source], cache[at])
