@@ -15,7 +15,7 @@ from topkern._ops.dsa.cases import Decode, Prefill
 from topkern.compat import deep_gemm
 from topkern.engines._takeover import plain_signature
 
-backend = backend_fixture("torch", "triton", "gluon")
+backend = backend_fixture("torch", "cpu", "triton", "gluon")
 once = pytest.mark.parametrize("backend", ["torch"], indirect=True)
 
 LIMIT = 1e-3

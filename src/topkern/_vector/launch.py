@@ -1,6 +1,7 @@
 """Calling a kernel again and again at little cost."""
 
 import struct
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,15 +21,19 @@ class Launch:
     """A kernel compiled for `device`, with its keyword arguments bound.
 
     Calls pass tensors with the shapes, strides and dtypes of those in `example`, which a plan's signature ensures.
-    `work` is a rough count of multiply-adds. With meta tensors, or under `compile_only`, a call does nothing.
+    `work` is a rough count of multiply-adds, and `most_threads` bounds the scratch that threads have of their own.
+    With meta tensors, or under `compile_only`, a call does nothing.
     """
 
-    def __init__(self, kernel: Kernel, device: Device, example: Sequence[Any], *, work: int, **bound: Any) -> None:
+    def __init__(
+        self, kernel: Kernel, device: Device, example: Sequence[Any], *, work: int, most_threads: int = sys.maxsize,
+        **bound: Any,
+    ) -> None:  # fmt: skip
         arguments = dict(zip(kernel.passed, example, strict=True)) | bound
         if arguments.keys() != kernel.roles.keys():
             raise TypeError(f"{kernel.name} takes {list(kernel.roles)}, got {list(arguments)}")
         pieces = [x for name in kernel.roles if isinstance(x := arguments[name], scratch.Scratch)]
-        self.layout, self.is_parallel = scratch.Layout(pieces), work >= LEAST_SHARED_WORK
+        self.layout, self.most_threads = scratch.Layout(pieces), most_threads if work >= LEAST_SHARED_WORK else 1
         fixed = list(kernel.fixed_words(arguments, iter(self.layout.places)))
         self.fixed = struct.pack(f"{len(fixed)}q", *fixed)
         self.is_float = [kernel.roles[name] is Float for name in kernel.passed]
@@ -39,7 +44,7 @@ class Launch:
 
     def __call__(self, *args: Any) -> None:
         if self.runs:
-            threads = torch.get_num_threads() if self.is_parallel else 1
+            threads = min(torch.get_num_threads(), self.most_threads)
             _memory, address = self.layout.reserve(threads)
             self.entry(self.pack(threads, address, *self.words(args)) + self.fixed)
 

@@ -7,7 +7,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
-from support.backends import DEVICE, device_for, running_on
+from support.backends import DEVICE, ON_GPU, device_for, running_on
 from topkern import dsa_cache_append, dsa_decode_topk, dsa_prefill_topk, mla_cache_append, mla_cache_gather
 
 FP8 = torch.float8_e4m3fn
@@ -33,7 +33,7 @@ def check_caches():
 def check_indexer(backend):
     cache, last = paged(64, 132)
     q, weights = torch.ones(1, 1, 128).to(FP8), torch.ones(1, 1)
-    with running_on("torch" if backend == "torch" else "triton"):
+    with running_on("torch" if backend in ("torch", "cpu") else "triton"):
         dsa_cache_append(torch.arange(64.0)[:, None].pow(9).expand(64, 128), cache, last - 63 + torch.arange(64))
     assert dsa_decode_topk(q[None], cache, weights[None], last[None] // 64, torch.tensor([64]), topk=1) == last
 
@@ -42,10 +42,10 @@ def check_indexer(backend):
 
 
 if __name__ == "__main__":
-    for backend in ("torch", "triton", "gluon"):
-        if backend != "gluon" or device_for(backend).arch == "sm90":
+    for backend in ("torch", "cpu", "triton", "gluon"):
+        if {"gluon": device_for(backend).arch == "sm90", "cpu": not ON_GPU}.get(backend, True):
             with running_on(backend), torch.device(DEVICE):
-                if backend != "gluon":
+                if backend in ("torch", "triton"):
                     check_caches()
                 check_indexer(backend)
         print(backend)

@@ -20,7 +20,7 @@ from topkern._ops.dsa.logits_api import _dsa_decode_logits, _dsa_prefill_logits
 from topkern._ops.topk.cases import DISTRIBUTIONS
 from topkern._ops.topk.reference import topk_indices
 
-backend = backend_fixture("torch", "triton", "gluon")
+backend = backend_fixture("torch", "cpu", "triton", "gluon")
 
 
 def on(*backends):
@@ -30,7 +30,7 @@ def on(*backends):
 def changed_tactic(function, inputs, **changes):
     """The default tactic with some fields changed, where the kernel has them."""
     fields = explain(function, **inputs).tactic
-    if not fields:
+    if not fields.keys() >= changes.keys() or not changes:
         return override()
     from topkern._ops.dsa.passes import Tactic
 
@@ -71,7 +71,7 @@ def test_a_decode_step_is_exact_on_crowded_scores():
     assert torch.equal(got[:, 0], slots.gather(1, topk_indices(scores, 99).long()))
 
 
-@on("torch", "triton")
+@on("torch", "cpu", "triton")
 def test_long_rows_of_one_bit_steps_and_of_ties():
     """Too long for registers, so the top-k samples, and its positions become slots afterwards."""
     inputs, slots = paged(torch.stack([1 + torch.arange(36864) * 2.0**-23, torch.ones(36864)]), 256)

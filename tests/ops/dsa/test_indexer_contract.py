@@ -58,6 +58,7 @@ def test_a_captured_graph_follows_new_lengths(backend):
 def test_offsets_beyond_32_bits():
     assert printed_by(Path(__file__).with_name("far_slots.py"), interpreted=True).split() == [
         "torch",
+        "cpu",
         "triton",
         "gluon",
     ]

@@ -1,12 +1,13 @@
 """The indexer's scratch has a bound on every back end."""
 
 import itertools
+import threading
 from dataclasses import replace
 
 import pytest
 import torch
 
-from support.backends import DEVICE, ON_GPU, needs_gpu, needs_triton, running_on
+from support.backends import DEVICE, ON_GPU, needs_gpu, needs_triton, needs_vectors, running_on
 from topkern import dsa_prefill_topk, explain
 from topkern._core.case import Sampler
 from topkern._core.checks import FP8
@@ -51,7 +52,20 @@ def test_a_limit_of_one_mib_holds_and_changes_nothing(backend, shape, monkeypatc
     assert is_skipped or torch.equal(limited, unlimited)
 
 
-@on_all
+@needs_vectors
+@pytest.mark.skipif(ON_GPU, reason="with a GPU, it is its memory that is measured")
+def test_the_cpu_kernel_takes_no_more_threads_than_the_limit_holds(monkeypatch):
+    case = Prefill(t=256, n=8192, heads=2, exact=False).choosing("", 64, MIB)
+    monkeypatch.setattr("topkern._vector.scratch._kept", threading.local())  # no buffer from an earlier call
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
+    inputs = case.inputs(Sampler("cpu"))
+    with override(backend="cpu"):
+        limited, scratch = measured(case.function, inputs)
+        assert torch.equal(limited, case.function(**inputs | {"scratch_bytes": SCRATCH_BYTES}))
+    assert MIB // 8 < scratch <= MIB
+
+
+@pytest.mark.parametrize("backend", ["torch", "cpu", "triton", "gluon"])
 def test_the_least_limit_gives_the_same_indices(backend):
     case = Prefill(t=5, n=32768, heads=1).choosing("", 8, least_scratch(8, 1, 128))  # two rows of scores fit
     inputs = case.inputs(Sampler(DEVICE))

@@ -15,11 +15,13 @@ SCRATCH_BYTES = 448 << 20
 PREFILL_KERNELS = (
     "gluon_prefill",
     "triton_indexer",
+    "cpu_indexer",
     "torch_indexer",
 )
 DECODE_KERNELS = (
     "gluon_decode",
     "triton_indexer",
+    "cpu_indexer",
     "torch_indexer",
 )
 

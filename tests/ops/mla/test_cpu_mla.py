@@ -1,0 +1,124 @@
+"""What is the CPU kernel's own: its parts, waves and tiles, and its safety."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support import guard_pages
+from support.backends import device_for, needs_vectors, running_on, same_bits
+from support.garbage import garbage
+from topkern import mla_decode, sparse_mla_decode, sparse_mla_prefill
+from topkern._core.case import Sampler
+from topkern._core.checks import FP8
+from topkern._core.settings import override
+from topkern._ops.mla import cpu_attend
+from topkern._ops.mla.cases import Decode, Prefill, SparseDecode
+from topkern._vector import Launch
+
+pytestmark = needs_vectors
+
+SMALL = {"d_qk": 100, "d_v": 40, "q_dtype": torch.float32, "hostile": True}
+
+
+@pytest.mark.parametrize("heads", [5, 70])
+def test_every_tactic(heads):
+    case, outlines = Decode(lengths=(2300, 3), s_q=2, heads=heads, **SMALL).named(""), []
+    with running_on("cpu"), override(recorders=(outlines.append,)):
+        case.run("cpu")
+    for tactic in cpu_attend.tactics(outlines[0].problem):
+        with running_on("cpu", tactic):
+            assert case.run("cpu") < 2e-5
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Decode(lengths=(80_000, 5, 40_000), heads=2, **SMALL),
+        Decode(lengths=(100,) * 300, heads=2, **SMALL),
+        Decode(lengths=(600, 90), s_q=120, heads=3, **SMALL),
+        Decode(lengths=(700,), s_q=2, heads=128, **SMALL),
+    ],
+    ids=["long-parts", "many-waves", "many-drafts", "narrowed-tiles"],
+)
+def test_large_calls_have_the_same_bits_on_many_threads(shape, monkeypatch):
+    monkeypatch.setattr(guard_pages, "THREADS", (1, 32))
+    with running_on("cpu"):
+        assert shape.named("").run("cpu") < 2e-5
+
+
+def test_a_request_has_the_same_bits_in_any_batch_without_being_asked():
+    inputs = Decode(lengths=(5, 3000, 900), heads=40, **SMALL | {"hostile": False}).inputs(Sampler("cpu"))
+    alone = {name: inputs[name][2:] for name in ("q", "seq_lens")} | {"block_table": inputs["block_table"][2:, :15]}
+    with running_on("cpu"):
+        out, lse = mla_decode(**inputs)
+        assert same_bits(mla_decode(**inputs | alone), (out[2:], lse[2:]))
+
+
+@pytest.mark.parametrize("slope", [0.01, 0.15, 3, -3])
+def test_logits_that_keep_rising_or_falling(slope):
+    case = Prefill(queries=1, heads=2, topk=250, max_logits=True, **SMALL).named("")
+    inputs = case.inputs(Sampler("cpu")) | {"indices": torch.arange(1, 251)[None], "softmax_scale": 1.0}
+    inputs["q"][0, 0], inputs["q"][0, 0, -1], inputs["kv"][:, -1] = 0, 1, torch.arange(600) * slope
+    inputs["q"][0, 1] *= torch.arange(100).lt(99) / 10
+    with running_on("cpu"):
+        assert case.verify(inputs, sparse_mla_prefill(**inputs)) < 2e-5
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_a_logit_that_is_not_finite_gives_what_pytorch_does(value):
+    kv, results = torch.ones(3, 100), []
+    kv[1, -1] = value
+    for backend in ("cpu", "torch"):
+        with running_on(backend):
+            arguments = torch.ones(2, 1, 100), kv, torch.tensor([[0, 1, 2], [1, -1, -1]])
+            results.append(sparse_mla_prefill(*arguments, softmax_scale=1, d_v=40, return_max_logits=True))
+    torch.testing.assert_close(*results, equal_nan=True)
+
+
+@pytest.mark.parametrize("stored", [{}, {"kv_dtype": FP8}, {"cache_format": "dsv32"}], ids=["bf16", "fp8", "dsv32"])
+def test_the_two_caches_may_each_step_along_a_row(stored):
+    inputs = SparseDecode(batch=1, heads=4, topk=20, extra_topk=9, **stored).inputs(Sampler("cpu"))
+    spread = {
+        name: inputs[name].repeat_interleave(step, -1)[..., ::step] for name, step in (("q", 2), ("extra_cache", 3))
+    }
+    with running_on("cpu"):
+        assert same_bits(sparse_mla_decode(**inputs | spread), sparse_mla_decode(**inputs))
+
+
+@pytest.mark.parametrize(
+    "shape", [Decode(lengths=(1 << 20,) * 256, s_q=4, heads=128), Prefill(queries=1 << 16, heads=16, topk=2048)]
+)
+def test_scratch_does_not_grow_with_the_call(shape, monkeypatch):
+    launches, case = [], shape.named("")
+    monkeypatch.setattr(Launch, "__call__", lambda launch, *args: launches.append(launch))
+    with override(backend="cpu", device=device_for("cpu")):
+        case.function(**case.inputs(Sampler("meta")))
+    assert launches[0].layout.shared <= 32 << 20 and launches[0].layout.private <= 0.7 * 2**20
+
+
+@settings(max_examples=30)
+@given(data=st.data(), dtype=st.sampled_from([torch.int32, torch.int64]), page_size=st.sampled_from([1, 5]))
+def test_garbage_slots_pages_and_lengths_give_what_pytorch_does(data, dtype, page_size):
+    common = {"heads": 3, "q_dtype": torch.float32}
+    packed = SparseDecode(batch=2, topk=9, context=15, page_size=page_size, extra_topk=4, **common)
+    lists = {"indices": (30, 2, 1, 9), "topk_lens": (9, 2), "extra_indices": (30, 2, 1, 4), "extra_topk_lens": (4, 2)}
+    common |= {"d_qk": 100, "d_v": 40}
+    for shape, changed in (
+        (Prefill(queries=2, topk=9, rows=20, **common), {"indices": (20, 2, 9), "topk_lens": (9, 2)}),
+        (
+            Decode(lengths=(9, 9), s_q=2, page_size=page_size, **common),
+            {"block_table": (19, 2, 6), "seq_lens": (30, 2)},
+        ),
+        (replace(packed, cache_format="dsv32"), lists),
+        (replace(packed, cache_format="dsv4", d_qk=512), lists),
+    ):
+        case, results = shape.named(""), []
+        inputs = case.inputs(Sampler("cpu")) | {name: garbage(data.draw, dtype, *x) for name, x in changed.items()}
+        for backend in ("cpu", "torch"):
+            with running_on(backend):
+                results.append(case.function(**inputs))
+        torch.testing.assert_close(*results, atol=2e-5, rtol=2e-5)
