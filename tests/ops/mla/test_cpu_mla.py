@@ -15,7 +15,7 @@ from topkern import mla_decode, sparse_mla_decode, sparse_mla_prefill
 from topkern._core.case import Sampler
 from topkern._core.checks import FP8
 from topkern._core.settings import override
-from topkern._ops.mla import cpu_attend
+from topkern._ops.mla import cpu_attend, reference
 from topkern._ops.mla.cases import Decode, Prefill, SparseDecode
 from topkern._vector import Launch
 
@@ -25,13 +25,14 @@ SMALL = {"d_qk": 100, "d_v": 40, "q_dtype": torch.float32, "hostile": True}
 
 
 @pytest.mark.parametrize("heads", [5, 70])
-def test_every_tactic(heads):
-    case, outlines = Decode(lengths=(2300, 3), s_q=2, heads=heads, **SMALL).named(""), []
+@pytest.mark.parametrize("sizes", [SMALL, {"d_qk": 64, "d_v": 48, "hostile": True}], ids=["fp32", "bf16"])
+def test_every_tactic(heads, sizes):
+    case, outlines = Decode(lengths=(2300, 3), s_q=2, heads=heads, **sizes).named(""), []
     with running_on("cpu"), override(recorders=(outlines.append,)):
         case.run("cpu")
     for tactic in cpu_attend.tactics(outlines[0].problem):
         with running_on("cpu", tactic):
-            assert case.run("cpu") < 2e-5
+            assert case.run("cpu") >= 0  # `run` raises WrongResult past the case's limits
 
 
 @pytest.mark.parametrize(
@@ -41,13 +42,14 @@ def test_every_tactic(heads):
         Decode(lengths=(100,) * 300, heads=2, **SMALL),
         Decode(lengths=(600, 90), s_q=120, heads=3, **SMALL),
         Decode(lengths=(700,), s_q=2, heads=128, **SMALL),
+        Decode(lengths=(700,), s_q=2, heads=128, hostile=True),
     ],
-    ids=["long-parts", "many-waves", "many-drafts", "narrowed-tiles"],
+    ids=["long-parts", "many-waves", "many-drafts", "narrowed-tiles", "narrowed-tiles-bf16"],
 )
 def test_large_calls_have_the_same_bits_on_many_threads(shape, monkeypatch):
     monkeypatch.setattr(guard_pages, "THREADS", (1, 32))
     with running_on("cpu"):
-        assert shape.named("").run("cpu") < 2e-5
+        assert shape.named("").run("cpu") >= 0
 
 
 def test_a_request_has_the_same_bits_in_any_batch_without_being_asked():
@@ -69,14 +71,46 @@ def test_logits_that_keep_rising_or_falling(slope):
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
-def test_a_logit_that_is_not_finite_gives_what_pytorch_does(value):
-    kv, results = torch.ones(3, 100), []
-    kv[1, -1] = value
+@pytest.mark.parametrize("column", [0, -1], ids=["in-the-value", "past-it"])
+@pytest.mark.parametrize(("dtype", "heads"), [(torch.float32, 1), (torch.bfloat16, 32)])
+def test_a_key_that_is_not_finite_gives_what_pytorch_does(value, column, dtype, heads):
+    kv, results = torch.ones(3, 100, dtype=dtype), []
+    kv[1, column] = value
     for backend in ("cpu", "torch"):
         with running_on(backend):
-            arguments = torch.ones(2, 1, 100), kv, torch.tensor([[0, 1, 2], [1, -1, -1]])
-            results.append(sparse_mla_prefill(*arguments, softmax_scale=1, d_v=40, return_max_logits=True))
+            arguments = torch.ones(2, heads, 100, dtype=dtype), kv, torch.tensor([[0, 1, 2], [1, -1, -1]])
+            results.append(sparse_mla_prefill(*arguments, softmax_scale=1, d_v=48, return_max_logits=True))
     torch.testing.assert_close(*results, equal_nan=True)
+
+
+def columns_of_any_size(values):
+    return values * 10.0 ** torch.linspace(-20, 20, 512)
+
+
+def some_keys_huge(values):
+    return values * torch.where(torch.arange(600) % 2 == 0, 1e4, 1)[:, None]
+
+
+def all_largest(values):
+    return torch.full_like(values, -1.9921875)
+
+
+@pytest.mark.parametrize("change", [lambda values: values, columns_of_any_size, some_keys_huge, all_largest])
+@pytest.mark.parametrize("spread", [0, 0.02, 2, 10])
+def test_integers_cost_no_column_its_accuracy(change, spread):
+    """With BF16 results and many heads, values are weighed in integers. The even keys have no weight."""
+    torch.manual_seed(0)
+    q, kv = torch.zeros(1, 64, 576), torch.randn(600, 576)
+    q[..., 512:], kv[:, :512] = torch.randn(64, 64) * spread / 8, change(kv[:, :512])
+    if change is some_keys_huge:
+        q[..., -1], kv[::2, -1] = 1, -1000
+    arguments = q.bfloat16(), kv.bfloat16(), torch.arange(600)[None]
+    want = reference.sparse_mla_prefill(*arguments, softmax_scale=1)[0][0]
+    with running_on("cpu"):
+        got = sparse_mla_prefill(*arguments, softmax_scale=1)[0][0].double()
+    sizes = arguments[1][1::2, :512].double().abs().mean(0)
+    assert ((got - want).abs() <= 2**-8 * want.abs() + 5e-4 * sizes).all()
+    assert (got - want).div(sizes).norm() <= 1.05 * (want.bfloat16() - want).div(sizes).norm() + 1e-9
 
 
 @pytest.mark.parametrize("stored", [{}, {"kv_dtype": FP8}, {"cache_format": "dsv32"}], ids=["bf16", "fp8", "dsv32"])

@@ -94,11 +94,12 @@ def test_either_cache_may_give_no_key(cache_format, pages):
     ("cache_format", "scales", "group"),
     [("dsv32", [0.3, 1, 2, 5], 128), ("dsv4", [2.0**-100, 0.25, 1, 2, 64, 2.0**20, 2.0**100], 64)],
 )
-def test_any_scale_is_read_as_it_is(cache_format, scales, group):
+@pytest.mark.parametrize("heads", [8, 40])
+def test_any_scale_is_read_as_it_is(cache_format, scales, group, heads):
     cache = unused_cache(cache_format, 1, 2)
     write(cache, cache_format, 1, 1, scales)
     want = torch.tensor([*scales, 1]).repeat_interleave(group)[:512].to(BF16)
-    assert torch.equal(attend(cache, cache_format, [1])[0], want.expand(1, 1, 8, 512))
+    assert torch.equal(attend(cache, cache_format, [1], heads)[0], want.expand(1, 1, heads, 512))
 
 
 @each_packing

@@ -1,25 +1,28 @@
-"""MLA on a CPU's vector unit, in FP32.
+"""MLA on a CPU's vector unit.
 
 A *tile* is some rows of one group. Its keys are cut into *parts* by their number alone, so a row's bits depend on
 neither the threads, nor the batch, nor the table's width. Tiles go in *waves*, of as many parts as there are slots:
 
 1. Threads claim parts. Each lists its keys, and block by block decodes them, scores them, and adds their weighed
-   values to the part's slot, while it prefetches the next block.
+   values to the part's slot, while it prefetches the keys that follow.
 2. Threads claim rows, and join each one's parts in order.
 
 Scratch is at most `SLOTS_BYTES` of slots (or `MOST_PARTS` of them, if that is more), and for each thread a tile of
-queries and a block of keys in FP32: 0.6 MiB at a width of 576. It does not grow with the batch or the lengths.
+queries and a block of keys in FP32: at most 0.7 MiB by default, at a width of 576. Neither grows with the call.
 """
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import torch
 
 from topkern._core.checks import FP32_MAX
 from topkern._core.launch import cdiv
 from topkern._core.plan import Run
-from topkern._ops.mla.cpu_keys import KEY_WORDS, KeyList, Source, Storage
-from topkern._ops.mla.cpu_softmax import BUNCH, ROW_UNIT, Partial, Tile
+from topkern._ops.mla.cpu_keys import KEY_WORDS, RUN, KeyList, Source, Storage
+from topkern._ops.mla.cpu_softmax import ROW_UNIT, Partial, Tile
+from topkern._ops.mla.cpu_values import BUNCH, COLUMN_UNIT, Ring
 from topkern._ops.mla.problem import MlaArgs, MlaProblem
 from topkern._vector.arrays import Array, Indices, Rows, vectors
 from topkern._vector.control import Var, loop, repeat, stack, when
@@ -42,6 +45,7 @@ class Tactic(NamedTuple):
     block: int  # keys; a multiple of two bunches
     lead: int  # keys between the one that is prefetched and the one that is decoded
     part: int  # about the least keys in a part: half as many for short lists, and twice as many for long ones
+    integers: bool  # weigh the values in 16-bit integers
 
 
 def why_not(problem: MlaProblem) -> str | None:
@@ -49,10 +53,15 @@ def why_not(problem: MlaProblem) -> str | None:
 
 
 def tactics(problem: MlaProblem) -> list[Tactic]:
-    is_wide = problem.rows > 32
-    default = Tactic(rows=128, block=96 if is_wide else 48, lead=6, part=512 if is_wide else 256)
-    changes = [{"block": 144 - default.block}, {"lead": 18}, {"part": default.part // 4}, {"part": default.part * 2}]
+    vector_unit, is_wide = problem.device.vector_unit, problem.rows >= 32
+    may_round = vector_unit.is_x86 and problem.out_dtype == torch.bfloat16 and problem.d_v % RUN == 0
+    # Few heads do not repay the rounding. Without VNNI, AVX-512 has no unit to spare for the additions.
+    integers = may_round and problem.heads >= 32 and (vector_unit.lanes == 8 or vector_unit.has("avx512vnni"))
+    default = Tactic(rows=128, block=96 if is_wide else 48, lead=6, part=512 if is_wide else 256, integers=integers)
+    changes: list[dict[str, Any]] = [{"block": default.block // 2}, {"block": default.block * 2}, {"lead": 18}]
+    changes += [{"part": default.part // 4}, {"part": default.part * 2}]
     changes += [{"rows": rows} for rows in (64, 32) if problem.rows > rows]
+    changes += [{"integers": not integers}] * may_round
     return [default, *(default._replace(**change) for change in changes)]
 
 
@@ -143,7 +152,7 @@ def attend(
     out: Rows, lse: Array, max_logits: Array | None, extra_kv: Array | None, extra_table: Indices | None,
     extra_lengths: Indices | None, softmax_scale: Float, *, storage: Storage, is_paged: bool, causal: Int, base2: Int,
     empty_is_inf: Int, most_rows: Int, block: Int, lead: Int, part_keys: Int, slot_count: Int, slots: Pointer,
-    ledger: Pointer, listed: Pointer, queries: Pointer, ring: Pointer, logits: Pointer,
+    ledger: Pointer, listed: Pointer, queries: Pointer, ring: Pointer, logits: Pointer, strip: Pointer | None,
 ) -> None:  # fmt: skip
     *leading, heads, _ = q.shape
     s_q = leading[1] if len(leading) == 2 else const(1, "i64")
@@ -179,11 +188,12 @@ def attend(
     def attend_to_part(tile: Value, part: Value, parts: Value, partial: Partial) -> None:
         group, first_row = place_of(tile)
         (sources, count), found = keys_of(group, first_row), KeyList(listed)
-        work = Tile(storage, minimum(group_rows - first_row, tile_rows), block, lead, queries, ring, logits)
+        rows = minimum(group_rows - first_row, tile_rows)
+        work = Tile(storage, rows, out.shape[-1], lead, queries, Ring(ring, block, storage.pitch), logits, strip)
         with when(packed.value != tile):
             work.pack_queries(lambda row: q.at(*index_of(group, first_row + row)), logit_scale)
             packed.value = tile
-        partial.clear(work.rows)
+        partial.clear(rows)
 
         def hidden(position: Value) -> Value:
             return causal * (s_q - sources[0].length + position) * heads - first_row
@@ -240,5 +250,6 @@ def prepare(problem: MlaProblem, tactic: Tactic, example: MlaArgs) -> Run:
         queries=Scratch("f32", tile_rows * storage.pitch, each_thread=True),
         ring=Scratch("f32", (tactic.block + BUNCH) * storage.pitch, each_thread=True),
         logits=Scratch("f32", tactic.block * tile_rows, each_thread=True),
+        strip=Scratch("i32", tactic.block // 2 * COLUMN_UNIT, each_thread=True) if tactic.integers else None,
     )  # fmt: skip
     return lambda args: launch(*_arguments(args))

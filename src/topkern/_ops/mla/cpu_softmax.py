@@ -1,6 +1,5 @@
-"""The arithmetic of the CPU's MLA kernel: a tile of query rows against blocks of decoded keys, in FP32."""
+"""The arithmetic of the CPU's MLA kernel: a tile of query rows against blocks of decoded keys."""
 
-import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -9,18 +8,17 @@ from typing import NamedTuple
 from topkern._core.checks import FP32_MAX
 from topkern._core.launch import cdiv
 from topkern._ops.mla.cpu_keys import RUN, Decoding, KeyList, Storage, decode, prefetch
+from topkern._ops.mla.cpu_values import BUNCH, COLUMN_UNIT, QUAD, Block, Ring, by_row, round_up
 from topkern._vector.arrays import Array, vectors
 from topkern._vector.control import Var, branch, loop, when
-from topkern._vector.maths import Combine, exp, maximum, minimum, sum_groups, where
+from topkern._vector.maths import exp, maximum, minimum, sum_groups
 from topkern._vector.tiles import add_products, empty_sums
 from topkern._vector.values import Index, Pointer, Value, const, unit
 
 TERMS = 4  # of one logit lie side by side in a vector, so four rows fill a register tile and keys need no transposing
-BUNCH = 6  # keys in a register tile of logits
-QUAD = 4  # rows in a register tile of the result
 GAP = 16  # between rows of sums, which would otherwise fall into the same sets of the cache
 HEADROOM = 8.0  # how far a logit may pass the reference before the sums are rescaled
-ROW_UNIT, COLUMN_UNIT = 16, 32  # scratch is padded to these, which suits every vector unit
+ROW_UNIT = 16  # tiles are padded to this, which suits every vector unit
 
 
 def _tile_vectors() -> int:
@@ -30,17 +28,6 @@ def _tile_vectors() -> int:
 
 def _scored_rows() -> int:
     return _tile_vectors() * unit().lanes // TERMS
-
-
-def round_up(size: Value, multiple: int) -> Value:
-    return (size + (multiple - 1)) // multiple * multiple
-
-
-def _by_row(x: Value, combine: Combine) -> Value:
-    """Folds a vector [key][row of a quad] over its keys."""
-    while x.lanes > QUAD:
-        x = combine(*x.split(x.lanes // 2))
-    return x
 
 
 class Partial(NamedTuple):
@@ -85,11 +72,12 @@ class Tile(NamedTuple):
 
     storage: Storage
     rows: Value
-    block: Value  # keys
+    d_v: Value
     lead: Value  # how many keys ahead to prefetch
     queries: Pointer  # [rows of a register tile][step][row][term]
-    ring: Pointer  # [key][pitch]: a block of decoded keys, and the first bunch of the next
+    ring: Ring
     logits: Pointer  # [quad][key][row of the quad], and then the weights in their place
+    strip: Pointer | None  # for values as integers
 
     @property
     def depth(self) -> int:
@@ -110,13 +98,13 @@ class Tile(NamedTuple):
         for key in loop(self.lead):
             prefetch(found[key], self.storage)
         place = Var(0)  # of the next bunch in the ring
-        self._decode_alone(found, 0, BUNCH, self.ring)
-        for first in loop(0, found.count.value, self.block):
-            count, first_place = minimum(found.count.value - first, self.block), place.value
+        self._decode_alone(found, 0, BUNCH, self.ring.memory)
+        for first in loop(0, found.count.value, self.ring.block):
+            count, first_place = minimum(found.count.value - first, self.ring.block), place.value
             for key in loop(0, count, BUNCH):
-                bunch = self.ring + place.value
-                place.value = self._after(place.value)
-                self._score_bunch(bunch, key, found, first + key + BUNCH, self.ring + place.value)
+                bunch = self.ring.memory + place.value
+                place.value = self.ring.after(place.value)
+                self._score_bunch(bunch, key, found, first + key + BUNCH, self.ring.memory + place.value)
             for key in loop(count, round_up(count, 2 * BUNCH)):
                 self._hide(key, round_up(self.rows, QUAD))
             if hidden is not None:
@@ -125,14 +113,16 @@ class Tile(NamedTuple):
                         self._hide(key, minimum(hidden(found[first + key].position), self.rows))
             for row in loop(0, self.rows, QUAD):
                 self._exponentiate(row, count, partial)
-            self._weigh(first_place, count, partial)
-
-    def _after(self, place: Value) -> Value:
-        return where(place == self.block * self.storage.pitch, 0, place + BUNCH * self.storage.pitch)
+            block = Block(self.ring, first_place, count, self.logits, self.rows, self.d_v)
+            for in_integers in branch(self.strip is not None and block.suits_integers()):
+                if in_integers and self.strip is not None:
+                    block.add_integers(partial.sums, partial.pitch, self.strip)
+                else:
+                    block.add_floats(partial.sums, partial.pitch)
 
     def _logits_of(self, row: Value) -> Pointer:
         """Of the quad that starts at this row."""
-        return self.logits + row * self.block
+        return self.logits + row * self.ring.block
 
     def _hide(self, key: Value, rows: Value) -> None:
         for row in loop(rows):
@@ -177,38 +167,11 @@ class Tile(NamedTuple):
         top, total = Var(const(-math.inf, "f32", RUN)), Var(const(0, "f32", RUN))
         for i in loop(0, size, RUN):
             top.value = maximum((logits + i).load(RUN), top.value)
-        (partial.top + row).store(maximum(_by_row(top.value, maximum), (partial.top + row).load(QUAD)))
+        (partial.top + row).store(maximum(by_row(top.value, maximum), (partial.top + row).load(QUAD)))
         for one in loop(row, row + QUAD):
             partial.raise_reference(one)
         reference = (partial.reference + row).load(QUAD).shuffle(i % QUAD for i in range(RUN))
         for i in loop(0, size, RUN):
             (logits + i).store(weights := exp((logits + i).load(RUN) - reference))
             total.value += weights
-        (partial.total + row).store((partial.total + row).load(QUAD) + _by_row(total.value, operator.add))
-
-    def _weigh(self, first_place: Value, count: Value, partial: Partial) -> None:
-        """Adds the weighed values. A narrower register tile takes the columns that the wide one leaves."""
-        lanes, wide, columns = unit().lanes, _tile_vectors() * BUNCH // QUAD, partial.pitch - GAP
-        whole = columns // (6 * lanes) * (6 * lanes)
-        for width, start, stop in ((wide, 0, whole), (2, whole, columns)):
-            for column in loop(start, stop, width * lanes):
-                for row in loop(0, self.rows, QUAD):
-                    places = [
-                        [partial.sums + ((row + r) * partial.pitch + column + v * lanes) for v in range(width)]
-                        for r in range(QUAD)
-                    ]
-                    self._weigh_tile(places, self._logits_of(row), self.ring + column, first_place, count)
-
-    def _weigh_tile(
-        self, results: list[list[Pointer]], weights: Pointer, values: Pointer, first_place: Value, count: Value
-    ) -> None:
-        lanes, place = unit().lanes, Var(first_place)
-        sums = [[Var(at.load(lanes)) for at in of_row] for of_row in results]
-        for key in loop(0, count, BUNCH):
-            add_products(
-                sums, BUNCH, lambda r, i: weights + ((key + i) * QUAD + r),
-                lambda v, i: values + (place.value + i * self.storage.pitch + v * lanes), unroll=BUNCH,
-            )  # fmt: skip
-            place.value = self._after(place.value)
-        for at, total in zip(itertools.chain(*results), itertools.chain(*sums), strict=True):
-            at.store(total.value)
+        (partial.total + row).store((partial.total + row).load(QUAD) + by_row(total.value, operator.add))
