@@ -91,7 +91,7 @@ def test_answers_and_figures_match_plain_quest(run, folder):
     kl = (dense.exp() * (dense - sparse)).sum(-1).mean().item()
     assert float(rows["KL from dense"].split()[0]) == pytest.approx(kl, abs=1e-4)
     assert re.fullmatch(r"Quest [\d.]+, dense [\d.]+", rows["Tokens a second"])
-    assert re.match(r"(torch|triton)_decode on ", rows["Kernel"])
+    assert re.match(r"(cpu|torch|triton)_decode on ", rows["Kernel"])
     assert err.count("Prefill:   0%") == 1
 
 

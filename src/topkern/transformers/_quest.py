@@ -3,7 +3,7 @@
 A served module runs its own forward, but with the cache's layer in place of the cache. That is passed on to
 `attention`, which so gets the new keys alone and stores them itself. The module finds `attention` through a view of
 its config. The model's config is untouched, so masks, dense steps and all other layers stay transformers' own.
-On a CPU, most one-token steps take the shorter way of `_token.py`.
+On a CPU, a step without gradients takes the shorter forward of `_short.py`.
 """
 
 import numbers
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, Cache
 
 from topkern._core.checks import check_range
-from topkern.transformers import _token
+from topkern.transformers import _short
 from topkern.transformers._attention import View, is_attention, live_columns, only_hides, stock_attention, why_unusual
 from topkern.transformers._cache import paged_layer
 from topkern.transformers._pages import LEAST_BUDGET, PAGE_SIZE
@@ -24,7 +24,7 @@ from topkern.transformers._replacement import NewForward, Options
 IMPLEMENTATION = "topkern_quest"
 
 # Those whose forward does nothing with the cache but update it, and hands the result straight to attention.
-# `_token.py` repeats what else they do.
+# `_short.py` repeats what else they do.
 SERVED_CLASSES = frozenset(
     f"{family}Attention"
     for family in (
@@ -88,9 +88,10 @@ class Quest(NewForward):
         if (layer := paged_layer(cache, module.layer_idx)) is None:
             _warn_dense("this cache is offloaded, quantised or of a custom class")
             return self.stock(*args, **kwargs)
-        may_shorten = not args and self.displaced is None and not torch.compiler.is_compiling()
-        if may_shorten and (out := _token.step(module, layer, self.budget, kwargs)) is not None:
-            return out, None
+        is_own = not args and self.displaced is None and not torch.compiler.is_compiling()
+        if is_own and _short.serves(module, kwargs.get("hidden_states"), kwargs.get("position_embeddings")):
+            del kwargs[name]
+            return _short.forward(module, layer, self.budget, attention, **kwargs)
         return self.stock(*args, **{**kwargs, name: None, "topkern_layer": layer, "topkern_budget": self.budget})
 
 

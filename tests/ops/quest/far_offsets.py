@@ -1,5 +1,7 @@
 """Calls whose data lie past 2**31 elements. It runs in a process of its own, since a wrapped offset may crash one."""
 
+import sys
+
 import torch
 
 from topkern import quest_decode, quest_select, quest_update, topk_indices, use_backend
@@ -45,8 +47,9 @@ def check_pooled():
 
 
 if __name__ == "__main__":
-    for backend in ("torch", "triton"):
+    for backend in sys.argv[1:]:
         with use_backend(backend), torch.device(DEVICE):
             check()
-            check_pooled()
+            if backend != "cpu":  # it has no kernels for the pool
+                check_pooled()
         print(backend)

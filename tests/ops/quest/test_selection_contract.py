@@ -37,7 +37,7 @@ def effect(function, inputs):
     return inputs["summaries"] if result is None else result
 
 
-@on_both
+@pytest.mark.parametrize("backend", ["torch", "cpu", "triton"])
 @for_each
 def test_one_dynamic_graph_serves_other_sizes(function, backend):
     torch.compiler.reset()
@@ -104,9 +104,10 @@ def test_triton_and_pytorch_scratch_is_as_stated_at_a_million_tokens(backend, mo
     assert 0 < max(seen.sizes) <= (16 << 20 if backend == "torch" else 4 * (8 * 2**16 + 32 * 16 * 129))
 
 
-@needs_triton
-def test_offsets_beyond_32_bits():
-    assert printed_by(Path(__file__).with_name("far_offsets.py"), interpreted=True).split() == ["torch", "triton"]
+@pytest.mark.parametrize("backend", ["torch", "cpu", "triton"])
+def test_offsets_beyond_32_bits(backend):
+    with running_on(backend):  # skips one that cannot run here
+        assert printed_by(Path(__file__).with_name("far_offsets.py"), backend, interpreted=True).split() == [backend]
 
 
 @needs_triton

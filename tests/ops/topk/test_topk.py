@@ -98,6 +98,14 @@ def test_rows_beyond_the_scratch_bound_go_in_steps(backend, monkeypatch):
         assert_exact(Sampler(DEVICE).normal(5, 1203), 17, ends=torch.tensor([1203, 5, 1100, 0, 640]))
 
 
+ANY_BOUND = st.integers(-5, 3005) | st.sampled_from([-(2**63), -(2**31), 2**31 - 1, 2**32, 2**63 - 1])
+
+
+@given(start=ANY_BOUND, end=ANY_BOUND)
+def test_any_bounds_are_safe(start, end):
+    assert_exact(Sampler(DEVICE).normal(1, 3000), 40, starts=torch.tensor([start]), ends=torch.tensor([end]))
+
+
 @given(
     kind=st.sampled_from(list(DISTRIBUTIONS)),
     n=st.integers(1, 6000),

@@ -10,13 +10,11 @@ from topkern._ops.quest.cpu_attend import Sizes
 from topkern._ops.quest.cpu_tiles import by_head
 from topkern._ops.quest.cpu_update import Request, summarise
 from topkern._ops.quest.step_api import SPREAD, StepArgs, StepProblem
-from topkern._vector import Array, Float, Indices, Int, Kernel, Launch, Pointer, Rows, Scratch, Value, claim, const
-from topkern._vector.arrays import vectors
+from topkern._ops.rotary.cpu_rotary import angles_of, rotate
+from topkern._vector import Array, Float, Indices, Int, Kernel, Launch, Pointer, Rows, Scratch, claim, const
 from topkern._vector.control import loop, when
-from topkern._vector.floats import STORAGE, from_storage, to_storage
+from topkern._vector.floats import STORAGE
 from topkern._vector.maths import clamp, minimum
-
-Angles = tuple[Array, Array] | None  # one request's cosines and sines
 
 
 @Kernel
@@ -29,12 +27,10 @@ def quest_step(
     (b, width), (pool, page_size, h_kv, d), group = block_table.shape, k_cache.shape, sizes.heads.group
     queries = Rows(rotated, q.dtype, [b, h_kv * group, d], [h_kv * group * d, d, 1])
     for item in claim(b * h_kv):
-        i, head, angles = item // h_kv, item % h_kv, None
-        if cos is not None and sin is not None:
-            row = minimum(i, cos.shape[0] - 1)
-            angles = cos.at(row, 0), sin.at(row, 0)
+        i, head = item // h_kv, item % h_kv
+        angles = angles_of(cos, sin, i, 0)
         for h in loop(head * group, (head + 1) * group):
-            _rotate(by_head(q, d).at(i, 0, h), angles, queries.at(i, h))
+            rotate(by_head(q, d).at(i, 0, h), angles, queries.at(i, h))
 
         request = Request(block_table, seq_lens, i, page_size, pool)
         has_room, position = request.length < width * page_size, minimum(request.length // page_size, width - 1)
@@ -42,8 +38,8 @@ def quest_step(
             page, exists = request.page(position)
             at = page, request.length % page_size, head
             with when(exists & has_room):
-                _rotate(by_head(k, d).at(i, 0, head), angles, k_cache.at(*at))
-                _copy(by_head(v, sizes.d_v).at(i, 0, head), 0, v_cache.at(*at))
+                rotate(by_head(k, d).at(i, 0, head), angles, k_cache.at(*at))
+                rotate(by_head(v, sizes.d_v).at(i, 0, head), None, v_cache.at(*at))
             with when(exists):
                 summarise(k_cache, summaries, page, head, request.filled(position) + has_room.to("i64"))
 
@@ -57,28 +53,6 @@ def quest_step(
         splits=splits, chunk=chunk, listed=listed, scores=scores, weights=weights, lists=lists, states=states,
         workspace=workspace, sizes=sizes,
     )  # fmt: skip
-
-
-def _rotate(x: Array, angles: Angles, out: Array) -> None:
-    if angles is None:
-        return _copy(x, 0, out)
-
-    def rounded(y: Value) -> Value:
-        return from_storage(to_storage(y, x.dtype), x.dtype)
-
-    half = angles[0].shape[0] // 2
-    for side in loop(2):
-        own, other, sign = side * half, (1 - side) * half, (2 * side - 1).to("f32")
-        for start, count in vectors(half):
-            cos, sin = (angle.read(own + start, count) for angle in angles)
-            straight, crossed = x.read(own + start, count) * cos, x.read(other + start, count) * sign * sin
-            out.write(own + start, rounded(straight) + rounded(crossed), count)
-    _copy(x, 2 * half, out)
-
-
-def _copy(x: Array, first: Value | int, out: Array) -> None:
-    for start, count in vectors(out.shape[0] - first):
-        out.write_stored(first + start, x.read_stored(first + start, count), count)
 
 
 def why_not(problem: StepProblem) -> str | None:

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from topkern._ops.rotary import reference as rotary
+
 
 def _pages(table: Tensor, length: Tensor, page_size: int, pool: int) -> tuple[dict[int, int], int]:
     """One request's readable pages by position, and its length."""
@@ -76,16 +78,9 @@ def append(q, k, v, cos, sin, k_cache, v_cache, summaries, block_table, seq_lens
     """`_quest_step` up to its attention: writes the caches, summaries and lengths. Returns the rotated queries."""
     pool, page_size, h_kv, d = k_cache.shape
 
-    def rounded(x: Tensor) -> Tensor:
-        return x.to(q.dtype).double()
-
     def rotated(x: Tensor) -> Tensor:
-        x = x[:, 0].double().unflatten(1, (-1, d)).clone()
-        if cos is not None:
-            first, second = x[..., : cos.shape[2]].chunk(2, 2)
-            straight, crossed = torch.cat([first, second], 2) * cos, torch.cat([-second, first], 2) * sin
-            x[..., : cos.shape[2]] = rounded(straight) + rounded(crossed)
-        return x.to(q.dtype)
+        heads = x.unflatten(2, (-1, d))
+        return (heads if cos is None else rotary.rotated(heads, cos, sin))[:, 0]
 
     for i, (key, table) in enumerate(zip(rotated(k), block_table, strict=True)):
         length = _pages(table, seq_lens[i], page_size, pool)[1]

@@ -9,6 +9,7 @@ from topkern._core.checks import FLOATS, Shapes, check_contiguous, check_dtype, 
 from topkern._core.operation import Operation
 from topkern._core.problem import Outputs
 from topkern._ops.quest.api import INT64_MAX, MOST_TOKENS, DecodeProblem, check_paging
+from topkern._ops.rotary.api import check_angles
 
 FIRST_PAGES, RECENT_PAGES, SPREAD = 1, 2, 0.5  # `quest_decode`'s defaults
 
@@ -35,17 +36,6 @@ class StepProblem(DecodeProblem):
         return {"out": ((self.b, 1, self.h_kv * self.group * self.d_v), self.dtype)}
 
 
-def _check_angles(args: StepArgs, shapes: Shapes) -> None:
-    if (args.cos is None) != (args.sin is None):
-        raise ValueError("cos and sin must be given together")
-    if args.cos is not None:
-        shapes.check("cos", args.cos, "rows 1 r", (args.q.dtype,))
-        shapes.check("sin", args.sin, "rows 1 r", (args.q.dtype,))
-        rows, r, d = shapes["rows"], shapes["r"], shapes["d"]
-        if (rows != 1 and rows != shapes["b"]) or r > d or r % 2 != 0:
-            raise ValueError(f"cos must be [b or 1, 1, r] with r even and at most {d}, got {list(args.cos.shape)}")
-
-
 def _describe(args: StepArgs) -> StepProblem:
     shapes, dtype = Shapes(), args.q.dtype
     check_dtype("q", args.q, FLOATS)
@@ -53,13 +43,17 @@ def _describe(args: StepArgs) -> StepProblem:
     shapes.check("v_cache", args.v_cache, "pages page_size h_kv d_v", (dtype,))
     check_range("the last dimension of v_cache", shapes["d_v"], 1)
     paging = check_paging(args, shapes, dtype)
+    shapes.bind("t", 1, "a step of one token")
     shapes.bind("h_kv*d", shapes["h_kv"] * shapes["d"], "k_cache")
     shapes.bind("h_kv*d_v", shapes["h_kv"] * shapes["d_v"], "v_cache")
     for name, width in (("q", "h_q*d"), ("k", "h_kv*d"), ("v", "h_kv*d_v")):
-        shapes.check(name, getattr(args, name), f"b 1 {width}", (dtype,))
+        shapes.check(name, getattr(args, name), f"b t {width}", (dtype,))
     if shapes["h_q*d"] == 0 or shapes["h_q*d"] % shapes["h_kv*d"] != 0:
         raise ValueError(f"q's width must be a positive multiple of k's {shapes['h_kv*d']}, got {shapes['h_q*d']}")
-    _check_angles(args, shapes)
+    if args.cos is not None and args.sin is not None:
+        check_angles(args.cos, args.sin, shapes, dtype)
+    elif args.cos is not None or args.sin is not None:
+        raise ValueError("cos and sin must be given together")
     check_range("budget", args.budget, (FIRST_PAGES + RECENT_PAGES - 1) * shapes["page_size"] + 1, INT64_MAX)
     check_contiguous("out", args.out)
     return StepProblem(
@@ -86,8 +80,7 @@ def _quest_step(
 ) -> Tensor:  # fmt: skip
     """Rotate one token's queries and keys, append it to each request, and run `quest_update` and `quest_decode`.
 
-    `q`, `k`, `v` and the result are [b, 1, heads * size]. The first r channels of a head become
-    `x * cos + rotate_half(x) * sin`, with each product and the sum rounded to the dtype, as in transformers.
+    `q`, `k`, `v` and the result are [b, 1, heads * size]. `cos` and `sin` are as for `_rotary`, or None.
     `seq_lens` is clamped and raised by one in place. A token for which the table has no room, or names a page outside
     the cache, is dropped. No other request may use the page that a token goes to.
     """

@@ -10,6 +10,7 @@ from topkern._core.plan import Run
 from topkern._ops.quest import torch_decode, torch_update
 from topkern._ops.quest.api import DecodeArgs, PagedProblem, UpdateArgs, UpdateProblem
 from topkern._ops.quest.step_api import FIRST_PAGES, RECENT_PAGES, SPREAD, StepArgs, StepProblem
+from topkern._ops.rotary.torch_rotary import rotate
 
 
 def why_not(problem: StepProblem) -> str | None:
@@ -24,7 +25,10 @@ def prepare(problem: StepProblem, tactic: NoTactic, example: StepArgs) -> Run:
     paging = {field.name: getattr(problem, field.name) for field in dataclasses.fields(PagedProblem)}
 
     def run(args: StepArgs) -> None:
-        q, k = (_rotate(x.reshape(problem.b, -1, problem.d), args.cos, args.sin) for x in (args.q, args.k))
+        q, k = (x.unflatten(2, (-1, problem.d)) for x in (args.q, args.k))
+        if args.cos is not None and args.sin is not None:
+            q, k = rotate(q, args.cos, args.sin), rotate(k, args.cos, args.sin)
+        q, k = q[:, 0], k[:, 0]
         if problem.width and problem.pool:
             _store(problem, args, k, args.v.reshape(problem.b, problem.h_kv, problem.d_v))
         args.seq_lens.clamp_(0, problem.capacity).add_(1).clamp_(max=problem.capacity)
@@ -35,13 +39,6 @@ def prepare(problem: StepProblem, tactic: NoTactic, example: StepArgs) -> Run:
         torch_decode.prepare(problem, tactic, decode)(decode)
 
     return run
-
-
-def _rotate(x: Tensor, cos: Tensor | None, sin: Tensor | None) -> Tensor:
-    if cos is None or sin is None:
-        return x
-    half, r = cos.shape[2] // 2, cos.shape[2]
-    return torch.cat([x[..., :r] * cos + torch.cat([-x[..., half:r], x[..., :half]], 2) * sin, x[..., r:]], 2)
 
 
 def _store(problem: StepProblem, args: StepArgs, k: Tensor, v: Tensor) -> None:

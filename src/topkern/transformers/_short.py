@@ -1,0 +1,92 @@
+"""A shorter forward for Quest layers on a CPU, where each PyTorch operator costs as much as real work.
+
+It does what the forward of every served class does, and calls the same submodules. For most one-token steps, all
+between the projections is one operation. Submodules are taken from `_modules`, since nn.Module's `__getattr__` is slow.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from topkern._core import settings
+from topkern._core.checks import FLOATS
+from topkern._core.processor import why_not_vectors
+from topkern._ops.rotary.api import _rotary
+from topkern.transformers._attention import live_columns, only_hides, why_unusual
+
+
+def serves(module: Any, hidden: Tensor | None, angles: tuple[Tensor, Tensor] | None) -> bool:
+    if hidden is None or angles is None or not hidden.is_cpu:
+        return False
+    if hidden.dtype not in FLOATS or angles[0].dtype != hidden.dtype:
+        return False
+    if module.training or torch.is_autocast_enabled("cpu") or torch.is_grad_enabled():
+        return False
+    kind = type(module)
+    rotary = sys.modules[kind.__module__].apply_rotary_pos_emb
+    return _are_stock(kind.forward, rotary) and _runs_cpu_kernels(*settings.fingerprint())
+
+
+def forward(
+    module: Any, layer: Any, budget: int, attention: Callable[..., Any], hidden_states: Tensor,
+    position_embeddings: tuple[Tensor, Tensor], attention_mask: Any = None, **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+    """`attention` is the function that the module's own forward would call."""
+    q, k, v = _project(module, hidden_states)
+    cos, sin = position_embeddings if vars(module).get("use_rope", True) else (None, None)
+    if _is_plain_token(module, layer, hidden_states, attention_mask, kwargs):
+        out, weights = layer.pages.step(q, k, v, cos, sin, budget, module.scaling), None
+        layer.count_token()
+    else:
+        q, k, v = (x.unflatten(2, (-1, module.head_dim)) for x in (q, k, v))
+        if cos is not None and sin is not None:
+            q, k = _rotary(q, k, cos, sin)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        options = {"dropout": 0.0, "scaling": module.scaling, **kwargs}
+        out, weights = attention(module, q, k, v, attention_mask, layer, budget, **options)
+        out = out.flatten(2)
+    return module._modules["o_proj"](out), weights
+
+
+def _is_plain_token(module: Any, layer: Any, hidden: Tensor, mask: Any, kwargs: dict[str, Any]) -> bool:
+    if hidden.shape[1] != 1:
+        return False
+    columns = 0 if mask is None else layer.get_mask_sizes(1)[0]
+    if why_unusual(module, hidden.dtype, mask, columns, kwargs) or not only_hides(mask):
+        return False
+    return layer.takes_token(hidden, live_columns(mask))
+
+
+@functools.lru_cache(maxsize=64)
+def _are_stock(*functions: Any) -> bool:
+    """Whether no other library has put its own in their place."""
+    return all(function.__module__.startswith(("transformers.", "kernels.")) for function in functions)
+
+
+@functools.lru_cache(maxsize=64)
+def _runs_cpu_kernels(*fingerprint: Any) -> bool:
+    return settings.current().backend in (None, "cpu") and why_not_vectors() is None
+
+
+def _project(module: Any, hidden: Tensor) -> tuple[Tensor, ...]:
+    """q, k and v, each [b, t, heads * d]."""
+    parts, d = module._modules, module.head_dim
+    if "qkv_proj" in parts:
+        qkv, width = parts["qkv_proj"](hidden), module.num_key_value_heads * d
+        return qkv.split([qkv.shape[2] - 2 * width, width, width], 2)
+    q, k, v = parts["q_proj"](hidden), parts["k_proj"](hidden), parts["v_proj"](hidden)
+    if "q_norm" in parts:
+        q, k = (_normalise(module, parts[name], x) for name, x in (("q_norm", q), ("k_norm", k)))
+    return q, k, v
+
+
+def _normalise(module: Any, norm: Any, x: Tensor) -> Tensor:
+    """Hooks on the norm see the shape that the module's own forward gives it."""
+    heads = x.unflatten(2, (-1, module.head_dim))
+    if type(module).__name__.startswith("Gemma"):
+        return norm(heads.transpose(1, 2)).transpose(1, 2).flatten(2)
+    return norm(heads).flatten(2)
