@@ -1,6 +1,7 @@
 """Check every kernel and time every case against its peer and its target, within a time limit.
 
     python benchmarks/qualify.py [--peers DIR] [--seconds 180] [--json FILE]
+    python benchmarks/qualify.py --judge FILE      hold what `topkern bench --json FILE` wrote against the targets
 
 Gluon kernels go first, and a case is timed on the kernel that it would get once they have all passed. What was
 not reached is counted, and the next run goes on with it. docs/performance.md has the rest.
@@ -33,7 +34,7 @@ from topkern._measure.workers import OUT_OF_TIME, Failure, Pool
 
 TARGETS = json.loads(Path(__file__).with_name("targets.json").read_text())
 OTHERS = "the others"
-NEAR_A_READ = 1.1  # the goal "read": at most this many times a plain read of the case's bytes
+NEAR_A_READ = 1.1  # the goal "read": at most this many times a plain read of the case's bytes, or "goal_reads"
 CHECKS_END, COMPILING_ENDS, TIMING_ENDS = 0.45, 0.7, 0.97  # shares of the time; a phase that ends early passes it on
 
 
@@ -137,12 +138,38 @@ def verdict(row: dict[str, Any]) -> str:
     target, ratio = target_of(row["case"]), row["ratio"]
     if not target or ratio is None:
         return ""
-    if target["goal"] == "read":
-        reads = row["ours"]["us"] / row["read_us"]
-        goal = f"{reads:.2f} plain reads, goal {NEAR_A_READ} {'met' if reads <= NEAR_A_READ else 'missed'}"
-    else:
-        goal = f"goal {target['goal']} {'met' if ratio >= target['goal'] else 'missed'}"
-    return f"least {target['least']} {'met' if ratio >= target['least'] else 'MISSED'}; {goal}"
+    least = f"least {target['least']} {'met' if ratio >= target['least'] else 'MISSED'}"
+    if target["goal"] != "read":
+        return f"{least}; goal {target['goal']} {'met' if ratio >= target['goal'] else 'missed'}"
+    if not row["read_us"]:
+        return least
+    reads, goal, most = (
+        row["ours"]["us"] / row["read_us"],
+        target.get("goal_reads", NEAR_A_READ),
+        target.get("most_reads"),
+    )
+    bound = f"most {most} {'met' if reads <= most else 'MISSED'}, " if most else ""
+    return f"{least}; {reads:.2f} plain reads, {bound}goal {goal} {'met' if reads <= goal else 'missed'}"
+
+
+def print_rows(rows: list[dict[str, Any]]) -> None:
+    for row in rows:
+        ratio = f"{row['ratio']:.2f}x {row['peer']['name']}" if row["ratio"] else ""
+        ours = f"{row['case']:<20} {row['ours']['name']:<16} {row['ours']['us']:>9.1f} us {row['roofline']:>4.0%}"
+        print(f"{ours}  {ratio}  {verdict(row)}".rstrip())
+
+
+def judge(path: Path) -> int:
+    """The exit status: 1 for a case that failed or missed its least ratio."""
+    try:
+        rows = json.loads(path.read_bytes())["rows"]
+        failed = [row["case"] for row in rows if row["ours"]["failure"]]
+    except (ValueError, TypeError, KeyError):
+        raise ValueError(f"--judge names {path}, which topkern bench did not write") from None
+    print_rows([row for row in rows if row["ours"]["us"]])
+    for case in failed:
+        print(f"FAILED {case}")
+    return 1 if failed or any("MISSED" in verdict(row) for row in rows) else 0
 
 
 def report(checks: list[Check], entries: list[Entry], results: Results) -> int:
@@ -154,10 +181,7 @@ def report(checks: list[Check], entries: list[Entry], results: Results) -> int:
         ready = "; add this GPU to its PASSED_ON" if all(passed) and kernel != OTHERS else ""
         print(f"{kernel}: {sum(passed)} of {len(passed)} checks passed{ready}")
     rows = [results.rows[entry.case] for entry in entries if entry.case in results.rows]
-    for row in rows:
-        ratio = f"{row['ratio']:.2f}x {row['peer']['name']}" if row["ratio"] else ""
-        ours = f"{row['case']:<20} {row['ours']['name']:<16} {row['ours']['us']:>9.1f} us {row['roofline']:>4.0%}"
-        print(f"{ours}  {ratio}  {verdict(row)}".rstrip())
+    print_rows(rows)
     for name, failure in results.failures.items():
         print(f"FAILED {name}: {failure.reason}")
     left = len(checks) - len(results.errors) + len(entries) - len(rows)
@@ -202,12 +226,15 @@ def main(argv: list[str] | None = None) -> int:
     parser.add_argument("--peers", type=Path, metavar="DIR", help="the peers' bundle")
     parser.add_argument("--seconds", type=float, default=180)
     parser.add_argument("--json", type=Path, default=Path("qualify.json"), metavar="FILE", help="keeps the results")
+    parser.add_argument("--judge", type=Path, metavar="FILE", help="run nothing, and judge this result of bench")
     options = parser.parse_args(argv)
     if not 0 < options.seconds < float("inf"):
         parser.error(f"--seconds must be above 0, got {options.seconds:g}")
     device = machine.find_device()
     bench = Bench(functools.partial(_ops.benchmarks, full=device.type == "cuda"), device, True, options.peers)
     try:
+        if options.judge:
+            return judge(options.judge)
         return qualify(_ops.checks, bench, options.json, options.seconds, start)
     except (ValueError, OSError) as error:
         parser.error(str(error))

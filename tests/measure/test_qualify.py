@@ -15,6 +15,7 @@ from support.backends import needs_triton
 from topkern import _ops
 from topkern._core.device import TARGETS
 from topkern._measure.bench import Bench, Entry, Row, Side
+from topkern._measure.cpu.workloads import workloads
 
 CPU = torch.device("cpu")
 
@@ -72,12 +73,27 @@ def test_verdicts(script):
 
     assert verdict("SP1-fp8", 1.5) == "least 1.45 met; goal 1.8 missed"
     assert verdict("MB-1-fp8", 1.8) == "least 1.85 MISSED; 1.05 plain reads, goal 1.1 met"
+    assert verdict("moe-large-1", 2) == "least 1.15 met; 1.05 plain reads, most 1.3 met, goal 1.05 met"
     assert verdict("SP1-fp8", None) == verdict("TK1-fp32", 2) == ""
+
+
+def test_every_case_of_a_cpu_has_a_target(script):
+    assert all(script["target_of"](workload.case.name) for workload in workloads())
+
+
+@pytest.mark.parametrize(("read_us", "status"), [(20, 0), (10, 1)])
+def test_a_result_of_bench_is_judged(script, tmp_path, capsys, read_us, status):
+    row = {"case": "moe-small-1", "ours": {"name": "cpu_moe", "us": 24, "failure": None}, "peer": {"name": "ggml"}}
+    row |= {"ratio": 2, "roofline": 0.5, "read_us": read_us}
+    (path := tmp_path / "bench.json").write_text(json.dumps({"rows": [row]}))
+    assert script["main"](["--judge", str(path)]) == status
+    assert f"2.00x ggml  least 1.15 met; {24 / read_us:.2f} plain reads" in capsys.readouterr().out
 
 
 @needs_triton
 def test_on_hopper_every_target_has_a_case_with_a_peer(script):
     entries = script["best_entries"](functools.partial(_ops.benchmarks, full=True), TARGETS["sm90"], True)
-    assert all(matching([entry.case for entry in entries if entry.peer], pattern) for pattern in script["TARGETS"])
+    cases = [entry.case for entry in entries if entry.peer] + [workload.case.name for workload in workloads()]
+    assert all(matching(cases, pattern) for pattern in script["TARGETS"])
     kernels = {entry.case: entry.kernel for entry in entries}
     assert (kernels["SP1-fp8"], kernels["MA-1-fp8"]) == ("gluon_wide_fp8", "triton_gemv")

@@ -78,9 +78,11 @@ class Graph:
         plan = _call("graph_plan", graph, torch.get_num_threads(), None, result=_Plan)
         self.kept.append(torch.empty(plan.work_size + 64, dtype=torch.uint8))
         plan.work, nbytes = self.kept[-1].data_ptr(), torch.Size(shape).numel() * dtype.itemsize
-        out = torch.frombuffer((ctypes.c_char * nbytes).from_address(_call("get_data", result).value), dtype=dtype)
+        memory: Any = (ctypes.c_char * nbytes).from_address(_call("get_data", result).value)
+        memory.owner = self  # the graph lives as long as its call or its result
+        out = torch.frombuffer(memory, dtype=dtype)
 
-        def call(owner: Graph = self) -> Tensor:
+        def call() -> Tensor:
             if status := _call("graph_compute", graph, ctypes.byref(plan), result=ctypes.c_int):
                 raise RuntimeError(f"ggml_graph_compute gave the status {status}")
             return out.view(*shape)
