@@ -3,12 +3,13 @@
 A *tile* is some rows of one group. Its keys are cut into *parts* by their number alone, so a row's bits depend on
 neither the threads, nor the batch, nor the table's width. Tiles go in *waves*, of as many parts as there are slots:
 
-1. Threads claim parts. Each lists its keys, and block by block decodes them, scores them, and adds their weighed
-   values to the part's slot, while it prefetches the keys that follow.
+1. Threads claim parts. Each lists its keys, and block by block decodes them, scores them, and sums their weighed
+   values, while it prefetches the keys that follow. The sums then move to the part's slot; summed there, the
+   core's prefetcher would take lines from the thread that has the next slot.
 2. Threads claim rows, and join each one's parts in order.
 
 Scratch is at most `SLOTS_BYTES` of slots (or `MOST_PARTS` of them, if that is more), and for each thread a tile of
-queries and a block of keys in FP32: at most 0.7 MiB by default, at a width of 576. Neither grows with the call.
+queries, its sums and a block of keys: at most 1.2 MiB by default, at a width of 576. Neither grows with the call.
 """
 
 import math
@@ -38,6 +39,9 @@ LISTED = 1056  # keys that are located at once
 SLOTS_BYTES, MOST_SLOTS = 32 << 20, 1024
 SLOTS_A_THREAD = 16  # in a wave: enough to keep threads busy, and few enough to stay in the cache
 JOINED_ROWS = 4  # in one claim
+# Keys of unused memory that end a thread's scratch. The core's own prefetcher runs so far past the ring, and would
+# take lines from the next thread.
+OVERSHOOT = 20 * BUNCH
 
 
 class Tactic(NamedTuple):
@@ -152,7 +156,8 @@ def attend(
     out: Rows, lse: Array, max_logits: Array | None, extra_kv: Array | None, extra_table: Indices | None,
     extra_lengths: Indices | None, softmax_scale: Float, *, storage: Storage, is_paged: bool, causal: Int, base2: Int,
     empty_is_inf: Int, most_rows: Int, block: Int, lead: Int, part_keys: Int, slot_count: Int, slots: Pointer,
-    ledger: Pointer, listed: Pointer, queries: Pointer, ring: Pointer, logits: Pointer, strip: Pointer | None,
+    ledger: Pointer, running: Pointer, listed: Pointer, queries: Pointer, logits: Pointer, strip: Pointer | None,
+    ring: Pointer,
 ) -> None:  # fmt: skip
     *leading, heads, _ = q.shape
     s_q = leading[1] if len(leading) == 2 else const(1, "i64")
@@ -185,7 +190,7 @@ def attend(
     def partial_at(slot: Value) -> Partial:
         return Partial.at(slots, slot, tile_rows, out.shape[-1])
 
-    def attend_to_part(tile: Value, part: Value, parts: Value, partial: Partial) -> None:
+    def attend_to_part(tile: Value, part: Value, parts: Value, slot: Partial) -> None:
         group, first_row = place_of(tile)
         (sources, count), found = keys_of(group, first_row), KeyList(listed)
         rows = minimum(group_rows - first_row, tile_rows)
@@ -193,6 +198,7 @@ def attend(
         with when(packed.value != tile):
             work.pack_queries(lambda row: q.at(*index_of(group, first_row + row)), logit_scale)
             packed.value = tile
+        partial = Partial.at(running, 0, tile_rows, out.shape[-1])
         partial.clear(rows)
 
         def hidden(position: Value) -> Value:
@@ -206,6 +212,7 @@ def attend(
                 start, stop = start - source.length, stop - source.length
             with when(found.count.value > 0):
                 work.attend(found, partial, hidden if is_paged else None)
+        partial.copy_to(slot, rows)
 
     def join_rows(tile: Value, first: Value, slot: Value, parts: Value) -> None:
         group, first_row = place_of(tile)
@@ -246,10 +253,11 @@ def prepare(problem: MlaProblem, tactic: Tactic, example: MlaArgs) -> Run:
         empty_is_inf=example.empty_is_inf, most_rows=tile_rows, block=tactic.block, lead=tactic.lead,
         part_keys=tactic.part, slot_count=slot_count, slots=Scratch("f32", slot_count * slot_size),
         ledger=Scratch("i64", 2 * MOST_SLOTS + 1, each_thread=True),
+        running=Scratch("f32", slot_size, each_thread=True),
         listed=Scratch("i64", LISTED * KEY_WORDS, each_thread=True),
         queries=Scratch("f32", tile_rows * storage.pitch, each_thread=True),
-        ring=Scratch("f32", (tactic.block + BUNCH) * storage.pitch, each_thread=True),
         logits=Scratch("f32", tactic.block * tile_rows, each_thread=True),
         strip=Scratch("i32", tactic.block // 2 * COLUMN_UNIT, each_thread=True) if tactic.integers else None,
+        ring=Scratch("f32", (tactic.block + BUNCH + OVERSHOOT) * storage.pitch, each_thread=True),
     )  # fmt: skip
     return lambda args: launch(*_arguments(args))

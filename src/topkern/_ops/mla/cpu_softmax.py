@@ -44,7 +44,7 @@ class Partial(NamedTuple):
         return rows * (3 + GAP + cdiv(d_v, COLUMN_UNIT) * COLUMN_UNIT)
 
     @staticmethod
-    def at(memory: Pointer, slot: Value, rows: Value, d_v: Value) -> "Partial":
+    def at(memory: Pointer, slot: Index, rows: Value, d_v: Value) -> "Partial":
         pitch = round_up(d_v, COLUMN_UNIT) + GAP
         start = memory + slot * rows * (3 + pitch)
         return Partial(start, start + rows, start + 2 * rows, start + 3 * rows, pitch)
@@ -55,6 +55,12 @@ class Partial(NamedTuple):
             self.top[row], self.reference[row], self.total[row] = -math.inf, -FP32_MAX, 0.0
         for i in loop(0, rows * self.pitch, RUN):
             (self.sums + i).store(const(0, "f32", RUN))
+
+    def copy_to(self, other: "Partial", rows: Value) -> None:
+        for row in loop(rows):
+            other.top[row], other.reference[row], other.total[row] = self.top[row], self.reference[row], self.total[row]
+        for i in loop(0, rows * self.pitch, RUN):
+            (other.sums + i).store((self.sums + i).load(RUN))
 
     def raise_reference(self, row: Value) -> None:
         top, old = self.top[row], self.reference[row]
