@@ -7,15 +7,17 @@ import sys
 
 import pytest
 import torch
-from measure import troubles
+from measure import small_layers, troubles
 
 import topkern
-from support.backends import needs_triton
+from support.backends import needs_triton, needs_vectors
 from topkern import _ops
 from topkern._cli import bench, info, main
+from topkern._cli.output import count
 from topkern._core import files
 from topkern._core.device import TARGETS, describe_device
 from topkern._core.operation import OPERATIONS
+from topkern._core.processor import why_not_vectors
 from topkern._measure import machine
 from topkern._measure.bench import Bench, Row, Runner, Side
 from topkern._measure.roofline import Ceilings
@@ -54,6 +56,7 @@ def troubled(monkeypatch):
         cases = troubles.named(*names)
         monkeypatch.setattr(_ops, "benchmarks", lambda full: cases)
         monkeypatch.setattr(_ops, "checks", lambda: cases)
+        return names
 
     return use
 
@@ -72,6 +75,8 @@ def test_version_and_help(run):
         ("bench --fast", 2, "No such option"),
         ("bench --json", 2, "requires an argument"),
         ("bench --backend cuda", 2, "--backend"),
+        ("bench --threads 0", 2, "--threads"),
+        ("bench --backend gluon", 1, "no kernel takes moe-small-1: "),
         ("check --jobs -1", 2, "--jobs"),
         ("generate", 2, "Missing option '--file'"),
         ("info more", 2, "unexpected extra argument"),
@@ -95,7 +100,7 @@ def test_a_mistake_gets_one_line_before_any_work(run, args, status, message):
 @pytest.mark.parametrize("command", ["bench", "check", "info"])
 def test_a_wrong_variable_is_named(run, monkeypatch, command):
     monkeypatch.setenv("TOPKERN_BACKEND", "cuda")
-    assert run(command) == (1, "", "topkern: TOPKERN_BACKEND must be 'torch', 'triton' or 'gluon', got 'cuda'\n")
+    assert run(command) == (1, "", "topkern: TOPKERN_BACKEND must be 'torch', 'cpu', 'triton' or 'gluon', got 'cuda'\n")
 
 
 @pytest.mark.parametrize(
@@ -132,9 +137,49 @@ def test_bench_prints_and_writes_the_same_figures(run, tmp_path):
     assert sorted(os.listdir()) == ["a.PNG", "a.json"]
 
 
+@needs_vectors
+def test_with_no_name_a_cpu_runs_its_own_cases_beside_the_peers(run, monkeypatch, tmp_path):
+    pytest.importorskip("matplotlib")
+    monkeypatch.setattr(bench, "workloads", small_layers.two_workloads)
+    before = torch.get_num_threads()
+    status, out, _ = run("bench", "--quick", "--threads", "3", "--json", "a.json", "--plot", "a.svg")
+    record = json.loads((tmp_path / "a.json").read_text())
+    assert (status, record["threads"], record["full_size"], torch.get_num_threads()) == (0, 3, True, before)
+    assert "reduced" not in out and "3 threads" in out and "MoE, 1 token" in (tmp_path / "a.svg").read_text()
+    assert [(row["case"], bool(row["read_us"])) for row in record["rows"]] == [("moe-1", True), ("mla-4", False)]
+    for row in record["rows"]:
+        lines, peer = out.partition(f"{row['title']} ({row['case']})\n")[2].splitlines(), row["peer"]
+        assert row["ours"]["name"].startswith("cpu_") and lines[0].split()[:2] == ["topkern", row["ours"]["name"]]
+        assert "PyTorch" in [side["name"] for side in row["peers"]]
+        assert peer["us"] == min(side["us"] for side in row["peers"]) and row["ratio"] == peer["us"] / row["ours"]["us"]
+        time, error, ratio = re.fullmatch(
+            rf"  {peer['name']} +{peer['route']} +(\S+) ms +(\S+) +(\S+)x \*", lines[1]
+        ).groups()
+        assert [float(time), float(error), float(ratio)] == pytest.approx(
+            [peer["us"] / 1e3, peer["error"], row["ratio"]], rel=0.06, abs=0.006
+        )
+
+
+def test_a_quick_run_leaves_out_only_slow_cases_that_were_not_named():
+    def chosen(*names):
+        shapes, layers = bench._choose(list(names), full=False, quick=True)
+        return [case.name for case in shapes] + [layer.case.name for layer in layers]
+
+    assert chosen() == [
+        "moe-small-1",
+        "moe-small-16",
+        "mla-16",
+        "sparse-decode-16",
+        "sparse-prefill-16",
+        "indexer",
+        "quest",
+    ]
+    assert chosen("mla-128", "moe-large-1", "Q2") == ["Q2-bf16", "moe-large-1", "mla-128"]
+
+
 def test_failing_cases_do_not_lose_the_others(run, troubled, tmp_path):
-    troubled("WRONG-fp32", "RAISE-fp32", "OK1-fp32")
-    status, out, err = run("bench", "--json", "a.json")
+    names = troubled("WRONG-fp32", "RAISE-fp32", "OK1-fp32")
+    status, out, err = run("bench", *names, "--backend", "torch", "--json", "a.json")
     assert (status, err) == (1, "topkern: 2 of 3 rows failed: WRONG-fp32, RAISE-fp32\n")
     assert "FAILED RAISE-fp32, torch_merge: RuntimeError: CUDA error: out of luck" in out
     wrong, raised, right = (row["ours"] for row in json.loads((tmp_path / "a.json").read_text())["rows"])
@@ -167,26 +212,37 @@ def test_the_table_on_hopper(run, monkeypatch, flags, status):
 
 
 def test_check_passes_every_operation(run):
-    status, out, _ = run("check")
+    status, out, _ = run("check", "torch")
     assert status == 0 and f"{len(_ops.checks())} checks passed" in out
     assert all(re.search(rf"^{name} +torch_\w+ +(\d+)/\1 +\S+ +ok$", out, re.MULTILINE) for name in OPERATIONS)
 
 
+@needs_vectors
+def test_check_runs_the_cpu_s_kernels_and_compiles_each_once(run, monkeypatch):
+    from topkern._vector import compiler
+
+    loaded, load = [], compiler.object_code
+    monkeypatch.setattr(compiler, "_loaded", {})
+    monkeypatch.setattr(compiler, "object_code", lambda *key: loaded.append(key) or load(*key))
+    status, out, _ = run("check", "merge-two", "--soak", "5")
+    assert status == 0 and re.search(r"merge_attention +cpu_merge +1/1 +\S+ +ok", out) and len(loaded) == 1
+
+
 def test_check_can_be_narrowed_and_run_in_a_child(run):
     status, out, _ = run("check", "Merge-Two", "--jobs", "1")
-    assert status == 0 and "1 check passed" in out
+    assert status == 0 and f"{count(1 if why_not_vectors() else 2, 'check')} passed" in out
 
 
 def test_debug_is_refused_by_check_and_shown_by_bench(run, troubled, monkeypatch):
     troubled("OK1-fp32")
     monkeypatch.setenv("TOPKERN_DEBUG", "1")
     assert "TOPKERN_DEBUG must be off for check" in run("check")[2]
-    assert re.search("^Settings: .*TOPKERN_DEBUG=1", run("bench")[1], re.MULTILINE)
+    assert re.search("^Settings: .*TOPKERN_DEBUG=1", run("bench", "OK1")[1], re.MULTILINE)
 
 
 def test_check_names_each_failure(run, troubled):
     troubled("OK1-fp32", "RACE-fp32", "RAISE-fp32")
-    status, out, err = run("check")
+    status, out, err = run("check", "torch")
     assert (status, err) == (1, "topkern: 2 of 3 checks failed\n")
     assert re.search(r"merge_attention +torch_merge +1/3 +\S+ +FAILED", out)
     assert "FAILED torch_merge on RACE-fp32: the same call gave other bits" in out
@@ -204,7 +260,14 @@ def test_info_gives_versions_and_a_kernel_for_every_operation(run, monkeypatch):
 @needs_triton
 def test_info_on_a_gpu_shows_what_is_not_needed(run, monkeypatch):
     monkeypatch.setattr(info, "describe_device", lambda device: TARGETS["sm120"])
-    assert re.search("triton_merge +chosen\n +torch_merge +not needed", run("info")[1])
+    assert re.search("triton_merge +chosen\n +cpu_merge +not needed.*\n +torch_merge +not needed", run("info")[1])
+
+
+@needs_vectors
+def test_info_on_a_cpu_gives_every_public_operation_a_vectorised_kernel(run):
+    sections = {text.split()[0]: text for text in run("info")[1].split("\n\n")}
+    assert "llvmlite" in sections["device"]
+    assert all(re.search(r"cpu_\w+ +chosen", sections[name]) for name in topkern.__all__ if name in OPERATIONS)
 
 
 def test_a_replaced_file_keeps_its_link_and_its_permissions(tmp_path):

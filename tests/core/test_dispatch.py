@@ -7,6 +7,7 @@ import pytest
 import torch
 from core.toy import OutOfResources, Tactic, toy
 
+from support.backends import needs_vectors
 from topkern import UnsupportedError, _ops, explain, merge_attention, use_backend
 from topkern._core import backends, dispatch
 from topkern._core.device import TARGETS, Device, describe_device
@@ -14,6 +15,7 @@ from topkern._core.settings import override
 from topkern._measure.machine import explain_case
 
 X = torch.ones(2, 4)
+MERGE_KERNELS = ["triton_merge", "cpu_merge", "torch_merge"]
 CPU = Device("cpu", "a CPU", 4, 0)
 
 
@@ -64,6 +66,22 @@ def test_no_real_call_on_sm120_gets_a_hopper_kernel():
         forced = explain_case(case, TARGETS["sm120"], backend="gluon")
         assert forced.kernel is None
         assert all("not sm120" in why for name, why in forced.declined.items() if name.startswith("gluon"))
+
+
+@needs_vectors
+def test_a_cpu_gets_its_own_kernels_even_with_the_interpreter_on(monkeypatch):
+    with override(device=describe_device(X.device)._replace(interpreted=True)):
+        assert explain(merge_attention, X, X[:, 0]).backend == "cpu"
+    monkeypatch.setenv("TOPKERN_BACKEND", "cpu")
+    assert explain(merge_attention, X, X[:, 0]).kernel == "cpu_merge"
+    with override(device=TARGETS["sm90"]), pytest.raises(UnsupportedError, match="needs a CPU, not sm90"):
+        merge_attention(X, X[:, 0])
+
+
+def test_an_unsupported_cpu_says_why_and_gets_pytorch(monkeypatch):
+    monkeypatch.setattr(backends.processor, "why_not_vectors", lambda: "needs AVX2")
+    choice = explain(merge_attention, X, X[:, 0])
+    assert (choice.kernel, choice.declined["cpu_merge"]) == ("torch_merge", "needs AVX2")
 
 
 def test_a_forced_back_end_raises_with_every_reason(kernels):
@@ -131,7 +149,7 @@ def test_explain_checks_arguments_and_answers_an_unsupported_call():
         explain(merge_attention, X, X)
     with use_backend("gluon"):
         choice = explain(merge_attention, X, lses=X[:, 0])
-    assert (choice.kernel, choice.backend, len(choice.declined)) == (None, None, 2)
+    assert (choice.kernel, choice.backend, list(choice.declined)) == (None, None, MERGE_KERNELS)
 
 
 @pytest.mark.parametrize("fn", [pytest.fail, "merge_attention", None])

@@ -7,6 +7,7 @@ import torch
 from core.toy import TOY, toy
 
 from topkern._core import operation
+from topkern._core.backends import TORCH, TRITON
 from topkern._core.plan import guarded
 
 pytestmark = pytest.mark.usefixtures("kernels")
@@ -106,7 +107,7 @@ def test_results_carry_no_gradient():
 def test_autocast_does_not_reach_a_pytorch_kernel():
     dtypes = []
     with torch.autocast("cpu", torch.bfloat16):
-        guarded(lambda x: dtypes.append((x @ x.T).dtype), "torch", X.device)(X)
+        guarded(lambda x: dtypes.append((x @ x.T).dtype), TORCH, X.device)(X)
         dtypes.append((X @ X.T).dtype)
     assert dtypes == [torch.float32, torch.bfloat16]
 
@@ -128,5 +129,5 @@ def test_a_launch_goes_to_the_tensors_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
     monkeypatch.setattr(torch.cuda, "device", Switch)
     for index in (1, 0):
-        guarded(lambda args: seen.append(current[-1]), "triton", torch.device("cuda", index))(None)
+        guarded(lambda args: seen.append(current[-1]), TRITON, torch.device("cuda", index))(None)
     assert (seen, current) == ([1, 0], [0])

@@ -25,6 +25,10 @@ def workloads():
     ]
 
 
+def two_workloads():
+    return workloads()[0:3:2]
+
+
 def is_installed():
     return True
 

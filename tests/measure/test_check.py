@@ -82,7 +82,9 @@ def test_other_work_starts_with_each_replay_and_is_awaited():
 
 
 @needs_triton
-@pytest.mark.parametrize(("arch", "left_out"), [("sm90", ()), ("sm120", ("gluon",)), ("gfx942", ("gluon",))])
+@pytest.mark.parametrize(
+    ("arch", "left_out"), [("sm90", ("cpu",)), ("sm120", ("gluon", "cpu")), ("gfx942", ("gluon", "cpu"))]
+)
 def test_the_plan_reaches_every_kernel_that_the_gpu_can_run(arch, left_out):
     cases = _ops.checks()
     listed = {

@@ -5,9 +5,9 @@ import torch
 
 from support.backends import DEVICE, ON_GPU, device_for, running_on
 from topkern import _ops, explain
+from topkern._core.backends import why_not_triton
 from topkern._core.case import Sampler
 from topkern._core.checks import FP8
-from topkern._core.dispatch import why_not_triton
 from topkern._core.operation import OPERATIONS
 from topkern._core.settings import override
 

@@ -8,10 +8,12 @@ import torch
 from tuning.bump.api import bump
 from tuning.stopwatch import Stopwatch
 
+from support.backends import needs_vectors
 from support.tuning import entries_in
 from topkern import autotune
 from topkern._cli import main
 from topkern._core import tables
+from topkern._core.processor import why_not_vectors
 from topkern._tuning.session import Session
 
 
@@ -36,11 +38,19 @@ def recorded(offer):
         bump(torch.zeros(8, 4))
 
 
+@needs_vectors
+def test_a_cpu_s_own_case_is_tuned_by_name(run):
+    status, out, _ = run("indexer", "--backend", "cpu")
+    assert status == 0 and re.search(r"indexer +cpu_indexer +100 us", out) and "reduced" not in out
+
+
 def test_a_case_is_tuned_once_and_a_stopped_run_goes_on(run, path):
     status, out, _ = run("SD4", "--minutes", 0)
     assert status == 0 and "Time ran out with 1 call left" in out and re.search("SD4-fp8 .* not tuned", out)
     status, out, _ = run("SD4")
-    assert status == 0 and re.search(r"SD4-fp8 +torch_attend +100 us +100 us +1.00x\n", out)
+    assert status == 0 and re.search(
+        rf"SD4-fp8 +{'torch' if why_not_vectors() else 'cpu'}_attend +100 us +100 us +1.00x\n", out
+    )
     assert "1 call tuned, 0 already stored" in out and str(path) in out
     assert "0 calls tuned, 1 already stored" in run("sd4-fp8")[1]
     assert len(entries_in(path)) == 1

@@ -8,11 +8,13 @@ from launcher.test_real_launcher import pytestmark as needs_the_mock
 from tuning.bump import torch_bump
 from tuning.bump.api import BUMP, bump
 
-from support.backends import needs_triton
+from support.backends import needs_triton, needs_vectors
 from support.processes import printed_by
-from topkern import warmup
+from topkern import _ops, explain, topk_indices, warmup
+from topkern._core.case import Sampler
 from topkern._core.device import TARGETS
 from topkern._core.memory import restrided
+from topkern._core.operation import OPERATIONS
 from topkern._core.settings import override
 
 
@@ -54,6 +56,40 @@ def test_only_the_blocks_own_calls_run(offer, device):
     with override(device=device), warmup(max_batch=20, max_length=20):
         bump(x)
     assert x.unique().tolist() == [1] and torch_bump.runs == ["a"]
+
+
+@needs_vectors
+def test_on_a_cpu_it_prepares_one_size_of_each_bucket_and_launches_nothing(monkeypatch):
+    from topkern._ops.topk import cpu_topk
+    from topkern._vector import compiler
+
+    shapes, launched, prepare, entry_of = [], [], cpu_topk.prepare, compiler.entry_of
+
+    def counted(*key):
+        entry = entry_of(*key)
+        return lambda words: launched.append(key) or entry(words)
+
+    monkeypatch.setattr(OPERATIONS["topk_indices"], "plans", {})
+    monkeypatch.setattr(compiler, "entry_of", counted)
+    monkeypatch.setattr(cpu_topk, "prepare", lambda *call: shapes.append(call[2].scores.shape) or prepare(*call))
+    with warmup(max_batch=3, max_length=100):
+        topk_indices(torch.randn(2, 50), 4)
+        own = len(launched)
+    assert shapes[1:] == [(rows, n) for rows in (1, 2, 3) for n in (1, 2, 4, 8, 16, 32, 48, 64, 96, 100)]
+    assert len(launched) == own > 0
+
+
+@needs_vectors
+@pytest.mark.parametrize("name", sorted({case.operation.name for case in _ops.checks()}))
+def test_on_a_cpu_every_operation_can_be_warmed(name, monkeypatch):
+    """Its kernel must not read a value, which meta tensors lack."""
+    case = next(case for case in _ops.checks() if case.operation.name == name)
+    inputs, made, run_once = case.inputs(Sampler("cpu")), [], case.operation.run_once
+    monkeypatch.setattr(case.operation, "plans", {})
+    monkeypatch.setattr(case.operation, "run_once", lambda args: made.append(run_once(args)))
+    with warmup(max_batch=2, max_length=4096):
+        case.function(**inputs)
+    assert bool(made) == (explain(case.function, **inputs).backend == "cpu")
 
 
 def test_calls_that_differ_only_in_size_are_covered_once_and_leave_no_plans(offer, monkeypatch):

@@ -63,7 +63,7 @@ def bench(
     if not any(entry.kernel for entry in entries):
         raise no_kernel_for(cases[0], facts, entries[0].forced)
 
-    titles, rows = {layer.case.name: layer.title for layer in layers}, []
+    titles, rows = {layer.case.name: layer.title for layer in layers}, list[Row]()
     with _using_threads(threads):
         title, used = f"topkern on {machine.device_line(device)}", torch.get_num_threads()
         say(title)
@@ -82,7 +82,8 @@ def bench(
 
     is_reduced = bool(shapes) and not full
     if json_file is not None:
-        head = {"device": facts.name, "arch": facts.arch, "versions": machine.versions(), "settings": variables}
+        head: dict[str, Any] = {"device": facts.name, "arch": facts.arch, "versions": machine.versions()}
+        head |= {"settings": variables}
         head |= {"threads": None if full else used, "full_size": not is_reduced, "ceilings": ceilings._asdict()}
         record = head | {"rows": [_record(row, titles.get(row.case)) for row in rows]}
         write_atomically(json_file, f"{json.dumps(record, indent=2, default=str)}\n".encode())
@@ -189,7 +190,7 @@ def _print_failures(rows: list[Row]) -> None:
     if any(row.ours.name is None for row in rows):
         say("none: no kernel of the forced back end takes the case; topkern info says why.")
     for row in rows:
-        for side in (row.ours, *(row.peers or [row.peer])):
+        for side in (row.ours, *row.peers) if row.peers else (row.ours, row.peer):
             if side is not None and side.failure:
                 took = f" (it took {duration(side.us)})" if side.us else ""
                 say(f"{row.case}, {side.name}: {side.failure}{took}", lead="FAILED ")

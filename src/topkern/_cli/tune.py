@@ -20,6 +20,7 @@ from topkern._core.tuning import Outline, device_key, key_of
 from topkern._core.tuning_file import Entry, UnusableFile, text_of
 from topkern._measure import machine
 from topkern._measure.bench import plan_entries, select
+from topkern._measure.cpu.workloads import workloads
 from topkern._measure.timing import timer_for
 from topkern._measure.workers import Failure, attempt
 from topkern._tuning.outlines import batch_of, from_record
@@ -50,7 +51,9 @@ def tune(
     device, path = machine.find_device(), file_for(cache)
     timer_for(device)  # refuses a device whose calls cannot be captured
     session = Session(path, seconds=seconds_of("--minutes", minutes))
-    cases = [] if recorded else select(_ops.benchmarks(full=device.type == "cuda"), names or [])
+    full = device.type == "cuda"
+    shapes, layers = _ops.benchmarks(full=full), [] if full or not names else [layer.case for layer in workloads()]
+    cases = [] if recorded else select(shapes + layers, names or [])
     with warnings.catch_warnings(record=True) as notes:
         warnings.filterwarnings("always", "topkern: ")
         stored = _open(path, must_exist=recorded, to_write=True)
@@ -64,7 +67,7 @@ def tune(
 
     say()
     _print_table([(name, *found[text_of(key_of(outline))]) for name, outline in calls])
-    if device.type != "cuda" and not recorded:
+    if not full and any(case in shapes for case in cases):
         say("Sizes are reduced for a CPU. These times say nothing about a GPU.")
     for note in notes:
         if (text := str(note.message)).startswith("topkern: "):

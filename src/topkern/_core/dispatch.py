@@ -16,7 +16,6 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from topkern._core.backends import Backend, backend_of
-from topkern._core.backends import why_not_triton as why_not_triton
 from topkern._core.problem import Problem
 from topkern._core.settings import Settings
 

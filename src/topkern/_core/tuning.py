@@ -13,9 +13,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from topkern._core import tables
+from topkern._core.backends import why_not_triton
 from topkern._core.checks import INDICES
 from topkern._core.device import Device
-from topkern._core.dispatch import Choice, Kernel, why_not_triton
+from topkern._core.dispatch import Choice, Kernel
 from topkern._core.launch import next_power_of_2
 from topkern._core.sources import sources_of
 from topkern._core.tuning_file import Entry, plain

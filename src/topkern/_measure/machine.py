@@ -38,10 +38,11 @@ def versions() -> dict[str, str | None]:
         found["triton"] = importlib.import_module("triton").__version__
     except ImportError:
         found["triton"] = None
-    try:
-        found["transformers"] = importlib.metadata.version("transformers")
-    except importlib.metadata.PackageNotFoundError:
-        found["transformers"] = None
+    for name in ("llvmlite", "transformers"):
+        try:
+            found[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            found[name] = None
     return found
 
 

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from topkern._core.backends import CPU
+from topkern._core.dispatch import why_not
 from topkern._core.errors import UnsupportedError
 from topkern._core.launch import cdiv
 from topkern._core.memory import restrided
@@ -65,6 +67,17 @@ def probes(most: int) -> list[int]:
     return sorted({size for size in itertools.chain(range(EVERY_SIZE_TO + 1), edges) if 1 <= size <= most})
 
 
+def bucket_probes(most: int) -> list[int]:
+    """A CPU's kernel serves every size, so only another tuned choice, in another bucket, needs other code."""
+    return [min(size, most) for size in buckets_to(most)]
+
+
+def _compiles(operation: Operation[Any], problem: Problem, now: Settings) -> bool:
+    if problem.device.is_gpu:
+        return not problem.device.interpreted
+    return any(kernel.traits is CPU and not why_not(kernel, problem, now) for kernel in operation.kernels)
+
+
 def _arguments(call: Call, sizes: dict[str, int]) -> list[Any]:
     operation, axes = call.operation, call.axes
     given = dict(zip(operation.arguments._fields, call.arguments, strict=True))
@@ -93,8 +106,9 @@ def _kind(call: Call, limits: dict[str, int]) -> Call:
 
 
 def _compile(call: Call, limits: dict[str, int]) -> None:
+    sizes_to = probes if call.settings.device and call.settings.device.is_gpu else bucket_probes
     with on_device(call.device), override(**call.settings._asdict()):
-        for sizes in itertools.product(*map(probes, limits.values())):
+        for sizes in itertools.product(*map(sizes_to, limits.values())):
             # A call that is refused at some size needs no kernel for it.
             with contextlib.suppress(ValueError, UnsupportedError):
                 call.operation.run_once(_arguments(call, dict(zip(limits, sizes, strict=True))))
@@ -115,7 +129,7 @@ def warmup(*, max_batch: int | None = None, max_length: int | None = None) -> It
     """When the block ends, compile and load the kernels that its calls would need at other sizes.
 
     The block's own calls run as usual. Nothing more is launched, and no tensor is read, written or kept. Tune first:
-    a tuned call needs other kernels than an untuned one. On a CPU there is nothing to compile.
+    a tuned call needs other kernels than an untuned one.
 
     Args:
         max_batch: cover from 1 to this many requests, or tokens where an operation takes those.
@@ -125,7 +139,7 @@ def warmup(*, max_batch: int | None = None, max_length: int | None = None) -> It
     calls: dict[Call, None] = {}
 
     def note(operation: Operation[Any], given: Any, problem: Problem, now: Settings) -> None:
-        if problem.device.is_gpu and not problem.device.interpreted:
+        if _compiles(operation, problem, now):
             device = given[0].device
             quiet = now._replace(recorders=(), listeners=(), debug=False, trial=True)
             settings = quiet._replace(device=problem.device, compile_only=True)

@@ -3,9 +3,9 @@ import torch
 
 from support.backends import posed
 from topkern import UnsupportedError, explain, mla_decode, sparse_mla_decode, sparse_mla_prefill, use_backend
+from topkern._core.backends import why_not_triton
 from topkern._core.case import Sampler
 from topkern._core.checks import FP8
-from topkern._core.dispatch import why_not_triton
 from topkern._core.settings import override
 from topkern._ops.mla.cases import Decode, Prefill, SparseDecode
 

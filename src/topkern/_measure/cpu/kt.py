@@ -118,6 +118,7 @@ def _load(task: Experts, route: Route) -> tuple[Any, ...]:
     config = extension.moe.MOEConfig(experts, task.topk_ids.shape[1], shape.hidden, shape.inter, on_a_gpu.data_ptr())
     config.layer_idx, config.pool, config.max_len = 0, pool.backend_, max(shape.tokens, 32)
     config.quant_config.bits, config.quant_config.group_size, config.quant_config.zero_point = 8, BLOCK, False
+    parts: tuple[Tensor, ...] = ()
     if route.stored == "FP8":
         given = weights.fp8(experts)
         _point(config, "projs", given["w13"], given["w2"])
