@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from topkern._ops.dsa.cpu_keys import PANEL
-from topkern._ops.topk.cpu_select import _places, find_cut, list_best, score_of, scores_at
+from topkern._ops.topk.cpu_select import find_cut, list_best, places_where, score_of, scores_at
 from topkern._vector.control import Var, loop, repeat, stack
 from topkern._vector.maths import where
 from topkern._vector.values import Pointer, Value
@@ -52,7 +52,7 @@ class Ranking:
     def _drop_hopeless(self, k: Value, total: Value, position_of: Callable[[Value], Value]) -> Value:
         """k keys surely reach the k-th lower bound. Returns how many may."""
         least, count = score_of(find_cut(scores_at(self.lows, total), k).key), Var(0)
-        for place in _places(scores_at(self.highs, total), lambda high: high >= least):
+        for place in places_where(scores_at(self.highs, total), lambda high: high >= least):
             self._move(count.value, place, position_of(place))
             count.value += 1
         return count.value

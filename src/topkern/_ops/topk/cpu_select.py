@@ -56,7 +56,7 @@ def find_cut(row: Array, k: Index) -> Cut:
             bounds.narrow(row, CANDIDATES, _guesses(row, k, buffer))
         with when(bounds.is_open):
             low, high, count = score_of(bounds.low.value), score_of(bounds.high.value - 1), Var(0)
-            for place in _places(row, lambda x: (x >= low) & (x <= high)):
+            for place in places_where(row, lambda x: (x >= low) & (x <= high)):
                 buffer[minimum(count.value, CANDIDATES - 1)] = row[place]  # safe even if another thread writes the row
                 count.value += 1
             candidates = scores_at(buffer, minimum(count.value, CANDIDATES))
@@ -73,7 +73,7 @@ def list_best(row: Array, k: Index, write: Callable[[Value, Value], None]) -> Va
     with when(const(0, "i64") < k):
         cut = find_cut(row, k)
         least, ties = score_of(cut.key), Var(cut.ties)
-        for place in _places(row, lambda x: x >= least):
+        for place in places_where(row, lambda x: x >= least):
             is_tie = row[place] == least
             ties.value -= is_tie.to("i64")
             with when((~is_tie | (ties.value >= 0)) & (count.value < k), likely=True):
@@ -130,7 +130,7 @@ def _count_from(row: Array, least: Value) -> Value:
     return fold(counts.value).to("i64")
 
 
-def _places(row: Array, test: Callable[[Value], Value]) -> Iterator[Value]:
+def places_where(row: Array, test: Callable[[Value], Value]) -> Iterator[Value]:
     """A loop over the places of the scores that pass, ascending."""
     n = row.shape[0]
     for start in loop(0, n, LISTED):
