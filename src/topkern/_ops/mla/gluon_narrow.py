@@ -5,13 +5,15 @@ wgmma needs 64 rows but takes as few as 8 columns, so everything is transposed a
 
 There are no roles and no mbarriers. A program is one warpgroup that loads, waits and computes in turn, and up to three
 share a processor and overlap each other. A slot is cut into PARTS ranges of columns, each a cp.async group that is
-awaited and refilled by itself. A proxy fence and a barrier follow each wait, so that wgmma sees all warps' copies. A
-barrier precedes each refill, so that all warps have read the part.
+awaited and refilled by itself. A barrier follows each wait, so that every warp sees all copies. One precedes each refill,
+so that all warps have read the part.
 
-In FP8, V^T goes through registers as in gluon_wide_fp8.py. Each block's product starts from zero and is added in FP32,
-because FP8 wgmma keeps only about 14 bits of a long sum.
+Where wgmma reads what cp.async wrote, a proxy fence must come between. In FP8, V^T goes through registers as in
+gluon_wide_fp8.py, and so does K, which leaves P's fence as a block's only one. Each block's product starts from zero and
+is added in FP32, because FP8 wgmma keeps only about 14 bits of a long sum.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from triton.experimental import gluon
@@ -53,10 +55,18 @@ PASSED_ON: tuple[str, ...] = ()
 STORE = gl.constexpr(gl.BlockedLayout([8, 1], [16, 2], [1, 4], [0, 1]))
 
 
+@dataclass(frozen=True)
+class Ring:
+    stages: int
+    parts: int
+    fenced: bool
+
+
 class Tactic(NamedTuple):
     stages: int
     parts: int
     split: Splitting
+    fenced: bool = True  # else wgmma reads the copies with no proxy fence, which the PTX manual does not allow
 
 
 def why_not(problem: MlaProblem) -> str | None:
@@ -80,7 +90,7 @@ def tactics(problem: MlaProblem) -> list[Tactic]:
     parts = 4 if problem.kv_dtype == FP8 else 1
     shapes = [(stages, parts), (other, parts), (stages, 2), *([(3, parts)] if problem.kv_dtype == FP8 else [])]
     ways = [[Tactic(*shape, split) for split in splittings(problem, _tiling(problem, shape[0]))] for shape in shapes]
-    return in_order(ways)
+    return [*in_order(ways), ways[0][0]._replace(fenced=False)]
 
 
 @gluon.jit
@@ -91,13 +101,24 @@ def _copy_columns(target: gl.shared_memory_descriptor, rows: Rows, START: gl.con
 
 
 @gluon.jit
-def _stream(call: Call, share: Share, item: gl.tensor, STAGES: gl.constexpr, PARTS: gl.constexpr, mma: gl.constexpr):
+def _as_keys(part: gl.shared_memory_descriptor, IN_REGISTERS: gl.constexpr, mma: gl.constexpr):
+    if IN_REGISTERS:
+        return part.load(gl.DotOperandLayout(0, mma, 4))
+    else:
+        return part
+
+
+@gluon.jit
+def _stream(call: Call, share: Share, item: gl.tensor, RING: gl.constexpr, mma: gl.constexpr):
     """An item's accumulator in PARTS, and its softmax's reference, sums for each key, and largest logit."""
+    STAGES: gl.constexpr = RING.stages
+    PARTS: gl.constexpr = RING.parts
     ROWS: gl.constexpr = call.form.tile_rows
     WIDTH: gl.constexpr = 512 // PARTS
     HAS_TAIL: gl.constexpr = call.form.d_qk == 576
     DTYPE: gl.constexpr = call.io.kv.dtype.element_ty
     BITS: gl.constexpr = DTYPE.primitive_bitwidth
+    IN_REGISTERS: gl.constexpr = RING.fenced and BITS == 8
     SHIFT: gl.constexpr = 0.0 if gl.bfloat16 == DTYPE else 8.0  # weights are stored times 2 ** 8, against underflow
     copy: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, 128 // BITS], [4, 8], [4, 1], [1, 0]))
     per_key: gl.constexpr = gl.SliceLayout(1, mma)
@@ -134,17 +155,24 @@ def _stream(call: Call, share: Share, item: gl.tensor, STAGES: gl.constexpr, PAR
     for _ in gl.static_range(PARTS):
         acc += (gl.zeros([WIDTH, ROWS], gl.float32, mma),)
     keys = load_entries(call, group, begin, key, limit)
+    if IN_REGISTERS:  # for Q
+        async_copy.wait_group(STAGES * PARTS - 1)
+        fence_async_shared()
     for block in range(begin, end):
         slot = (block - begin) % STAGES
         s = gl.zeros([64, ROWS], gl.float32, mma)
         for j in gl.static_range(PARTS):
             async_copy.wait_group(STAGES * PARTS - 1 - j)
-            fence_async_shared()
+            if RING.fenced and not IN_REGISTERS:
+                fence_async_shared()
             barrier()
+            if IN_REGISTERS and j > 0:  # frees the registers of the part before
+                s = warpgroup_mma_wait(0, deps=[s])
+            k_part = _as_keys(body.index(slot * PARTS + j), IN_REGISTERS, mma)
             q_part = q_body.slice(j * WIDTH, WIDTH, 1).permute([1, 0])
-            s = warpgroup_mma(body.index(slot * PARTS + j), q_part, s, use_acc=j > 0, is_async=True)
+            s = warpgroup_mma(k_part, q_part, s, use_acc=j > 0, is_async=True)
         if HAS_TAIL:
-            s = warpgroup_mma(tail.index(slot), q_tail.permute([1, 0]), s, is_async=True)
+            s = warpgroup_mma(_as_keys(tail.index(slot), IN_REGISTERS, mma), q_tail.permute([1, 0]), s, is_async=True)
         seen = exist(key_rows(call, keys, block, key, limit))[:, None]
         if call.form.causal:
             first_row = first_row_to_see(call, block * 64 + key, length)
@@ -202,11 +230,11 @@ def _store(rows_ptr, live: gl.tensor, acc: gl.tuple, factor: gl.tensor, PERMUTED
 
 
 @gluon.jit
-def _attend_item(call: Call, share: Share, item: gl.tensor, STAGES: gl.constexpr, PARTS: gl.constexpr):
+def _attend_item(call: Call, share: Share, item: gl.tensor, RING: gl.constexpr):
     ROWS: gl.constexpr = call.form.tile_rows
     BITS: gl.constexpr = call.io.kv.dtype.element_ty.primitive_bitwidth
     mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 256 // BITS])
-    acc, reference, sums, peak = _stream(call, share, item, STAGES, PARTS, mma)
+    acc, reference, sums, peak = _stream(call, share, item, RING, mma)
     row = gl.arange(0, ROWS, gl.SliceLayout(0, mma))
     factor = finish_softmax(call, share, item, row, reference, gl.sum(sums, 0), peak)
     out_row = gl.arange(0, ROWS, gl.SliceLayout(0, STORE))
@@ -217,27 +245,27 @@ def _attend_item(call: Call, share: Share, item: gl.tensor, STAGES: gl.constexpr
 
 
 @gluon.jit
-def _attend_share(call: Call, STAGES: gl.constexpr, PARTS: gl.constexpr):
+def _attend_share(call: Call, RING: gl.constexpr):
     share = find_share(call, gl.arange(0, 128, hopper.EACH_WARP))
     if call.form.balanced:
         for item in range(share.start, share.stop):
-            _attend_item(call, share, item, STAGES, PARTS)
+            _attend_item(call, share, item, RING)
             barrier()  # the stores above were staged where the next item's rows will land
     else:
-        _attend_item(call, share, share.start, STAGES, PARTS)
+        _attend_item(call, share, share.start, RING)
 
 
 @gluon.jit(do_not_specialize=SIZES)
 def _mla_narrow(
     io: gl.tuple, scratch_ptr, constants: Constants, groups: gl.tensor, capacity: gl.tensor, pages: gl.tensor,
-    table_stride: gl.tensor, FORM: gl.constexpr, STAGES: gl.constexpr, PARTS: gl.constexpr,
+    table_stride: gl.tensor, FORM: gl.constexpr, RING: gl.constexpr,
 ):  # fmt: skip
-    _attend_share(Call(io, scratch_ptr, constants, groups, capacity, pages, table_stride, FORM), STAGES, PARTS)
+    _attend_share(Call(io, scratch_ptr, constants, groups, capacity, pages, table_stride, FORM), RING)
 
 
 def prepare(problem: MlaProblem, tactic: Tactic, example: MlaArgs) -> Run:
     tiling = _tiling(problem, tactic.stages)
     return bind(
-        _mla_narrow, problem, example, tiling, tactic.split, STAGES=tactic.stages,
-        PARTS=tactic.parts, num_warps=4, maxnreg=168 if tiling.resident == 3 else 255,
+        _mla_narrow, problem, example, tiling, tactic.split, RING=Ring(tactic.stages, tactic.parts, tactic.fenced),
+        num_warps=4, maxnreg=168 if tiling.resident == 3 else 255,
     )  # fmt: skip

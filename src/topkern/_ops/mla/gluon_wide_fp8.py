@@ -76,8 +76,8 @@ RESULT = gl.constexpr(gl.DistributedLinearLayout(
 
 class Tactic(NamedTuple):
     split: Splitting
-    # The largest weight is set to 448 / headroom, which e4m3 holds exactly. With more room the accumulators are
-    # rescaled less often, and the smallest weights vanish sooner.
+    # The largest weight is set to 448 / headroom, which e4m3 holds exactly. With more room the scorer raises
+    # its reference less often, and the smallest weights vanish sooner.
     headroom: int = 2
     # The scorer gets the registers that the others leave: 4 * 128 - 2 * 184 - 24 = 120.
     value_registers: int = 184
@@ -186,16 +186,14 @@ def _value_role(call: Call, share: Share, ring: Ring, HALF: gl.constexpr):
         for _block in range(end - begin):
             mbarrier.wait(ring.scored.index(slot), phase)
             body, p = ring.body.index(slot), ring.weights.index(slot).permute([1, 0])
-            unchanged = hopper.all_equal(ring.factor.index(slot), hopper.ONE_BITS)
-            if not unchanged:
-                shrink = ring.factor.index(slot).load(per_row)[None, :]
-                acc = (acc[0] * shrink, acc[1] * shrink, acc[2] * shrink, acc[3] * shrink)
             # Registers allow one product in flight. The other role's and the scorer's fill the gaps.
             summed = ()
             for j in gl.static_range(4):
                 values = split_fp8_pairs(load_fp8_pairs(body, 256 * HALF + 64 * j, 64), SCORES)
                 product = warpgroup_mma(values, p, zero, use_acc=False, is_async=True)
-                summed += (acc[j] + warpgroup_mma_wait(0, deps=[product]),)
+                product = warpgroup_mma_wait(0, deps=[product])
+                # Loaded anew for each part: held across a product, the factors would spill.
+                summed += (acc[j] * ring.factor.index(slot).load(per_row)[None, :] + product,)
             acc = summed
             signal(ring.empty.index(slot))
             slot, phase = advance(slot, phase, SLOTS)

@@ -56,7 +56,8 @@ class Tactic(NamedTuple):
     overlap: bool = True
     run_steps: int = 8  # the most that the second product claims at once, if that is several tiles
     stages: int = 4
-    registers: int = 216  # with more, some assemblers spill inside the main loop
+    registers: int = 224  # of a consumer; with more, the producer spills
+    fenced: bool = True  # else wgmma reads copied rows with no proxy fence, which the PTX manual does not allow
 
 
 def why_not(problem: MoeProblem) -> str | None:
@@ -73,7 +74,8 @@ def tactics(problem: MoeProblem) -> list[Tactic]:
     combine, *other_combines = combines(problem)
     default = Tactic(problem.tokens <= 2048, combine)
     changes: list[dict[str, Any]] = [
-        {"pairs": not default.pairs}, {"overlap": False}, {"run_steps": 1}, {"run_steps": 16}, {"registers": 224},
+        {"pairs": not default.pairs}, {"overlap": False}, {"run_steps": 1}, {"run_steps": 16}, {"fenced": False},
+        {"fenced": False, "registers": 216},
         *({"combine": other} for other in other_combines),
     ]  # fmt: skip
     return [default, *(default._replace(**change) for change in changes)]
@@ -133,6 +135,7 @@ def _launch(problem: MoeProblem, tactic: Tactic, product: Product, w: _Weights, 
     longest_run = 1 if product.gated else max(tactic.run_steps // steps, 1)
     schedule = Schedule(
         stages=tactic.stages, steps=steps, tiles=tiles, pairs=tactic.pairs, registers=tactic.registers,
+        fenced=tactic.fenced,
         run=max(run for run in range(1, longest_run + 1) if tiles % run == 0),
         # A tile is counted when the ring has turned once within the next.
         overlap=tactic.overlap and cdiv(problem.hidden, BLOCK) > tactic.stages,

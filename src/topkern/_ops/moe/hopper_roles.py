@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.language.extra.cuda import gdc_wait
 
-from topkern._lang.hopper import advance, await_copies, barrier, copy_async, signal, tma_load, tma_store
+from topkern._lang.hopper import advance, barrier, copy_async, signal, tma_load, tma_store
 from topkern._ops.moe.tiles import as_index, shape_inputs
 
 MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
@@ -35,6 +35,7 @@ class Schedule:
     run: int  # neighbouring tiles that are claimed at once
     pairs: bool  # fill two slots back to back: DRAM prefers 256 bytes of a row to 128
     overlap: bool
+    fenced: bool
     registers: int  # of a consumer
     expert_rows: int  # from one expert to the next, in rows of the weights' descriptor
     step_rows: int  # from one step to the next if the weights are blocked, else 0
@@ -162,10 +163,10 @@ def _store_activation(
     line = gl.arange(0, 64, PER_ROW)
     gl.store(act_scale_ptr + (start + line) * S.act_scale_stride + tile, top * (1.0 / 448.0), line < count)
     codes = gl.convert_layout(_in_order((act * (448.0 / top)[:, None]).to(gl.float8e4nv), P), COPY)
-    lane = gl.arange(0, 64, gl.SliceLayout(1, COPY))[:, None]
-    target = act_ptr + start.to(gl.int64) * (S.tiles * 128) + tile * 128
+    # Offsets that did not depend on `start` would be computed once, and spilled.
+    row = start + gl.arange(0, 64, gl.SliceLayout(1, COPY))[:, None]
     column = gl.arange(0, 128, gl.SliceLayout(0, COPY))[None, :]
-    gl.store(target + (lane * (S.tiles * 128) + column), codes, lane < count)
+    gl.store(act_ptr + tile * 128 + (row.to(gl.int64) * (S.tiles * 128) + column), codes, row < start + count)
 
 
 @gluon.jit
@@ -196,6 +197,15 @@ def _panel_scale(a_scale: gl.tensor, w_scales: gl.shared_memory_descriptor, PANE
 
 
 @gluon.jit
+def _rows(a: gl.shared_memory_descriptor, S: gl.constexpr):
+    """cp.async wrote them, so wgmma could read them in place only after a proxy fence. Registers need none."""
+    if S.fenced:
+        return a.load(gl.DotOperandLayout(0, MMA, 4))
+    else:
+        return a
+
+
+@gluon.jit
 def _two_panels(
     ring: gl.tuple, slot: gl.tensor, phase: gl.tensor, HALF: gl.constexpr, P: gl.constexpr, S: gl.constexpr
 ):
@@ -204,14 +214,15 @@ def _two_panels(
     zero = gl.zeros([64, 128], gl.float32, MMA)
     first, second = zero, zero
     for _ in range(S.steps):
-        await_copies(full.index(slot), phase)
-        a = a_ring.index(slot).slice(64 * HALF, 64)
+        mbarrier.wait(full.index(slot), phase)
+        a = _rows(a_ring.index(slot).slice(64 * HALF, 64), S)
         part = warpgroup_mma(a, w_ring.index(2 * slot).permute([1, 0]), zero, use_acc=False, is_async=True)
         a_scale = a_scales.index(slot).slice(64 * HALF, 64).load(PER_ROW)
         first_scale = _panel_scale(a_scale, w_scales.index(slot), 0, P)
-        second_scale = _panel_scale(a_scale, w_scales.index(slot), 1, P)
         first += warpgroup_mma_wait(0, deps=[part]) * first_scale
         part = warpgroup_mma(a, w_ring.index(2 * slot + 1).permute([1, 0]), zero, use_acc=False, is_async=True)
+        a_scale = a_scales.index(slot).slice(64 * HALF, 64).load(PER_ROW)  # again, as no register is left to hold it
+        second_scale = _panel_scale(a_scale, w_scales.index(slot), 1, P)
         done = warpgroup_mma_wait(0, deps=[part])
         signal(empty.index(slot))
         second += done * second_scale
@@ -228,9 +239,9 @@ def _one_panel(
     zero = gl.zeros([64, 128], gl.float32, MMA)
     total = zero
     for _ in range(S.steps):
-        await_copies(full.index(slot), phase)
+        mbarrier.wait(full.index(slot), phase)
         w = w_ring.index(2 * slot + PANEL).permute([1, 0])
-        part = warpgroup_mma(a_ring.index(slot).slice(0, 64), w, zero, use_acc=False, is_async=True)
+        part = warpgroup_mma(_rows(a_ring.index(slot).slice(0, 64), S), w, zero, use_acc=False, is_async=True)
         scale = _panel_scale(a_scales.index(slot).slice(0, 64).load(PER_ROW), w_scales.index(slot), PANEL, P)
         done = warpgroup_mma_wait(0, deps=[part])
         signal(empty.index(slot))
