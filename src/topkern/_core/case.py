@@ -8,7 +8,7 @@ Each family's `cases.py` has:
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -62,6 +62,18 @@ class Case:
     def run(self, device: torch.device | str, seed: int = 0) -> float:
         inputs = self.inputs(Sampler(device, seed))
         return self.verify(inputs, self.function(**inputs))
+
+
+def sized_by_device(small: Case, large: Case) -> Case:
+    """`large` on a GPU, where only much work makes a program take several tiles, and otherwise `small`."""
+
+    def pick(device: torch.device) -> Case:
+        return large if device.type == "cuda" else small
+
+    def verify(inputs: Inputs, result: Any) -> float:
+        return pick(next(x for x in inputs.values() if isinstance(x, Tensor)).device).verify(inputs, result)
+
+    return replace(small, inputs=lambda sample: pick(sample.device).inputs(sample), verify=verify)
 
 
 def within(what: str, error: float, limit: float) -> float:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from topkern._core.checks import FP8
 from topkern._ops.cache.formats.layout import Format
+from topkern._ops.quantize.reference import next_power_of_two
 
 LEAST_PEAK = 1e-10  # a writer scales a group as if it held at least this, so no scale is zero
 
@@ -49,8 +50,7 @@ def stored_values(rows: Tensor, cache_dtype: torch.dtype, packing: Format | None
         return _through_fp8(rows.double(), scale) if cache_dtype == FP8 else rows.to(cache_dtype).double()
     groups = rows[:, : packing.codes].double().unflatten(1, (-1, packing.group))
     peak = torch.where(groups.isfinite(), groups.abs(), 0).amax(2, keepdim=True)
-    exponents = ((peak.clamp_min(LEAST_PEAK) / 448).log2().ceil().long() + 1023) << 52
-    values = _through_fp8(groups, exponents.view(torch.float64)).flatten(1)
+    values = _through_fp8(groups, next_power_of_two(peak.clamp_min(LEAST_PEAK) / 448)).flatten(1)
     return torch.cat([values, rows[:, packing.codes :].bfloat16().double()], 1)
 
 

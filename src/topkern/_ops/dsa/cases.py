@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._core.case import Case, Inputs, Sampler, relative_error, require_equal, spread_out, within
+from topkern._core.case import Case, Inputs, Sampler, relative_error, require_equal, sized_by_device, spread_out, within
 from topkern._core.checks import FP8
 from topkern._core.errors import WrongResult
 from topkern._core.launch import cdiv
@@ -208,9 +208,12 @@ def checks() -> list[Case]:
         "fp8-odd": replace(decode, lengths=(150, 40), heads=3, d=42, page_size=7, page_padding=1),
         "fp16": replace(decode, lengths=(150, 1), s_q=2, heads=12, d=64, page_size=16, dtype=FP16),
     }
+    # Each program takes more tiles than its ring has slots.
+    long = Decode(lengths=(3200, 2900), heads=32), Decode(lengths=(32768,) * 7 + (20011,), heads=32)
     return [
         *(shape.choosing(f"indexer-prefill-{name}", 48) for name, shape in prefills.items()),
         *(shape.choosing(f"indexer-decode-{name}", 48) for name, shape in decodes.items()),
+        sized_by_device(*(shape.choosing("indexer-decode-many-tiles-fp8", 48) for shape in long)),
         prefill.scoring("indexer-prefill-logits-fp8", 300),
         prefill.scoring("indexer-prefill-logits-fp8-shifted", 100, shifted=True, logits_dtype=BF16),
         replace(decode, s_q=2, causal=False).scoring("indexer-decode-logits-fp8", 290),

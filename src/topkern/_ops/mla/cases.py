@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._core.case import Case, Inputs, Sampler, verify_attention
+from topkern._core.case import Case, Inputs, Sampler, sized_by_device, verify_attention
 from topkern._core.checks import FP8, dtype_name
 from topkern._core.fp8 import narrow
 from topkern._core.launch import cdiv
@@ -281,12 +281,7 @@ def checks() -> list[Case]:
 
 
 def _in_many_rounds(shape: Prefill, name: str) -> Case:
-    """On a GPU, with enough queries that each program takes several tiles in turn."""
-
-    def inputs(sample: Sampler) -> Inputs:
-        return replace(shape, queries=500 if sample.device.type == "cuda" else shape.queries).inputs(sample)
-
-    return replace(shape.named(name), inputs=inputs)
+    return sized_by_device(shape.named(name), replace(shape, queries=500).named(name))
 
 
 def _short(dtype: torch.dtype) -> str:

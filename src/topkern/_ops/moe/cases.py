@@ -8,7 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._core.case import Case, Inputs, Sampler, relative_error, spread_out, within, worst_row_error
+from topkern._core.case import (
+    Case,
+    Inputs,
+    Sampler,
+    relative_error,
+    sized_by_device,
+    spread_out,
+    within,
+    worst_row_error,
+)
 from topkern._core.checks import FP8
 from topkern._core.launch import cdiv
 from topkern._ops.moe import api, reference
@@ -160,12 +169,13 @@ class Linear:
 def checks() -> list[Case]:
     small = Layer(tokens=3, experts=3, hidden=256, inter=128, top_k=2, hostile=True)
     foreign = replace(small, x_dtype=FP8, up_first=True, shuffled=True, per_expert=("alpha", "beta", "limit"))
+    # Where FP8 rounds twice, a case needs a few hundred activations, or chance alone takes it past the limit.
     layers = {
-        "one-token-fp8": Layer(tokens=1, experts=4, hidden=256, inter=128, top_k=3),
+        "one-token-fp8": Layer(tokens=1, experts=4, hidden=256, inter=1024, top_k=3),
         # The busiest expert has a full tile and a short one, and hidden outlasts the ring of the Hopper kernel.
         "many-tokens-fp8": replace(small, tokens=56, experts=2, hidden=640, top_k=7),
-        "ragged-fp8": replace(small, hidden=320, inter=160, x_dtype=FP16, swiglu_limit=1.5),
-        "odd-fp8": replace(small, hidden=131, inter=67),
+        "ragged-fp8": replace(small, tokens=4, hidden=320, inter=288, x_dtype=FP16, swiglu_limit=1.5),
+        "odd-fp8": replace(small, tokens=8, hidden=259, inter=323),
         "foreign-layout-fp8": replace(foreign, blocked=True),
         "foreign-ragged-fp8": replace(foreign, hidden=192, inter=80),
         "bf16": replace(small, w_dtype=BF16, swiglu_limit=1.5),
@@ -181,8 +191,11 @@ def checks() -> list[Case]:
         "bf16": Linear((2,), 200, 264, bias=True, w_dtype=BF16),
         "many-tokens-fp16": Linear((19,), 200, 264, FP16, w_dtype=FP16),
     }
+    # Both products have more tiles to claim than the device has processors, and the slots are sorted in chunks.
+    busy = Layer(tokens=130, experts=2, hidden=640, inter=128, hostile=True), Layer(300, 48, 2048, 512)
     return [
         *(layer.named(f"moe-{name}") for name, layer in layers.items()),
+        sized_by_device(*(layer.named("moe-many-tiles-fp8") for layer in busy)),
         *(linear.named(f"linear-{name}") for name, linear in linears.items()),
     ]
 

@@ -6,6 +6,12 @@ from torch import Tensor
 from topkern._core.checks import FP32_MAX
 
 
+def next_power_of_two(x: Tensor) -> Tensor:
+    """The least at or above each FP64 value. A GPU's `log2` and `exp2` are not exact at powers of two."""
+    mantissa, _ = torch.frexp(x)
+    return torch.where(mantissa == 0.5, x, x / mantissa)
+
+
 def scales(x: Tensor, block: tuple[int, int] | None = (1, 128), pow2_scales: bool = False) -> Tensor:
     sizes = x.double().abs().nan_to_num(0, FP32_MAX)
     if block is None:
@@ -16,7 +22,7 @@ def scales(x: Tensor, block: tuple[int, int] | None = (1, 128), pow2_scales: boo
             if x.shape[dim]:
                 largest = torch.stack([part.amax(dim) for part in largest.split(size, dim)], dim)
     exact = largest.clamp_min(1e-10) / 448
-    return exact.log2().ceil().exp2() if pow2_scales else exact
+    return next_power_of_two(exact) if pow2_scales else exact
 
 
 def spread(scales: Tensor, shape: torch.Size, block: tuple[int, int] | None = (1, 128)) -> Tensor:
