@@ -80,11 +80,21 @@ def test_nothing_is_imported_unless_asked_for(engine, value, install, monkeypatc
     ("engine", "call", "operations"),
     [("vllm", calls.call_vllm, calls.VLLM_OPERATIONS), ("sglang", calls.call_sglang, calls.SGLANG_OPERATIONS)],
 )
-def test_calls_through_the_engine_reach_our_kernels(engine, call, operations, install):
+def test_calls_through_the_engine_reach_our_kernels(engine, call, operations, install, caplog):
     install(engine, f"{VERSIONS[engine]}+cu130")
     register(engine)
     with torch.device(DEVICE):
         assert calls.operations_of(call) == operations + calls.LOGITS_OPERATIONS
+        call()
+    first_calls = [message.removeprefix("topkern got its first call of ") for message in caplog.messages[1:]]
+    assert sorted(first_calls) == sorted(ours(engine))
+
+
+@each_engine
+def test_any_version_with_the_same_signatures_is_served(engine, install, caplog):
+    install(engine, "9.9")
+    register(engine)
+    assert ours(engine) and caplog.messages[0].startswith(f"topkern took over in {engine} 9.9: ")
 
 
 @each_engine
@@ -102,18 +112,17 @@ def test_earlier_imports_follow_and_the_log_names_each_function_once(engine, ins
 
 @each_engine
 @pytest.mark.parametrize(
-    ("version", "old", "new", "reason"),
+    ("old", "new", "reason"),
     [
-        ("9.9", "", "", r"the version must be [\d.]+, got 9\.9"),
-        (None, "d_v=512", "d_v=256", r"flash_mla_sparse_fwd must take \(.*d_v=512.*\), but takes \(.*d_v=256"),
-        (None, "q, k_cache", "k_cache, q", "flash_mla_with_kvcache must take"),
-        (None, "paged_mqa_logits", "renamed", "has no attribute '.*paged_mqa_logits"),
-        (None, "import torch", "raise OSError('no libcuda')", "no libcuda"),
+        ("d_v=512", "d_v=256", r"flash_mla_sparse_fwd must take \(.*d_v=512.*\), but takes \(.*d_v=256"),
+        ("q, k_cache", "k_cache, q", "flash_mla_with_kvcache must take"),
+        ("paged_mqa_logits", "renamed", "has no attribute '.*paged_mqa_logits"),
+        ("import torch", "raise OSError('no libcuda')", "no libcuda"),
     ],
-    ids=["version", "default", "order", "last-function-missing", "import-fails"],
+    ids=["default", "order", "last-function-missing", "import-fails"],
 )
-def test_one_mismatch_changes_nothing(engine, version, old, new, reason, install, monkeypatch, caplog):
-    install(engine, version, lambda source: source.replace(old, new))
+def test_one_mismatch_changes_nothing(engine, old, new, reason, install, monkeypatch, caplog):
+    install(engine, edit=lambda source: source.replace(old, new))
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
     register(engine)
     assert ours(engine) == set() and "TOPKERN_BATCH_INVARIANT" not in os.environ

@@ -12,7 +12,7 @@ def _register_vllm() -> None:
         from topkern.engines import _vllm
 
         # vLLM gets batch invariance from a schedule of its own making, which our kernels do not read.
-        is_ours = _takeover.take_over("vllm", _vllm.VERSION, _vllm.ROUTES)
+        is_ours = _takeover.take_over("vllm", _vllm.ROUTES)
         if is_ours and os.environ.get("VLLM_BATCH_INVARIANT") == "1":
             os.environ.setdefault("TOPKERN_BATCH_INVARIANT", "1")
 
@@ -21,7 +21,7 @@ def _register_sglang() -> None:
     if _is_asked_for():
         from topkern.engines import _sglang
 
-        _takeover.take_over("sglang", _sglang.VERSION, _sglang.ROUTES)
+        _takeover.take_over("sglang", _sglang.ROUTES)
 
 
 def _is_asked_for() -> bool:

@@ -7,8 +7,6 @@ from torch import Tensor
 from topkern.compat import deep_gemm, sglang
 from topkern.engines._takeover import Route
 
-VERSION = "1.0.1"
-
 
 def resolve_fp8_mqa_logits_fn() -> Callable[..., Tensor]:
     return deep_gemm.fp8_mqa_logits

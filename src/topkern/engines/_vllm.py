@@ -8,8 +8,6 @@ from torch import Tensor
 from topkern.compat import deep_gemm, flash_mla, vllm
 from topkern.engines._takeover import Route
 
-VERSION = "0.35.0"
-
 
 def flash_mla_with_kvcache(
     q: Tensor, k_cache: Tensor, block_table: Any, cache_seqlens: Any, head_dim_v: int, tile_scheduler_metadata: Any,
