@@ -5,12 +5,12 @@ wgmma needs 64 rows but takes as few as 8 columns, so everything is transposed a
 
 There are no roles and no mbarriers. A program is one warpgroup that loads, waits and computes in turn, and up to three
 share a processor and overlap each other. A slot is cut into PARTS ranges of columns, each a cp.async group that is
-awaited and refilled by itself. A barrier follows each wait, so that every warp sees all copies. One precedes each refill,
-so that all warps have read the part.
+awaited and refilled by itself. A barrier follows each wait, so that every warp sees all copies. One precedes each
+refill, so that all warps have read the part.
 
 Where wgmma reads what cp.async wrote, a proxy fence must come between. In FP8, V^T goes through registers as in
-gluon_wide_fp8.py, and so does K, which leaves P's fence as a block's only one. Each block's product starts from zero and
-is added in FP32, because FP8 wgmma keeps only about 14 bits of a long sum.
+gluon_wide_fp8.py, and so does K, which leaves P's fence as a block's only one. Each block's product starts from zero
+and is added in FP32, because FP8 wgmma keeps only about 14 bits of a long sum.
 """
 
 from dataclasses import dataclass
