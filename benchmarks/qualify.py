@@ -1,10 +1,10 @@
 """Check every kernel and time every case against its peer and its target, within a time limit.
 
-    python benchmarks/qualify.py [--peers DIR] [--seconds 180] [--json FILE]
+    python benchmarks/qualify.py [--peers DIR] [--seconds 540] [--json FILE]
     python benchmarks/qualify.py --judge FILE      hold what `topkern bench --json FILE` wrote against the targets
 
-Gluon kernels go first, and a case is timed on the kernel that it would get once they have all passed. What was
-not reached is counted, and the next run goes on with it. docs/performance.md has the rest.
+Each result is printed as it comes. What was not reached is counted, and the next run goes on with it.
+docs/performance.md has the rest.
 """
 
 import argparse
@@ -14,7 +14,6 @@ import hashlib
 import json
 import sys
 import time
-from collections import defaultdict
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -24,18 +23,17 @@ import torch
 import topkern
 from topkern import _ops
 from topkern._cli.files import check_writable
-from topkern._core.backends import backend_of
 from topkern._core.device import Device, describe_device
 from topkern._core.files import write_atomically
 from topkern._measure import machine, peers
-from topkern._measure.bench import Bench, Entry, Runner
+from topkern._measure.bench import Bench, Entry, Runner, plan_entries
 from topkern._measure.check import Check, Source, plan_checks, run_check
 from topkern._measure.workers import OUT_OF_TIME, Failure, Pool
 
 TARGETS = json.loads(Path(__file__).with_name("targets.json").read_text())
-OTHERS = "the others"
+FIRST = ("SP*-fp8", "DD*", "Q?-*", "MA-*")  # the headline cases, in case the time runs out
 NEAR_A_READ = 1.1  # the goal "read": at most this many times a plain read of the case's bytes, or "goal_reads"
-CHECKS_END, COMPILING_ENDS, TIMING_ENDS = 0.45, 0.7, 0.97  # shares of the time; a phase that ends early passes it on
+CHECKS_END, COMPILING_ENDS, TIMING_ENDS = 0.4, 0.6, 0.97  # shares of the time; a phase that ends early passes it on
 
 
 class Results:
@@ -66,24 +64,26 @@ class Results:
         record = {"qualifying": self.run, "errors": self.errors, "rows": self.rows, "failures": failures}
         write_atomically(self.path, json.dumps(record, indent=1, default=str).encode())
 
+    def is_timed(self, entry: Entry) -> bool:
+        """Our time is kept when only the peer failed, and the case stays open."""
+        return entry.case in self.rows and (entry.peer is None or self.rows[entry.case]["ratio"] is not None)
+
     def fail(self, name: str, failure: Failure) -> None:
         if failure.reason != OUT_OF_TIME.reason:
             self.failures[name] = failure
+            print(f"FAILED {name}: {failure.reason}", flush=True)
 
 
 def label(check: Check) -> str:
     return f"{check.kind} on {check.case}"
 
 
-def best_entries(source: Source, device: Device, has_bundle: bool) -> list[Entry]:
-    entries = []
-    for case in source():
-        kernels = (kernel for kernel in machine.takers(case, device) if device.is_gpu or not kernel.traits.is_for_gpus)
-        kernel = next(kernels)
-        forced = kernel.backend if kernel.traits.is_opt_in else None
-        entries.append(Entry(case.name, kernel.name, forced, peers.peer_for(case.name, device, has_bundle)))
-    # A change of the peers' build costs a new process, so cases are grouped by it.
-    return sorted(entries, key=lambda entry: (entry.peer is None, build_of(entry), entry.forced is None))
+def ordered_entries(source: Source, device: Device, has_bundle: bool) -> list[Entry]:
+    def place(entry: Entry) -> tuple[int, bool, str]:
+        rank = next((i for i, pattern in enumerate(FIRST) if fnmatchcase(entry.case, pattern)), len(FIRST))
+        return rank, entry.peer is None, build_of(entry)  # a change of the peers' build costs a new process
+
+    return sorted(plan_entries(source(), device, None, has_bundle), key=place)
 
 
 def build_of(entry: Entry) -> str:
@@ -98,6 +98,7 @@ def check_all(source: Source, checks: list[Check], device: torch.device, pool: P
             results.fail(label(checks[i]), Failure(answer) if isinstance(answer, str) else answer)
         else:
             results.errors[label(checks[i])] = answer
+            print(f"passed {label(checks[i])}", flush=True)
 
 
 def compile_all(bench: Bench, entries: list[Entry], pool: Pool, results: Results) -> None:
@@ -113,20 +114,20 @@ def time_all(runner: Runner, entries: list[Entry], results: Results) -> None:
         return results.fail("the device's ceilings", ceilings)
     for entry in entries:
         row = runner.measure(entry, ceilings)
-        if failed := next((side for side in (row.ours, row.peer) if side and side.failure), None):
-            name = entry.case if failed is row.ours else f"{entry.case}, {failed.name}"
-            ours = f" (ours took {row.ours.us:.1f} us)" if row.ours.us else ""
-            if failed.failure != OUT_OF_TIME.reason:
-                results.fail(name, Failure(failed.failure + ours, failed.details or ""))
+        if row.ours.failure:
+            results.fail(entry.case, Failure(row.ours.failure, row.ours.details or ""))
             continue
+        if row.peer and row.peer.failure:
+            results.fail(f"{entry.case}, {row.peer.name}", Failure(row.peer.failure, row.peer.details or ""))
         read_us = None
         if target_of(entry.case).get("goal") == "read":
             read_us = runner.run(functools.partial(runner.bench.plain_read_us, row.nbytes))
             if isinstance(read_us, Failure):
-                results.fail(entry.case, read_us)
-                continue
+                results.fail(f"{entry.case}, a plain read", read_us)
+                read_us = None
         figures = {"ratio": row.ratio(), "roofline": row.roofline, "read_us": read_us}
         results.rows[entry.case] = dataclasses.asdict(row) | figures
+        print_rows([results.rows[entry.case]])
         results.save()
 
 
@@ -156,7 +157,7 @@ def print_rows(rows: list[dict[str, Any]]) -> None:
     for row in rows:
         ratio = f"{row['ratio']:.2f}x {row['peer']['name']}" if row["ratio"] else ""
         ours = f"{row['case']:<20} {row['ours']['name']:<16} {row['ours']['us']:>9.1f} us {row['roofline']:>4.0%}"
-        print(f"{ours}  {ratio}  {verdict(row)}".rstrip())
+        print(f"{ours}  {ratio}  {verdict(row)}".rstrip(), flush=True)
 
 
 def judge(path: Path) -> int:
@@ -174,29 +175,29 @@ def judge(path: Path) -> int:
 
 def report(checks: list[Check], entries: list[Entry], results: Results) -> int:
     """The exit status: 1 for a failure or a missed least ratio, else 3 if work is left."""
-    passes = defaultdict(list)
-    for check in checks:
-        passes[check.kernel if backend_of(check.kernel).is_opt_in else OTHERS].append(label(check) in results.errors)
-    for kernel, passed in passes.items():
-        ready = "; add this GPU to its PASSED_ON" if all(passed) and kernel != OTHERS else ""
-        print(f"{kernel}: {sum(passed)} of {len(passed)} checks passed{ready}")
+    print()
+    for kernel in dict.fromkeys(check.kernel for check in checks):
+        passed = [label(check) in results.errors for check in checks if check.kernel == kernel]
+        timed = [entry.case in results.rows for entry in entries if entry.kernel == kernel]
+        counts = f"{sum(passed)} of {len(passed)} checks passed, {sum(timed)} of {len(timed)} cases timed"
+        print(f"{kernel}: {counts}{'; ready' if all(passed + timed) else ''}")
     rows = [results.rows[entry.case] for entry in entries if entry.case in results.rows]
     print_rows(rows)
     for name, failure in results.failures.items():
         print(f"FAILED {name}: {failure.reason}")
-    left = len(checks) - len(results.errors) + len(entries) - len(rows)
+    left = len(checks) - len(results.errors) + sum(not results.is_timed(entry) for entry in entries)
     print(f"{left} checks and cases are open; run this again to go on." if left else "Everything was reached.")
     return 1 if results.failures or any("MISSED" in verdict(row) for row in rows) else 3 if left else 0
 
 
 def qualify(check_source: Source, bench: Bench, path: Path, seconds: float, start: float) -> int:
     device, facts, has_bundle = bench.device, describe_device(bench.device), bench.bundle is not None
-    entries, checks = best_entries(bench.source, facts, has_bundle), plan_checks(check_source(), facts)
+    entries, checks = ordered_entries(bench.source, facts, has_bundle), plan_checks(check_source(), facts)
     if bench.bundle is not None:
         peers.check_bundle(bench.bundle, facts, [entry.case for entry in entries])
     results = Results(path, machine.device_line(device), has_bundle)
     print(f"topkern on {results.run['machine']}", flush=True)
-    open_entries = [entry for entry in entries if entry.case not in results.rows]
+    open_entries = [entry for entry in entries if not results.is_timed(entry)]
 
     def pool(gib_each: int, share: float) -> Pool:
         processes = machine.affordable_processes(device, gib_each) if facts.is_gpu else 1
@@ -224,7 +225,7 @@ def main(argv: list[str] | None = None) -> int:
     start = time.monotonic() - time.process_time()  # importing torch counts too
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peers", type=Path, metavar="DIR", help="the peers' bundle")
-    parser.add_argument("--seconds", type=float, default=180)
+    parser.add_argument("--seconds", type=float, default=540)
     parser.add_argument("--json", type=Path, default=Path("qualify.json"), metavar="FILE", help="keeps the results")
     parser.add_argument("--judge", type=Path, metavar="FILE", help="run nothing, and judge this result of bench")
     options = parser.parse_args(argv)

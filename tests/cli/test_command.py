@@ -1,5 +1,6 @@
 """`topkern` as a user runs it, in this process."""
 
+import collections
 import json
 import os
 import re
@@ -11,7 +12,7 @@ from measure import small_layers, troubles
 
 import topkern
 from support.backends import needs_triton, needs_vectors
-from topkern import _ops
+from topkern import _ops, explain, merge_attention, use_backend
 from topkern._cli import bench, info, main
 from topkern._cli.output import count
 from topkern._core import files
@@ -21,6 +22,7 @@ from topkern._core.processor import why_not_vectors
 from topkern._measure import machine
 from topkern._measure.bench import Bench, Row, Runner, Side
 from topkern._measure.roofline import Ceilings
+from topkern._ops.merge import torch_merge
 
 CPU = torch.device("cpu")
 
@@ -246,6 +248,27 @@ def test_check_names_each_failure(run, troubled):
     assert (status, err) == (1, "topkern: 2 of 3 checks failed\n")
     assert re.search(r"merge_attention +torch_merge +1/3 +\S+ +FAILED", out)
     assert "FAILED torch_merge on RACE-fp32: the same call gave other bits" in out
+
+
+def test_a_failed_check_prints_a_line_that_keeps_its_kernel_and_earlier_ones_out(run, troubled, monkeypatch):
+    troubled("RACE-fp32")
+    monkeypatch.setenv("TOPKERN_AVOID", "gluon")
+    line = run("check", "torch")[1].splitlines()[-1]
+    assert line == "export TOPKERN_AVOID=gluon,torch_merge"
+    monkeypatch.setenv(*line.split()[1].split("="))
+    with use_backend("torch"):
+        assert explain(merge_attention, torch.ones(2, 4), torch.ones(2)).kernel is None
+
+
+def test_check_reaches_the_other_tactics_and_names_the_one_that_fails(run, troubled, monkeypatch):
+    troubled("OK1-fp32")
+    tactic, prepare = collections.namedtuple("Tactic", "rows"), torch_merge.prepare
+    monkeypatch.setattr(torch_merge, "tactics", lambda problem: [tactic(1), tactic(2), tactic(0)])
+    monkeypatch.setattr(torch_merge, "prepare", lambda *call: 1 / call[1].rows and prepare(*call))
+    assert run("check", "torch")[0] == 0
+    status, out, err = run("check", "torch", "--tactics")
+    assert (status, err) == (1, "topkern: 1 of 3 checks failed\n")
+    assert "FAILED torch_merge on OK1-fp32 rows=0: ZeroDivisionError" in out
 
 
 def test_info_gives_versions_and_a_kernel_for_every_operation(run, monkeypatch):

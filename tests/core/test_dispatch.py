@@ -7,7 +7,7 @@ import pytest
 import torch
 from core.toy import OutOfResources, Tactic, toy
 
-from support.backends import needs_vectors
+from support.backends import needs_triton, needs_vectors
 from topkern import UnsupportedError, _ops, explain, merge_attention, use_backend
 from topkern._core import backends, dispatch
 from topkern._core.device import TARGETS, Device, describe_device
@@ -22,7 +22,7 @@ CPU = Device("cpu", "a CPU", 4, 0)
 @pytest.mark.parametrize(
     ("device", "kernel", "reasons"),
     [
-        (TARGETS["sm90"], "triton_toy", ["has not passed on a GPU yet"]),
+        (TARGETS["sm90"], "gluon_toy", []),
         (TARGETS["sm100"], "triton_toy", ["needs a Hopper GPU (sm90), not sm100"]),
         (TARGETS["gfx942"], "triton_toy", ["not gfx942"]),
         (Device("sm75", "T4", 40, 65536), "torch_toy", ["not sm75", "needs sm80 or later, not sm75"]),
@@ -39,26 +39,48 @@ def test_the_first_taker_wins_and_those_before_it_say_why(kernels, device, kerne
     assert all(part in reason for part, reason in zip(reasons, choice.declined.values(), strict=True))
 
 
-def test_gluon_is_a_default_only_once_it_has_passed_and_only_on_hopper(kernels):
-    with override(device=TARGETS["sm90"]), use_backend("gluon"):
-        assert explain(toy, X).kernel == "gluon_toy"
-    kernels.gluon.PASSED_ON = ("H100",)
+def test_gluon_is_the_default_on_hopper_alone_and_leaves_what_it_cannot_take(kernels):
     for arch, device in TARGETS.items():
         with override(device=device):
             assert explain(toy, X).kernel == ("gluon_toy" if arch == "sm90" else "triton_toy")
+    kernels.gluon.reason = "rows are too long"
+    with override(device=TARGETS["sm90"]):
+        assert explain(toy, X).kernel == "triton_toy"
 
 
-def test_allowed_gluon_takes_what_it_can_and_leaves_the_rest(kernels, monkeypatch):
+@pytest.mark.parametrize(
+    ("names", "runs"),
+    [
+        ("gluon", [1, 1, 0]),
+        ("gluon_toy", [1, 1, 0]),
+        ("gluon_toy,triton", [1, 0, 1]),
+        (" triton_toy, gluon ,", [1, 0, 1]),
+        ("gluon_wide", [2, 0, 0]),
+        ("", [2, 0, 0]),
+    ],
+)
+def test_what_is_avoided_is_passed_over_from_the_next_call_on(kernels, monkeypatch, names, runs):
     with override(device=TARGETS["sm90"]):
         toy(X)
-        monkeypatch.setenv("TOPKERN_ALLOW", "gluon")
+        monkeypatch.setenv("TOPKERN_AVOID", names)
         toy(X)
-        assert (len(kernels.gluon.runs), len(kernels.triton.runs)) == (1, 1)
-        kernels.gluon.reason = "rows are too long"
-        assert explain(toy, X).kernel == "triton_toy"
-    kernels.gluon.reason = None
-    with override(device=TARGETS["sm120"]):
-        assert explain(toy, X).kernel == "triton_toy"
+    assert [len(kernel.runs) for kernel in (kernels.gluon, kernels.triton, kernels.torch)] == runs
+
+
+def test_an_avoided_kernel_stays_out_of_a_forced_back_end_but_can_be_checked(kernels, monkeypatch):
+    monkeypatch.setenv("TOPKERN_AVOID", "gluon_toy")
+    with override(device=TARGETS["sm90"]):
+        with use_backend("gluon"), pytest.raises(UnsupportedError, match="gluon_toy   declined: TOPKERN_AVOID"):
+            toy(X)
+        with override(kernel="gluon_toy"):
+            assert explain(toy, X).kernel == "gluon_toy"
+
+
+@needs_triton
+def test_hopper_s_attention_and_indexer_cases_get_gluon():
+    kernels = {case.name: explain_case(case, TARGETS["sm90"]).kernel for case in _ops.benchmarks(full=True)}
+    assert all(kernel.startswith("gluon") for name, kernel in kernels.items() if name[:2] in ("SP", "DD", "SD", "IX"))
+    assert (kernels["SP1-fp8"], kernels["MA-1-fp8"]) == ("gluon_wide_fp8", "triton_gemv")
 
 
 def test_no_real_call_on_sm120_gets_a_hopper_kernel():

@@ -50,7 +50,7 @@ def test_batch_invariance_reaches_the_kernel_after_a_plain_call(kernels, monkeyp
     assert [problem.batch_invariant for problem, _ in kernels.torch.prepared] == [False, value, True]
 
 
-@pytest.mark.parametrize("name", ["TOPKERN_BACKEND", "TOPKERN_BATCH_INVARIANT", "TOPKERN_DEBUG", "TOPKERN_ALLOW"])
+@pytest.mark.parametrize("name", ["TOPKERN_BACKEND", "TOPKERN_BATCH_INVARIANT", "TOPKERN_DEBUG", "TOPKERN_AVOID"])
 def test_a_wrong_variable_is_named_even_after_a_good_call(monkeypatch, name):
     toy(X)
     monkeypatch.setenv(name, "maybe")

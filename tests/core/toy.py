@@ -68,7 +68,7 @@ class ToyKernel:
     """Stands for a kernel's module. It notes what it is asked, and declines or fails when told to."""
 
     def __init__(self):
-        self.PASSED_ON, self.reason, self.errors = (), None, {}
+        self.reason, self.errors = None, {}
         self.prepared, self.runs = [], []
 
     def why_not(self, problem):

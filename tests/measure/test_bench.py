@@ -9,8 +9,6 @@ from measure import troubles
 from support.backends import needs_triton
 from topkern import _ops, merge_attention
 from topkern._core.device import TARGETS
-from topkern._core.dispatch import Kernel
-from topkern._core.operation import OPERATIONS
 from topkern._measure import peers, plot
 from topkern._measure.bench import Bench, Entry, Row, Runner, Side, plan_entries, select
 from topkern._measure.peers.common import Rival
@@ -61,22 +59,13 @@ def test_an_unknown_name_lists_the_known_ones(name):
 
 @needs_triton
 @pytest.mark.parametrize(
-    ("arch", "backend", "passed_on", "rows"),
-    [
-        ("sm90", None, (), [("triton_merge", None), ("gluon_fake", "gluon")]),
-        ("sm90", None, ("H100",), [("gluon_fake", None)]),
-        ("sm90", "triton", (), [("triton_merge", "triton")]),
-        ("sm100", None, (), [("triton_merge", None)]),
-        ("sm100", "gluon", (), [(None, "gluon")]),
-    ],
-)
-def test_hopper_gets_a_second_row_for_a_kernel_that_must_be_forced(monkeypatch, arch, backend, passed_on, rows):
-    operation = OPERATIONS["merge_attention"]
-    module = types.SimpleNamespace(**vars(operation.kernels[-1].module), PASSED_ON=passed_on)
-    monkeypatch.setitem(sys.modules, "measure.gluon_fake", module)
-    monkeypatch.setattr(operation, "kernels", (Kernel("measure", "gluon_fake"), *operation.kernels))
-    entries = plan_entries(troubles.named("OK1-fp32"), TARGETS[arch], backend, has_bundle=False)
-    assert [(item.kernel, item.forced) for item in entries] == rows
+    ("arch", "backend", "kernel"),
+    [("sm90", None, "gluon_wide"), ("sm90", "triton", "triton_attend"), ("sm100", None, "triton_attend"),
+     ("sm100", "gluon", None)],
+)  # fmt: skip
+def test_a_case_gets_one_row_with_the_kernel_that_dispatch_chooses(arch, backend, kernel):
+    entries = plan_entries(select(_ops.benchmarks(full=True), ["SP1-bf16"]), TARGETS[arch], backend, has_bundle=False)
+    assert [(item.kernel, item.forced) for item in entries] == [(kernel, backend)]
 
 
 def test_a_row_holds_both_sides_of_both_timings(add_peer):

@@ -1,6 +1,7 @@
 """benchmarks/qualify.py, on cases that take no time."""
 
 import functools
+import itertools
 import json
 import runpy
 import time
@@ -15,6 +16,7 @@ from support.backends import needs_triton
 from topkern import _ops
 from topkern._core.device import TARGETS
 from topkern._measure.bench import Bench, Entry, Row, Side
+from topkern._measure.check import Check
 from topkern._measure.cpu.workloads import workloads
 
 CPU = torch.device("cpu")
@@ -59,12 +61,32 @@ def test_a_foreign_file_is_not_overwritten(qualify, tmp_path, text):
     assert (tmp_path / "results.json").read_text() == text
 
 
-def test_a_failed_peer_does_not_cost_our_time(script, tmp_path):
-    row = Row("OK1-fp32", None, Side("ours", us=10), Side("Rival", failure="no luck"))
+def timed(script, tmp_path, row):
     runner = types.SimpleNamespace(bench=Bench(list, CPU), run=lambda job: None, measure=lambda entry, ceilings: row)
-    results = script["Results"](tmp_path / "results.json", "a machine", True)
-    script["time_all"](runner, [Entry(row.case, "ours", None, "rival")], results)
-    assert results.failures["OK1-fp32, Rival"].reason == "no luck (ours took 10.0 us)"
+    results, entries = (
+        script["Results"](tmp_path / "results.json", "a machine", True),
+        [Entry(row.case, "ours", None, "r")],
+    )
+    script["time_all"](runner, entries, results)
+    return entries, results
+
+
+def test_a_failed_peer_does_not_cost_our_time_and_is_tried_again(script, tmp_path, capsys):
+    row = Row("OK1-fp32", None, Side("ours", us=10), Side("Rival", failure="no luck"))
+    entries, results = timed(script, tmp_path, row)
+    failure, figures = capsys.readouterr().out.splitlines()
+    assert failure == "FAILED OK1-fp32, Rival: no luck" and "10.0 us" in figures
+    assert json.loads(results.path.read_text())["rows"]["OK1-fp32"]["ours"]["us"] == 10
+    assert not results.is_timed(entries[0])
+
+
+@pytest.mark.parametrize(("ours", "ending"), [(Side("ours", us=10), "; ready"), (Side("ours", failure="hung"), "")])
+def test_a_kernel_is_ready_only_if_its_cases_were_timed_too(script, tmp_path, capsys, ours, ending):
+    entries, results = timed(script, tmp_path, Row("OK1-fp32", None, ours))
+    check = Check("merge_attention", "ours", "OK2-fp32")
+    results.errors[script["label"](check)] = 0.0
+    script["report"]([check], entries, results)
+    assert f"ours: 1 of 1 checks passed, {int(bool(ending))} of 1 cases timed{ending}\n" in capsys.readouterr().out
 
 
 def test_verdicts(script):
@@ -92,8 +114,9 @@ def test_a_result_of_bench_is_judged(script, tmp_path, capsys, read_us, status):
 
 @needs_triton
 def test_on_hopper_every_target_has_a_case_with_a_peer(script):
-    entries = script["best_entries"](functools.partial(_ops.benchmarks, full=True), TARGETS["sm90"], True)
+    entries = script["ordered_entries"](functools.partial(_ops.benchmarks, full=True), TARGETS["sm90"], True)
     cases = [entry.case for entry in entries if entry.peer] + [workload.case.name for workload in workloads()]
     assert all(matching(cases, pattern) for pattern in script["TARGETS"])
-    kernels = {entry.case: entry.kernel for entry in entries}
-    assert (kernels["SP1-fp8"], kernels["MA-1-fp8"]) == ("gluon_wide_fp8", "triton_gemv")
+    assert entries[0].case == "SP1-fp8"
+    families = [family for family, _ in itertools.groupby(entry.case[:2].rstrip("123") for entry in entries)]
+    assert families[:4] == ["SP", "DD", "Q", "MA"]

@@ -14,7 +14,7 @@ pytestmark = needs_triton
 
 
 def other_tactics(name, case):
-    from topkern._measure.offline import tactics_of
+    from topkern._measure.machine import tactics_of
 
     (kernel,) = (kernel for kernel in case.operation.kernels if kernel.name == name)
     with running_on(name):

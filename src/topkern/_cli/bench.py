@@ -18,7 +18,7 @@ from topkern._cli.bench_cpu import run_layers
 from topkern._cli.figures import duration, figure, rate_of, say_ceilings
 from topkern._cli.files import check_writable
 from topkern._cli.output import CommandFailed, Table, count, progress, say
-from topkern._core.backends import BACKENDS, GLUON
+from topkern._core.backends import BACKENDS
 from topkern._core.case import Case
 from topkern._core.device import Device, describe_device
 from topkern._core.errors import UnsupportedError
@@ -182,8 +182,6 @@ def _print_notes(rows: list[Row]) -> None:
     say("roof: the least time that the ceilings allow, over the time taken.")
     if any(row.peer for row in rows):
         say("vs peer: the peer's time over ours; above 1, ours is faster.")
-    if any(row.forced == GLUON.name and row.ours.name for row in rows):
-        say('Gluon kernels were forced, as with use_backend("gluon").')
 
 
 def _print_failures(rows: list[Row]) -> None:

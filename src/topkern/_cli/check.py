@@ -24,13 +24,14 @@ def check(
     soak: Annotated[
         int | None, typer.Option(min=1, max=10**8, metavar="N", help="Also replay each check N times, bit for bit.")
     ] = None,
+    tactics: Annotated[bool, typer.Option("--tactics", help="Check every tactic, not only the default.")] = False,
 ) -> None:
     """Check every kernel that this device can run."""
     if settings.current().debug:
         raise ValueError("TOPKERN_DEBUG must be off for check, whose cases hold invalid indices on purpose")
     device = machine.find_device()
     timer_for(device)  # refuses a device whose calls cannot be captured
-    checks = _select(plan_checks(_ops.checks(), describe_device(device)), names or [])
+    checks = _select(plan_checks(_ops.checks(), describe_device(device), tactics), names or [])
     if jobs is None:
         jobs = machine.affordable_processes(device, gib_each=3) if device.type == "cuda" else 0
     say(f"topkern on {machine.device_line(device)}")
@@ -56,10 +57,13 @@ def check(
     failures = defaultdict(list)
     for item in checks:
         if isinstance(answer := answers[item], Failure):
-            failures[item.kernel, answer.reason].append(item.case)
+            failures[item.kernel, answer.reason].append(item.label)
     for (kernel, reason), cases in failures.items():
         say(f"{kernel} on {', '.join(cases)}: {reason}", lead="FAILED ")
     if failures:
+        failed = {item.kernel for item in checks if isinstance(answers[item], Failure)}
+        say("To run without the kernels that failed:")
+        print(f"export TOPKERN_AVOID={','.join(sorted(failed | settings.current().avoided))}")  # whole, for pasting
         raise CommandFailed(f"{sum(map(len, failures.values()))} of {count(len(checks), 'check')} failed")
     has_graphs = device.type == "cuda" and not machine.allocator_is_off()
     replay = "a graph's replay on other values" if has_graphs else "other values in the same tensors"
@@ -70,7 +74,7 @@ def check(
 
 def _select(checks: list[Check], names: list[str]) -> list[Check]:
     def matches(item: Check, name: str) -> bool:
-        return any(part.lower().startswith(name.lower()) for part in item)
+        return any(part.lower().startswith(name.lower()) for part in (item.operation, item.kernel, item.case))
 
     for name in names:
         if not any(matches(item, name) for item in checks):

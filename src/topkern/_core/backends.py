@@ -14,7 +14,6 @@ class Backend(NamedTuple):
     why_not: Callable[[Device], str | None]  # a reason that holds for all its kernels
     is_compiled: bool = True  # else its kernels are made of PyTorch's operators
     is_for_gpus: bool = False  # Triton compiles it; on a CPU it only runs interpreted, and only when forced
-    is_opt_in: bool = False  # a kernel must be forced or allowed until its PASSED_ON names a GPU
 
 
 @functools.cache
@@ -44,12 +43,13 @@ def _why_not_cpu(device: Device) -> str | None:
     return processor.why_not_vectors() if device.arch == "cpu" else f"needs a CPU, not {device.arch}"
 
 
-GLUON = Backend("gluon", _why_not_hopper, is_for_gpus=True, is_opt_in=True)
+GLUON = Backend("gluon", _why_not_hopper, is_for_gpus=True)
 TRITON = Backend("triton", _why_not_gpu, is_for_gpus=True)
 CPU = Backend("cpu", _why_not_cpu)
 TORCH = Backend("torch", lambda device: None, is_compiled=False)
 
 BACKENDS = {backend.name: backend for backend in (GLUON, TRITON, CPU, TORCH)}  # best first
+KERNEL_NAMES: set[str] = set()  # each operation adds its own
 
 
 def backend_of(kernel: str) -> Backend:

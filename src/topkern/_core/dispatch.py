@@ -5,9 +5,6 @@ A kernel is a module named after its back end (`torch_*`, `cpu_*`, `triton_*`, `
     why_not(problem) -> str | None           a reason to decline
     tactics(problem) -> list[NamedTuple]     tile sizes and the like, the default first
     prepare(problem, tactic, args) -> run    run(args) launches, for any args laid out like the ones given here
-
-A Gluon module also has PASSED_ON, the GPUs on which `topkern check` has passed. While it is empty, only
-`use_backend("gluon")` and TOPKERN_ALLOW=gluon reach the kernel.
 """
 
 import importlib
@@ -70,17 +67,15 @@ def why_not(kernel: Kernel, problem: Problem, settings: Settings) -> str | None:
         return f"the kernel {settings.kernel} is forced"
     if settings.kernel is None and settings.backend not in (None, kernel.backend):
         return f"the {settings.backend} back end is forced"
+    if settings.kernel is None and settings.avoided & {kernel.name, kernel.backend}:
+        return "TOPKERN_AVOID names it"
     forced = settings.kernel is not None or settings.backend is not None
     backend, device = kernel.traits, problem.device
     if reason := backend.why_not(device):
         return reason
     if backend.is_for_gpus and not device.is_gpu and not forced:
         return f'the interpreter is for tests; use_backend("{backend.name}") selects it'
-    if reason := kernel.module.why_not(problem):
-        return reason
-    if backend.is_opt_in and not (forced or backend.name in settings.allowed or kernel.module.PASSED_ON):
-        return f'has not passed on a GPU yet; use_backend("{backend.name}") or TOPKERN_ALLOW={backend.name} selects it'
-    return None
+    return kernel.module.why_not(problem)
 
 
 def did_not_fit(error: Exception) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from topkern._core import settings, signature, tables
+from topkern._core.backends import KERNEL_NAMES
 from topkern._core.checks import check_dtype
 from topkern._core.device import describe_device, is_capturing
 from topkern._core.dispatch import Choice, Kernel, choices, did_not_fit, why_not
@@ -64,6 +65,7 @@ class Operation(Generic[Args]):
         torch.library.register_fake(f"topkern::{name}", lambda *flat: None, lib=_library)
         self.operator = getattr(torch.ops.topkern, name).default
         OPERATIONS[name] = self
+        KERNEL_NAMES.update(kernels)
         tables.on_change.append(self._forget_plans)
 
     def _forget_plans(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
-from topkern._core.backends import BACKENDS
+from topkern._core.backends import BACKENDS, KERNEL_NAMES
 from topkern._core.device import Device
 
 
@@ -14,7 +14,7 @@ class Settings(NamedTuple):
     backend: str | None = None
     batch_invariant: bool = False
     debug: bool = False
-    allowed: tuple[str, ...] = ()  # opt-in back ends that dispatch may choose
+    avoided: frozenset[str] = frozenset()  # kernels and back ends that dispatch passes over
     explaining: bool = False
     # For tests and tools: run one kernel, with one tactic, as if on another device.
     kernel: str | None = None
@@ -35,15 +35,15 @@ _scoped: ContextVar[Settings] = ContextVar("topkern_settings", default=Settings(
 
 # os.environ.get spends most of a microsecond on a missing name, and every call reads four.
 _environment = os.environ._data  # type: ignore[attr-defined]
-_BACKEND, _INVARIANT, _DEBUG, _ALLOW = (
-    os.environ.encodekey(f"TOPKERN_{name}") for name in ("BACKEND", "BATCH_INVARIANT", "DEBUG", "ALLOW")
+_BACKEND, _INVARIANT, _DEBUG, _AVOID = (
+    os.environ.encodekey(f"TOPKERN_{name}") for name in ("BACKEND", "BATCH_INVARIANT", "DEBUG", "AVOID")
 )
 
 
 def fingerprint() -> list[Any]:
     """Cheap hashable values that differ whenever `current()` does."""
     read = _environment.get
-    return [_scoped.get(), read(_BACKEND), read(_INVARIANT), read(_DEBUG), read(_ALLOW)]
+    return [_scoped.get(), read(_BACKEND), read(_INVARIANT), read(_DEBUG), read(_AVOID)]
 
 
 def current() -> Settings:
@@ -57,7 +57,7 @@ def current() -> Settings:
         backend=backend,
         batch_invariant=own.batch_invariant or _flag("TOPKERN_BATCH_INVARIANT"),
         debug=own.debug or _flag("TOPKERN_DEBUG"),
-        allowed=own.allowed or _allowed(),
+        avoided=own.avoided | _avoided(),
     )
 
 
@@ -97,12 +97,12 @@ def _check_backend(name: str, backend: str) -> None:
         raise ValueError(f"{name} must be {', '.join(reversed(others))} or {best}, got {backend!r}")
 
 
-def _allowed() -> tuple[str, ...]:
-    name = os.environ.get("TOPKERN_ALLOW")
-    known = [backend.name for backend in BACKENDS.values() if backend.is_opt_in]
-    if name and name not in known:
-        raise ValueError(f"TOPKERN_ALLOW must be {' or '.join(map(repr, known))}, got {name!r}")
-    return (name,) if name else ()
+def _avoided() -> frozenset[str]:
+    names = frozenset(os.environ.get("TOPKERN_AVOID", "").replace(",", " ").split())
+    if unknown := names - KERNEL_NAMES - BACKENDS.keys():
+        known = ", ".join([*BACKENDS, *sorted(KERNEL_NAMES)])
+        raise ValueError(f"TOPKERN_AVOID must be names of back ends or kernels ({known}), got {min(unknown)!r}")
+    return names
 
 
 def _flag(name: str) -> bool:

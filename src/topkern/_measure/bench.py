@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 
 from topkern._core import settings
-from topkern._core.backends import BACKENDS
 from topkern._core.case import Case, Inputs, Sampler
 from topkern._core.device import Device
 from topkern._core.errors import WrongResult
@@ -91,17 +90,9 @@ def select(cases: Sequence[Case], names: Sequence[str]) -> list[Case]:
 
 
 def plan_entries(cases: Sequence[Case], device: Device, backend: str | None, has_bundle: bool) -> list[Entry]:
-    """One entry a case; on Hopper a second, where a Gluon kernel takes the case but only when it is forced."""
-    backend, entries = backend or settings.current().backend, []
-    for case in cases:
-        peer = peers.peer_for(case.name, device, has_bundle)
-        chosen = explain_case(case, device, backend=backend)
-        entries.append(Entry(case.name, chosen.kernel, backend, peer))
-        for other in BACKENDS.values():
-            if backend is None and other.is_opt_in and chosen.backend != other.name and not other.why_not(device):
-                kernel = explain_case(case, device, backend=other.name).kernel
-                entries += [Entry(case.name, kernel, other.name, peer)] if kernel else []
-    return entries
+    backend = backend or settings.current().backend
+    kernels = {case.name: explain_case(case, device, backend=backend).kernel for case in cases}
+    return [Entry(name, kernel, backend, peers.peer_for(name, device, has_bundle)) for name, kernel in kernels.items()]
 
 
 @dataclass(frozen=True)

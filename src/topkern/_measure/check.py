@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,25 +30,32 @@ class Check(NamedTuple):
     operation: str
     kernel: str
     case: str
+    tactic: Any = None  # None is the default one
+
+    @property
+    def label(self) -> str:
+        fields = {} if self.tactic is None else self.tactic._asdict()
+        return " ".join([self.case, *(f"{name}={value}" for name, value in fields.items())])
 
     @property
     def kind(self) -> str:
         return f"{self.operation}'s {self.kernel}"
 
 
-def plan_checks(cases: Sequence[Case], device: Device) -> list[Check]:
-    """Each kernel is forced by name, which also reaches those that are not yet chosen by default.
+def plan_checks(cases: Sequence[Case], device: Device, all_tactics: bool = False) -> list[Check]:
+    """Each kernel is forced by name, which also reaches those that dispatch would pass over.
 
     The best back end comes first. Kernels take turns, so that one that hangs holds few children.
     """
     turns: dict[str, Iterator[int]] = defaultdict(itertools.count)
     order = list(BACKENDS)
-    places = {
-        Check(case.operation.name, kernel.name, case.name): (order.index(kernel.backend), next(turns[kernel.name]))
+    checks = [
+        Check(case.operation.name, kernel.name, case.name, tactic)
         for case in cases
         for kernel in machine.takers(case, device)
-    }
-    return sorted(places, key=places.__getitem__)
+        for tactic in [None, *(machine.tactics_of(case, kernel, device)[1:] if all_tactics else ())]
+    ]
+    return sorted(checks, key=lambda check: (order.index(backend_of(check.kernel).name), next(turns[check.kernel])))
 
 
 def run_checks(
@@ -70,7 +77,7 @@ def run_check(source: Source, check: Check, device: torch.device, soak: int = 0)
     case = next(case for case in source() if case.name == check.case)
     timer = WallTimer() if machine.allocator_is_off() else timer_for(device)
     try:
-        with override(kernel=check.kernel):
+        with override(kernel=check.kernel, tactic=check.tactic):
             if device.type == "cuda" and backend_of(check.kernel).is_compiled:
                 call_watched(case, case.inputs(Sampler(device)))
             error = check_case(case, device, timer)

@@ -81,5 +81,15 @@ def takers(case: Case, device: Device) -> Iterator[Kernel]:
             yield kernel
 
 
+def tactics_of(case: Case, kernel: Kernel, device: Device) -> list[Any]:
+    """Those that `kernel` offers for `case`; none if it declines."""
+    problems = []
+    with override(device=device, kernel=kernel.name, dry=True, listeners=(lambda *call: problems.append(call[2]),)):
+        if explain(case.function, **(inputs := case.inputs(Sampler("meta")))).kernel is None:
+            return []
+        case.function(**inputs)
+    return kernel.module.tactics(problems[0]) if problems else []
+
+
 def _memory(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory

@@ -33,6 +33,7 @@ from topkern._core.device import TARGETS, Device
 from topkern._core.dispatch import Kernel
 from topkern._core.explain import explain
 from topkern._core.settings import override
+from topkern._measure.machine import tactics_of
 
 _MATRIX_INSTRUCTIONS = r"wgmma\.mma_async\S+|tcgen05\.mma\S+|mma\.sync\S+|v_mfma\w+"
 _FLOAT_ATOMICS = r"\b(?:atom|red)\.\S*add\S*\.b?f(?:16|32|64)|atomic_(?:pk_)?add_b?f\d\d"
@@ -151,16 +152,6 @@ def usage(compiled: Any, assemble_again: bool = False) -> Usage:
         re.search(_FLOAT_ATOMICS, code) is not None,
         warnings,
     )
-
-
-def tactics_of(case: Case, kernel: Kernel, device: Device) -> list[Any]:
-    """Those that `kernel` offers for `case`; none if it declines."""
-    problems = []
-    with override(device=device, kernel=kernel.name, dry=True, listeners=(lambda *call: problems.append(call[2]),)):
-        if explain(case.function, **(inputs := case.inputs(Sampler("meta")))).kernel is None:
-            return []
-        case.function(**inputs)
-    return kernel.module.tactics(problems[0]) if problems else []
 
 
 def compile_case(

@@ -80,7 +80,7 @@ def _outline(
         [torch.empty(x.shape, dtype=x.dtype, device="meta") if isinstance(x, Form) else x for x in values]
     )
     problem = dataclasses.replace(problem, device=facts, unaligned=unaligned)
-    now = Settings(backend=backend, allowed=current().allowed)
+    now = Settings(backend=backend, avoided=current().avoided)
     return operation.outline(given, problem, now)._replace(device=device)
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from topkern._core import settings
+from topkern._core.backends import CPU, backend_of
 from topkern._core.checks import FLOATS
 from topkern._core.processor import why_not_vectors
 from topkern._ops.rotary.api import _rotary
@@ -69,7 +70,9 @@ def _are_stock(*functions: Any) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _runs_cpu_kernels(*fingerprint: Any) -> bool:
-    return settings.current().backend in (None, "cpu") and why_not_vectors() is None
+    now = settings.current()
+    is_avoided = any(backend_of(name) is CPU for name in now.avoided)
+    return now.backend in (None, CPU.name) and not is_avoided and why_not_vectors() is None
 
 
 def _project(module: Any, hidden: Tensor) -> tuple[Tensor, ...]:

@@ -84,12 +84,11 @@ def chosen(tokens, arch="sm90", layer=MODELS["MA"], **settings):
 
 
 @needs_triton
-def test_dispatch_follows_the_token_count(monkeypatch):
+def test_dispatch_follows_the_token_count():
     counts = 1, 4, 5, 128, 129, 81920
     for arch in TARGETS:
-        kernels = [chosen(tokens, arch).kernel for tokens in counts]
+        kernels = [chosen(tokens, arch, backend="triton").kernel for tokens in counts]
         assert kernels == ["triton_gemv"] * 2 + ["triton_few"] * 2 + ["triton_grouped"] * 2
-    monkeypatch.setattr("topkern._ops.moe.gluon_grouped.PASSED_ON", ("H100",))
     assert [chosen(tokens).kernel for tokens in counts] == ["triton_gemv"] * 2 + ["gluon_grouped"] * 4
     assert chosen(1024, "sm120").kernel == "triton_grouped"
 
@@ -97,9 +96,9 @@ def test_dispatch_follows_the_token_count(monkeypatch):
 @needs_triton
 def test_the_few_token_kernel_leaves_busy_experts_to_the_grouped_one():
     mixtral = Layer(0, experts=8, hidden=4096, inter=14336, top_k=2)
-    assert [chosen(tokens, layer=mixtral).kernel for tokens in (48, 49)] == ["triton_few", "triton_grouped"]
+    assert [chosen(tokens, "sm80", mixtral).kernel for tokens in (48, 49)] == ["triton_few", "triton_grouped"]
     two_of_many = replace(MODELS["MB"], experts=2)  # 16 tokens need one pass over an expert, however they choose
-    assert [chosen(tokens, layer=two_of_many).kernel for tokens in (16, 17)] == ["triton_few", "triton_grouped"]
+    assert [chosen(tokens, "sm80", two_of_many).kernel for tokens in (16, 17)] == ["triton_few", "triton_grouped"]
 
 
 @needs_triton

@@ -29,7 +29,6 @@ from topkern._ops.dsa.passes import Tactic, prepare_passes, with_rankings
 from topkern._ops.dsa.problem import Call, IndexerProblem, Operands
 from topkern._ops.dsa.tiles import SIZES, Steps, find_block, load_entry, open_rows, page_of
 
-PASSED_ON: tuple[str, ...] = ()
 FLAT = gl.constexpr(gl.NVMMASharedLayout(0, 32, rank=1))
 # The page is a dimension of its own in both descriptors, so any page stride will do and no coordinate overflows.
 KEYS_OF_A_PAGE = gl.constexpr(gl.NVMMASharedLayout(128, 8, rank=3))

@@ -27,7 +27,6 @@ from topkern._ops.dsa.passes import Tactic, prepare_passes, with_rankings
 from topkern._ops.dsa.problem import Call, IndexerProblem, Operands
 from topkern._ops.dsa.tiles import SIZES, Steps, find_block, open_rows, share_of_tiles
 
-PASSED_ON: tuple[str, ...] = ()
 REGISTERS = 168  # three programs on a processor
 
 

@@ -42,8 +42,6 @@ from topkern._ops.mla.packed import load_scales, load_tail, scale_value
 from topkern._ops.mla.problem import MlaArgs, MlaProblem
 from topkern._ops.mla.schedule import Share, find_share, open_item
 
-PASSED_ON: tuple[str, ...] = ()
-
 SLOTS = gl.constexpr(2)
 # With four warpgroups, ptxas allows no instruction more than 128 registers: so 128 columns at a time, not 256.
 OUTPUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 16]))

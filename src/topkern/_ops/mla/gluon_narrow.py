@@ -50,8 +50,6 @@ from topkern._ops.mla.problem import MlaArgs, MlaProblem
 from topkern._ops.mla.results import finish_softmax, is_partial, out_rows, partial_rows
 from topkern._ops.mla.schedule import Share, find_share, open_item
 
-PASSED_ON: tuple[str, ...] = ()
-
 STORE = gl.constexpr(gl.BlockedLayout([8, 1], [16, 2], [1, 4], [0, 1]))
 
 

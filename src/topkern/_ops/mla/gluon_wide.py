@@ -52,7 +52,6 @@ from topkern._ops.mla.problem import MlaArgs, MlaProblem
 from topkern._ops.mla.results import is_partial, out_rows, partial_rows
 from topkern._ops.mla.schedule import Share, block_range, find_share, open_item
 
-PASSED_ON: tuple[str, ...] = ()
 TILING = Tiling(rows=64, keys=64, resident=1, least_share=4, persistent=True)
 
 SLOTS = gl.constexpr(3)

@@ -57,7 +57,6 @@ from topkern._ops.mla.problem import MlaArgs, MlaProblem
 from topkern._ops.mla.results import is_partial, out_rows, partial_rows
 from topkern._ops.mla.schedule import Share, find_share, open_item
 
-PASSED_ON: tuple[str, ...] = ()
 TILING = Tiling(rows=64, keys=64, resident=1, least_share=6, persistent=True)
 
 SLOTS = gl.constexpr(5)

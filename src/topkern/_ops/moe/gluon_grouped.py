@@ -42,8 +42,6 @@ from topkern._ops.moe.operands import (
 from topkern._ops.moe.problem import BLOCK, MoeArgs, MoeProblem
 from topkern._ops.moe.sorting import Sorter
 
-PASSED_ON: tuple[str, ...] = ()
-
 FLAT = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 OPERAND = gl.constexpr(gl.NVMMASharedLayout(128, 8))
 STAGING = gl.NVMMASharedLayout(128, 16, rank=3)
