@@ -33,11 +33,11 @@ def test_the_environment_is_read_at_each_call_and_a_block_overrides_it(kernels, 
         toy(X)
         monkeypatch.setenv("TOPKERN_BACKEND", "torch")
         toy(X)
-        with use_backend("gluon"):
+        with use_backend("triton"):
             toy(X)
         monkeypatch.setenv("TOPKERN_BACKEND", "")
         toy(X)
-    assert [len(kernel.runs) for kernel in (kernels.gluon, kernels.triton, kernels.torch)] == [1, 2, 1]
+    assert [len(kernel.runs) for kernel in (kernels.gluon, kernels.triton, kernels.torch)] == [2, 1, 1]
 
 
 @pytest.mark.parametrize(("text", "value"), [("1", True), ("TRUE", True), ("0", False), ("false", False), ("", False)])
