@@ -36,6 +36,7 @@ class Launch:
         self.layout, self.most_threads = scratch.Layout(pieces), most_threads if work >= LEAST_SHARED_WORK else 1
         fixed = list(kernel.fixed_words(arguments, iter(self.layout.places)))
         self.fixed = struct.pack(f"{len(fixed)}q", *fixed)
+        self.names = kernel.passed
         self.is_float = [kernel.roles[name] is Float for name in kernel.passed]
         self.pack = struct.Struct("qQ" + "".join("d" if is_float else "Q" for is_float in self.is_float)).pack
         has_memory = all(x.is_cpu for x in example if isinstance(x, Tensor))
@@ -50,6 +51,16 @@ class Launch:
 
     def words(self, args: Sequence[Any]) -> list[Any]:
         return [
-            0 if x is None else x.data_ptr() if not is_float else x.item() if isinstance(x, Tensor) else x
-            for x, is_float in zip(args, self.is_float, strict=True)
+            0 if x is None else _address(name, x) if not is_float else x.item() if isinstance(x, Tensor) else x
+            for x, name, is_float in zip(args, self.names, self.is_float, strict=True)
         ]
+
+
+def _address(name: str, x: Tensor) -> int:
+    """Checked at each call, since a plan's signature does not tell whether memory holds a tensor's values."""
+    address = x.data_ptr()
+    if address == x.storage_offset() * x.itemsize and x.numel():
+        raise TypeError(f"{name} must have memory of its own, got a fake, wrapped or freed {type(x).__name__}")
+    if x.is_neg():
+        raise ValueError(f"{name} must hold its own values, got a negated view; pass its resolve_neg()")
+    return address
