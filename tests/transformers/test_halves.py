@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 
 import topkern
 from support.backends import ON_GPU, needs_vectors, same_bits
@@ -53,6 +54,37 @@ def test_gradients_autocast_a_cast_and_a_forced_gpu_back_end_get_stock_s_bits():
         with block:
             assert same_bits(model(ids).logits, stock(ids).logits)
     assert same_bits(model.float()(ids).logits, stock.float()(ids).logits)
+
+
+def tangent(layer, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(layer(forward_ad.make_dual(x, x.flip(0)))).tangent
+
+
+USES = {
+    "vmap": lambda layer, x: torch.vmap(layer)(x),
+    "jvp": lambda layer, x: torch.func.jvp(layer, (x,), (x.flip(0),))[1],
+    "functionalize": lambda layer, x: torch.func.functionalize(layer)(x),
+    "dual": tangent,
+    "trace": lambda layer, x: torch.jit.trace(layer, x.flip(0), check_trace=False)(x),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@pytest.mark.parametrize("use", USES)
+def test_pytorch_s_transforms_get_stock_s_bits(use):
+    stock, x = build().bfloat16(), torch.randn(2, 3, 64, dtype=torch.bfloat16)
+    model = patch(copy.deepcopy(stock))
+    for name in ("lm_head", "model.norm"):
+        assert same_bits(*(USES[use](each.get_submodule(name), x) for each in (model, stock)))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors.*")
+def test_nested_and_sparse_inputs_get_stock_s_bits():
+    stock, x = build().bfloat16(), torch.randn(3, 64, dtype=torch.bfloat16)
+    model, nested = patch(copy.deepcopy(stock)), torch.nested.nested_tensor([x, x[:2]])
+    assert same_bits(model.lm_head(nested).unbind(), stock.lm_head(nested).unbind())
+    assert same_bits(model.lm_head(x.to_sparse()), stock.lm_head(x.to_sparse()))
 
 
 def test_hooks_a_replaced_forward_and_updated_weights_all_count():

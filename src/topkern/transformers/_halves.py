@@ -11,7 +11,7 @@ import topkern
 from topkern._core.checks import HALVES, dtype_name
 from topkern._core.processor import host_unit, why_not_vectors
 from topkern._ops.norm.api import _rms_norm
-from topkern.transformers._replacement import NewForward, Options, needs_gradient, why_not_plain
+from topkern.transformers._replacement import NewForward, Options, is_transformed, needs_gradient, why_not_plain
 
 FEW_TOKENS = 4  # up to which memory bounds a product, whatever the CPU's instructions
 
@@ -74,7 +74,9 @@ class Norm(NewForward):
 def _is_served(module: nn.Module, x: Tensor, weight: Tensor) -> bool:
     """The model may have been moved, cast or quantised since it was patched."""
     is_plain = type(weight) is nn.Parameter and type(x) is Tensor and weight.is_cpu and x.dtype == weight.dtype
-    return is_plain and x.dtype in HALVES and not (needs_gradient(module, x) or torch.is_autocast_enabled("cpu"))
+    if not is_plain or x.dtype not in HALVES or x.is_nested or not (x.layout == weight.layout == torch.strided):
+        return False
+    return not (needs_gradient(module, x) or torch.is_autocast_enabled("cpu") or is_transformed())
 
 
 def _is_llama_s_norm(forward: Any) -> bool:

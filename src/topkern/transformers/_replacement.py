@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 
 _FORWARDS = ("_old_forward", "forward")  # accelerate's device hooks wrap the first
 
@@ -63,6 +64,11 @@ class NewForward:
 def needs_gradient(module: nn.Module, *inputs: Tensor) -> bool:
     """The kernels compute none."""
     return torch.is_grad_enabled() and any(x.requires_grad for x in (*inputs, *module.parameters()))
+
+
+def is_transformed() -> bool:
+    """Whether torch.func, forward-mode gradients or torch.jit.trace follow the operators. None sees into a kernel."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing()
 
 
 def is_offloaded(module: nn.Module) -> bool:

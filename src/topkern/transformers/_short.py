@@ -17,6 +17,7 @@ from topkern._core.checks import FLOATS
 from topkern._core.processor import why_not_vectors
 from topkern._ops.rotary.api import _rotary
 from topkern.transformers._attention import live_columns, only_hides, why_unusual
+from topkern.transformers._replacement import is_transformed
 
 
 def serves(module: Any, hidden: Tensor | None, angles: tuple[Tensor, Tensor] | None) -> bool:
@@ -24,7 +25,7 @@ def serves(module: Any, hidden: Tensor | None, angles: tuple[Tensor, Tensor] | N
         return False
     if hidden.dtype not in FLOATS or angles[0].dtype != hidden.dtype:
         return False
-    if module.training or torch.is_autocast_enabled("cpu") or torch.is_grad_enabled():
+    if module.training or torch.is_autocast_enabled("cpu") or torch.is_grad_enabled() or is_transformed():
         return False
     kind = type(module)
     rotary = sys.modules[kind.__module__].apply_rotary_pos_emb
