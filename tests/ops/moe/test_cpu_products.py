@@ -81,6 +81,18 @@ def test_an_outlier_that_meets_no_weight_hides_nothing(tokens, outlier):
     assert worst_row_error(fp8_linear(**inputs), reference.fp8_linear(**inputs)) < 2.5e-3
 
 
+@pytest.mark.parametrize("outlier", [30, 100, 200])
+@pytest.mark.parametrize("largest_weight", [4, 15, 20, 50, 120])
+def test_outliers_that_meet_small_weights_beside_a_large_one(outlier, largest_weight):
+    """As in trained layers, where a channel's weights make up for its size. One weight sets the block's scale."""
+    torch.manual_seed(0)
+    x, w = torch.randn(9, 128), torch.randn(64, 128).clamp(-4, 4)
+    x[:, 5], w[:, 5] = outlier, w[:, 5] / outlier
+    x[:, 9], w[7, 9] = x[:, 9] / largest_weight, largest_weight
+    inputs = x.to(BF16), (w * (448 / largest_weight)).to(FP8), torch.ones(1, 1)
+    assert worst_row_error(fp8_linear(*inputs), reference.fp8_linear(*inputs)) < 6e-3
+
+
 @few_and_many
 @pytest.mark.parametrize(("size", "scale"), [(1e30, 1e-3), (1e-30, 1), (1e-20, 1e25), (1e25, 1e-25), (1e10, 1e20)])
 def test_the_whole_range_of_floats(tokens, size, scale):

@@ -1,7 +1,7 @@
 """Activations as the CPU's products read them: FP32 rows padded with zeros, and the same rounded to 16-bit integers.
 
 On x86, integer products are half again as quick as FP32's. Each 1 x 128 is scaled so that its sum with any weights
-fits 32 bits. One in which that leaves most values under 7 bits, as beside a large outlier, is marked for FP32.
+fits 32 bits. One in which that leaves most values under 8 bits, as beside a large outlier, is marked for FP32.
 """
 
 import functools
@@ -16,7 +16,7 @@ from topkern._vector.maths import intrinsic
 
 WEIGHT_STEPS = 32  # a weight is rounded to a whole number of 1 / 32, so 448 becomes 14336
 MOST_SUM = 149_000  # of a block's magnitudes; below 2 ** 31 / 14336, with room for the rounding
-LEAST_STEPS = 128
+LEAST_STEPS = 256
 PADDING = 16  # words after each row, so that rows do not fall into the same sets of the cache
 
 

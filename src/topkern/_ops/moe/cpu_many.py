@@ -42,6 +42,8 @@ from topkern._vector.tiles import add_products, empty_sums
 MOST_TOKENS = 256
 LINE = 64  # bytes
 PANELS_AHEAD = 2
+# e4m3's 16. The rounding of a weight under 1/4 may meet a token's largest value, and must be small beside the others.
+LEAST_LARGE_CODE = 0x58
 
 
 def panel_vectors() -> int:
@@ -141,7 +143,7 @@ def _decode_integers(panel: _Panel, start: Pointer, stride: Value) -> Value:
             for i, pairs in enumerate(transposed(dealt)):
                 codes = pairs.view("i8")
                 watch_for_nan(largest, codes)
-                large.value += (codes + codes < 0).to("i8")  # from 2 up
+                large.value += ((codes & 0x7F) >= LEAST_LARGE_CODE).to("i8")
                 for j, integers in enumerate(_integers(codes)):
                     (panel.decoded.view("i32") + ((c // 2 + i) * rows + v + j * lanes)).store(integers.view("i32"))
         needed = enough_of(minimum(panel.w.k - panel.block * BLOCK, BLOCK) // 2).to("i8")
