@@ -113,6 +113,27 @@ def test_integers_cost_no_column_its_accuracy(change, spread):
     assert (got - want).div(sizes).norm() <= 1.05 * (want.bfloat16() - want).div(sizes).norm() + 1e-9
 
 
+def a_sink_that_is_small_but_for_one_column(q, kv):
+    kv[0] *= 0.01
+    kv[0, 3], kv[:, -1], kv[0, -1], q[..., -1] = 1, 0, 8, 1.25
+
+
+def values_near_the_least_normal_number(q, kv):
+    kv[:, :512] *= 1e-36
+
+
+@pytest.mark.parametrize("change", [a_sink_that_is_small_but_for_one_column, values_near_the_least_normal_number])
+def test_small_values_keep_their_digits(change):
+    torch.manual_seed(0)
+    q, kv = torch.randn(1, 32, 576) * 0.02, torch.randn(96, 576)
+    change(q, kv)
+    arguments = q.bfloat16(), kv.bfloat16(), torch.arange(96)[None]
+    want = reference.sparse_mla_prefill(*arguments, softmax_scale=1)[0][..., 4:]
+    with running_on("cpu"):
+        got = sparse_mla_prefill(*arguments, softmax_scale=1)[0][..., 4:]
+    assert (got - want).norm() <= 1.05 * (want.bfloat16() - want).norm()
+
+
 @pytest.mark.parametrize("stored", [{}, {"kv_dtype": FP8}, {"cache_format": "dsv32"}], ids=["bf16", "fp8", "dsv32"])
 def test_the_two_caches_may_each_step_along_a_row(stored):
     inputs = SparseDecode(batch=1, heads=4, topk=20, extra_topk=9, **stored).inputs(Sampler("cpu"))

@@ -22,7 +22,8 @@ from topkern._vector.values import Pointer, Value, const, unit
 BUNCH = 6  # keys in a register tile of logits
 QUAD = 4  # rows in a register tile of sums
 COLUMN_UNIT = 32  # sums are padded to this
-MOST_SPREAD = 8.0  # between the largest values of two keys in a block of integers
+MOST_SPREAD = 8.0  # between the sizes of two keys in a block of integers
+LEAST_SIZE = 2.0**-100  # of such a key, since a column's unit must be a normal number
 MOST_VALUE, MOST_WEIGHT = 2.0**14, 32767.0
 MOST_MASS = 130000.0  # of a row's weights in a block, so that its sums fit 32 bits
 ROUNDER = 1.5 * 2**23  # added to a small f32, it leaves the nearest whole number in the low bits
@@ -66,7 +67,7 @@ class Block(NamedTuple):
 
     ring: Ring
     place: Value  # of the first
-    count: Value
+    count: Value  # type: ignore[assignment]
     weights: Pointer  # [quad][key][row of the quad]
     rows: Value
     d_v: Value
@@ -102,18 +103,20 @@ class Block(NamedTuple):
             place.store(total.value)
 
     def suits_integers(self) -> Value:
-        """Sizes are compared as bits, by which NaN is the largest."""
-        least, most = Var(const(0x7FFFFFFF, "i32")), Var(const(0, "i32"))
+        """By keys' largest values, and by their sums, since a sink may be small in all but a few columns."""
+        least, most = Var(const(math.inf, "f32", 2)), Var(const(0, "f32", 2))
         for _, bunch in self.bunches():
-            tops = [Var(zeros("i32")) for _ in range(BUNCH)]
+            sizes = [(Var(zeros()), Var(zeros())) for _ in range(BUNCH)]
             for column in loop(0, self.d_v, unit().lanes):
-                for i, top in enumerate(tops):
+                for i, (top, total) in enumerate(sizes):
                     size = absolute((bunch + column + i * self.ring.pitch).load(unit().lanes))
-                    top.value = maximum(size.view("i32"), top.value)
-            for size in (fold(top.value, maximum) for top in tops):
-                least.value, most.value = minimum(size, least.value), maximum(size, most.value)
-        largest = most.value.view("f32")
-        return (largest <= least.value.view("f32") * MOST_SPREAD) & (largest < math.inf)
+                    top.value, total.value = maximum(size, top.value), total.value + size
+            for top, total in sizes:
+                both = fold(top.value, maximum).splat(1).join(fold(total.value).splat(1))
+                both = where(both == both, both, math.inf)
+                least.value, most.value = minimum(both, least.value), maximum(both, most.value)
+        is_even = (most.value <= least.value * MOST_SPREAD) & (most.value < math.inf) & (least.value > LEAST_SIZE)
+        return is_even.lane(0) & is_even.lane(1)
 
     def add_integers(self, sums: Pointer, pitch: Value, strip: Pointer) -> None:
         """`strip` takes some columns of the values at a time, as [pair of keys][column]."""
