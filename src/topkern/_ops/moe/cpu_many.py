@@ -42,8 +42,8 @@ from topkern._vector.tiles import add_products, empty_sums
 MOST_TOKENS = 256
 LINE = 64  # bytes
 PANELS_AHEAD = 2
-# e4m3's 16. The rounding of a weight under 1/4 may meet a token's largest value, and must be small beside the others.
-LEAST_LARGE_CODE = 0x58
+# Of e4m3's 16. A weight under 1/4 is rounded and may meet a token's outlier, so the others must be far larger.
+LARGE_EXPONENT = 11
 
 
 def panel_vectors() -> int:
@@ -143,7 +143,7 @@ def _decode_integers(panel: _Panel, start: Pointer, stride: Value) -> Value:
             for i, pairs in enumerate(transposed(dealt)):
                 codes = pairs.view("i8")
                 watch_for_nan(largest, codes)
-                large.value += ((codes & 0x7F) >= LEAST_LARGE_CODE).to("i8")
+                large.value += (_exponents(codes) >= LARGE_EXPONENT).to("i8")
                 for j, integers in enumerate(_integers(codes)):
                     (panel.decoded.view("i32") + ((c // 2 + i) * rows + v + j * lanes)).store(integers.view("i32"))
         needed = enough_of(minimum(panel.w.k - panel.block * BLOCK, BLOCK) // 2).to("i8")
@@ -151,9 +151,13 @@ def _decode_integers(panel: _Panel, start: Pointer, stride: Value) -> Value:
     return is_harmless.value
 
 
+def _exponents(codes: Value) -> Value:
+    return codes.shift_in_zeros(3) & 15
+
+
 def _integers(codes: Value) -> list[Value]:
     """32 times each e4m3, rounded: its signed mantissa in a high byte, times a power of two in 16 bits."""
-    exponents = codes.shift_in_zeros(3) & 15
+    exponents = _exponents(codes)
     powers = [0, *(2**e for e in range(15))]
     low, high = (look_up([power >> shift & 255 for power in powers], exponents) for shift in (0, 8))
     mantissas = look_up([8 * (8 + m % 8) for m in range(16)], codes & 15)
