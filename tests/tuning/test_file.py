@@ -35,13 +35,16 @@ UNUSABLE = {
 
 
 def test_a_file_of_version_1_still_chooses_the_tactic(monkeypatch):
-    """The fixture is never rewritten. Its source hash has aged, and nothing else may."""
+    """The fixture is never rewritten. Its source hash has aged, and nothing else may.
+
+    A key names the kernels that competed, so its entries are those of a CPU that runs only PyTorch's.
+    """
     (entry,) = (entry for entry in tuning_file.read(VERSION_1) if entry["key"]["operation"] == "mla_decode")
     monkeypatch.setattr(tuning, "source_hash", lambda kernel: entry["source_hash"])
     load_tuning(VERSION_1)
     q, cache = torch.empty(3, 1, 16, 576).bfloat16(), torch.empty(9, 64, 576).bfloat16()
     table, lengths = torch.zeros(3, 15, dtype=torch.int32), torch.zeros(3, dtype=torch.int32)
-    with override(device=Device("cpu", entry["key"]["device"]["name"], 4, 0)):
+    with override(device=Device("cpu", entry["key"]["device"]["name"], 4, 0), backend="torch"):
         choice = explain(mla_decode, q, cache, table, lengths, softmax_scale=1)
     assert choice.source == f"tuned, in {VERSION_1}"
     assert choice.tactic.items() >= entry["tactic"].items()

@@ -1,12 +1,15 @@
 """The table of `topkern bench` for the CPU's own cases: a heading for each, then a line for each contender."""
 
+import statistics
+
 from topkern._cli.figures import figure, say_ceilings
 from topkern._cli.output import Table, say
 from topkern._measure.bench import Entry, Row, Side
 from topkern._measure.cpu.run import CpuBench, CpuRunner
 from topkern._measure.roofline import Ceilings
 
-WIDEST = ["  kt-kernel", "FP16 lightning_indexer", "1000 ms", "1.0e-03", "1.00 plain reads"]
+BUSY_SPREAD = 0.15  # on a quiet machine it is a few percent
+WIDEST = ["  kt-kernel", "BF16 as FP32 transposed", "1000 ms", "1.0e-03", "1.00 plain reads"]
 
 
 def run_layers(bench: CpuBench, entries: list[Entry], titles: dict[str, str]) -> tuple[Ceilings, list[Row]]:
@@ -28,6 +31,8 @@ def run_layers(bench: CpuBench, entries: list[Entry], titles: dict[str, str]) ->
     say("error: the relative distance from FP64; for the indexer, the share of wrong keys.")
     if any(row.read_us for row in rows):
         say("plain reads: topkern's time over that of only reading the weights.")
+    if statistics.median(row.ours.spread or 0 for row in rows) > BUSY_SPREAD:
+        say("Times varied widely, so other work was probably running, and a peer may have missed its best route.")
     return ceilings, rows
 
 

@@ -1,6 +1,9 @@
 """What PyTorch's own operators can do. They read no FP8, so each route gets a copy of the weights or the cache."""
 
 import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,22 +26,33 @@ def waker(route: str) -> None:
 
 
 def routes(task: Task) -> Routes:
+    """MKL spreads a product with few rows over threads badly, so FP32 is also tried with the sides swapped."""
     if isinstance(task, Experts):
-        return {
-            f"{name} {how}": functools.partial(_experts, task, name, how == "grouped_mm")
-            for name in DTYPES
-            for how in ("linear", "grouped_mm")
-        }
+        ways = [*itertools.product(DTYPES, ("linear", "grouped_mm")), ("FP32", "transposed")]
+        ways += [("FP32", "oneDNN")] * torch.backends.mkldnn.is_available()
+        return {f"{name} {how}": functools.partial(_experts, task, name, how) for name, how in ways}
     # The dtype that is stored, and the one that is multiplied.
     formats = {name: (dtype, dtype) for name, dtype in DTYPES.items()}
     formats["BF16 as FP32"] = torch.bfloat16, torch.float32
     if isinstance(task, Indexer):
         return {f"{name} mm, topk": functools.partial(_indexer, task, *pair) for name, pair in formats.items()}
-    return {
-        f"{name} {how}": functools.partial(_attention, task, *pair, how == "SDPA")
-        for name, pair in formats.items()
-        for how in ("mm", "SDPA")
-    }
+    ways = [*itertools.product(formats, ("mm", "SDPA")), ("FP32", "transposed"), ("BF16 as FP32", "transposed")]
+    return {f"{name} {how}": functools.partial(_attention, task, *formats[name], how) for name, how in ways}
+
+
+PRODUCTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "linear": functional.linear,
+    "transposed": lambda x, w: (w @ x.T).T,
+    "oneDNN": lambda x, w: torch.ops.mkldnn._linear_pointwise(x, w, None, "none", [], ""),  # as torch.compile calls it
+}
+
+
+def _weights(task: Experts, name: str, is_packed: bool) -> tuple[Any, ...]:
+    if task.is_whole and name == "FP32":  # the run's peak of memory
+        task.weights.release((NAME, sample) for sample in (*DTYPES, "packed"))
+    if is_packed:
+        return task.weights.packed(lambda w: torch.ops.mkldnn._reorder_linear_weight(w, len(task.x)), task.experts)
+    return task.weights.converted(lambda w: w.to(DTYPES[name]), task.experts)
 
 
 def _swiglu(both: Tensor) -> Tensor:
@@ -46,28 +60,28 @@ def _swiglu(both: Tensor) -> Tensor:
     return functional.silu(gate).mul_(up)
 
 
-def _experts(task: Experts, name: str, grouped: bool) -> Call:
-    dtype = DTYPES[name]
-    w13, w2 = task.held(NAME, name, lambda: task.weights.converted(lambda w: w.to(dtype), task.experts))
+def _experts(task: Experts, name: str, how: str) -> Call:
+    dtype, is_packed = DTYPES[name], how == "oneDNN"
+    w13, w2 = task.held(NAME, "packed" if is_packed else name, functools.partial(_weights, task, name, is_packed))
 
     def call() -> Tensor:
         order, counts = task.topk_ids.flatten().argsort(), task.topk_ids.flatten().bincount(minlength=task.experts)
         tokens, mix = order // task.topk_ids.shape[1], task.topk_weights.flatten()[order, None]
         x, out = task.x.to(dtype), torch.zeros(task.x.shape)
-        if grouped:
+        if how == "grouped_mm":
             ends = counts.cumsum(0).int()
             act = _swiglu(functional.grouped_mm(x[tokens], w13.mT, offs=ends))
             return out.index_add_(0, tokens, functional.grouped_mm(act, w2.mT, offs=ends) * mix).to(task.x.dtype)
-        used = counts.nonzero().flatten()
+        used, product = counts.nonzero().flatten(), PRODUCTS[how]
         sizes = counts[used].tolist()
         for e, rows, factors in zip(used.tolist(), tokens.split(sizes), mix.split(sizes), strict=True):
-            out.index_add_(0, rows, functional.linear(_swiglu(functional.linear(x[rows], w13[e])), w2[e]) * factors)
+            out.index_add_(0, rows, product(_swiglu(product(x[rows], w13[e])), w2[e]) * factors)
         return out.to(task.x.dtype)
 
     return call
 
 
-def _attention(task: Attention, stored: torch.dtype, dtype: torch.dtype, fused: bool) -> Call:
+def _attention(task: Attention, stored: torch.dtype, dtype: torch.dtype, how: str) -> Call:
     """A KV head's query heads are passed as its queries, which is many times quicker than `enable_gqa`."""
     caches = [task.stored(x, stored) for x in (task.keys, task.values) if x is not None]
     out = task.q.new_empty(*task.q.shape[:3], task.d_v)
@@ -85,9 +99,11 @@ def _attention(task: Attention, stored: torch.dtype, dtype: torch.dtype, fused: 
         for i, q in enumerate(task.q.to(dtype)):
             keys = rows(i, 0)
             values = keys if task.values is None else rows(i, 1)
-            if fused:  # its quick kernel needs values as wide as the keys
+            if how == "SDPA":  # its quick kernel needs values as wide as the keys
                 y = functional.scaled_dot_product_attention(q[None], keys[None], values[None], scale=task.scale)
                 out[i] = y[0, ..., : task.d_v]
+            elif how == "transposed":
+                out[i] = (values[..., : task.d_v].mT @ (keys @ q.mT).mul_(task.scale).softmax(1)).mT
             else:
                 out[i] = (q @ keys.mT).mul_(task.scale).softmax(2) @ values[..., : task.d_v]
         return out

@@ -17,7 +17,7 @@ from topkern._core.explain import explain
 from topkern._measure.bench import Entry, Row, Side
 from topkern._measure.cpu.memory import memory
 from topkern._measure.cpu.tasks import Task
-from topkern._measure.cpu.turns import Contender, Turns
+from topkern._measure.cpu.turns import LONG_US, Contender, Turns
 from topkern._measure.cpu.workloads import Workload, weights_of
 from topkern._measure.roofline import Ceilings, measure_ceilings
 from topkern._measure.timing import Timing, WallTimer
@@ -26,7 +26,7 @@ from topkern._measure.workers import Failure, Worker, one_line
 PEERS = "kt", "ggml", "pytorch"
 READ = "plain read"
 WRONG = 0.1  # requantising costs a peer a few percent; with more error than this it has computed something else
-HOPELESS = 4.0  # a route that takes this many times its peer's best is left out of the rest of the series
+HOPELESS = 6.0  # a route that takes this many times its peer's best is left out of the rest of the series
 
 _hopeless: set[tuple[str, str, str]] = set()  # series, peer and route
 
@@ -107,9 +107,9 @@ def _scout(module: ModuleType, task: Task, names: list[str], series: str, turns:
             scouts = [scout for scout in scouts if scout.calls_us]
     if not scouts:
         raise errors[0]
-    hopeful = [scout for scout in scouts if scout.least_us <= HOPELESS * min(s.least_us for s in scouts)]
-    if len(hopeful) > 1:
-        turns.race(hopeful, rounds=2, seconds=0.1)
+    # One call says little, unless it is long: the first may load code and touch new memory.
+    slowest = max(HOPELESS * min(scout.least_us for scout in scouts), LONG_US)
+    turns.race([scout for scout in scouts if scout.least_us <= slowest], rounds=2, seconds=0.15)
     best = min(scout.least_us for scout in scouts)
     _hopeless.update((series, module.NAME, scout.route) for scout in scouts if scout.least_us > HOPELESS * best)
     return [scout.route for scout in scouts if scout.least_us <= task.MARGIN * best]

@@ -4,8 +4,9 @@ Each task judges a result against FP64, and has a `sample`: a small part of it, 
 """
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,6 +22,8 @@ from topkern._ops.moe.product import decode
 
 Routes = dict[str, Callable[[], Call]]
 """By name, functions that make a call ready to be timed."""
+
+Blocks = tuple[int, int, int]
 
 SAMPLE_SHARE = 8
 SAMPLE_LOAD = 16  # the most tokens of an expert in a sample
@@ -41,22 +44,31 @@ class Weights:
 
     def stacked(self, w13: Tensor, w2: Tensor, experts: int) -> tuple[Tensor, Tensor]:
         """From the first expert's matrices, in any format that keeps rows and blocks in order, or from its scales."""
-        return _rotations(w13, (1, 2, self.layer.inter // BLOCK), experts), self._stacked_down(w2, experts)
+        return _rotations(w13, self._up_blocks(2), experts), _rotations(w2, self._down_blocks(w2), experts)
 
     def converted(self, convert: Callable[[Tensor], Tensor], experts: int) -> tuple[Tensor, Tensor]:
         """`convert` takes an FP32 matrix."""
-        w13, w2 = (convert(matrix) for matrix in self._real)
+        w13, w2 = map(convert, self._real)
         return self.stacked(w13, w2, experts)
 
     def apart(self, convert: Callable[[Tensor], Tensor], experts: int) -> tuple[Tensor, ...]:
         """As `converted`, with gate and up in two tensors."""
-        w13, w2 = (convert(matrix) for matrix in self._real)
-        halves = [_rotations(half, (1, 1, self.layer.inter // BLOCK), experts) for half in w13.chunk(2)]
-        return *halves, self._stacked_down(w2, experts)
+        w13, w2 = map(convert, self._real)
+        halves = [_rotations(half, self._up_blocks(1), experts) for half in w13.chunk(2)]
+        return *halves, _rotations(w2, self._down_blocks(w2), experts)
 
-    def _stacked_down(self, w2: Tensor, experts: int) -> Tensor:
+    def packed(self, pack: Callable[[Tensor], Tensor], experts: int) -> tuple[list[Tensor], ...]:
+        """For a format that reorders its values. `pack` copies each expert's FP32 matrices."""
+        w13, w2 = self._real
+        parts = (w13, self._up_blocks(2), torch.empty_like(w13)), (w2, self._down_blocks(w2), torch.empty_like(w2))
+        return tuple([pack(_rotate(*part, e)) for e in range(experts)] for part in parts)
+
+    def _up_blocks(self, panels: int) -> Blocks:
+        return 1, panels, self.layer.inter // BLOCK
+
+    def _down_blocks(self, w2: Tensor) -> Blocks:
         outer = self.layer.hidden // BLOCK
-        return _rotations(w2, (outer, len(w2) // outer, self.layer.inter // BLOCK), experts)
+        return outer, len(w2) // outer, self.layer.inter // BLOCK
 
     def fp8(self, experts: int) -> dict[str, Tensor]:
         def make() -> dict[str, Tensor]:
@@ -74,6 +86,10 @@ class Weights:
             self._held[slot] = name, make()
         return self._held[slot][1]
 
+    def release(self, slots: Iterable[Any]) -> None:
+        for slot in slots:
+            self._held.pop(slot, None)
+
     def exact(self, weights: Tensor, ids: Tensor) -> Tensor:
         """The FP64 result for the first tokens."""
         rows = zip(self._first_result, weights.double(), ids.tolist(), strict=False)
@@ -88,14 +104,25 @@ class Weights:
         return reference.fused_moe(**self.first)
 
 
-def _rotations(matrix: Tensor, blocks: tuple[int, int, int], count: int) -> Tensor:
-    """`count` copies. Seen as [*blocks, rest], the nth is rotated by n along its first and its third dimension."""
-    a, _, b = blocks
-    twice = matrix.view(torch.uint8).view(*blocks, -1).repeat(min(a, 2), 1, 2, 1)
+def _rotations(matrix: Tensor, blocks: Blocks, count: int) -> Tensor:
     out = matrix.new_empty(count, *matrix.shape)
-    for n, target in enumerate(out.view(torch.uint8).view(count, *blocks, -1)):
-        target.copy_(twice[n % a : n % a + a, :, n % b : n % b + b])
+    for shift, target in enumerate(out):
+        _rotate(matrix, blocks, target, shift)
     return out
+
+
+def _rotate(matrix: Tensor, blocks: Blocks, out: Tensor, shift: int) -> Tensor:
+    """Seen as [*blocks, rest], along its first and its third dimension."""
+    source, target = (x.view(torch.uint8).view(*blocks, -1) for x in (matrix, out))
+    for (a, new_a), (b, new_b) in itertools.product(_pieces(blocks[0], shift), _pieces(blocks[2], shift)):
+        target[new_a, :, new_b] = source[a, :, b]
+    return out
+
+
+def _pieces(size: int, shift: int) -> list[tuple[slice, slice]]:
+    """Where the two parts of a rotated range come from, and where they go."""
+    cut = shift % size
+    return [(slice(cut, size), slice(0, size - cut)), (slice(0, cut), slice(size - cut, size))]
 
 
 @dataclass(frozen=True)
@@ -111,10 +138,13 @@ class Experts:
     def error(self, out: Tensor) -> float:
         return relative_error(out, self.weights.exact(self.topk_weights, self.topk_ids))
 
+    @property
+    def is_whole(self) -> bool:
+        return self.experts == self.weights.layer.experts
+
     def held(self, peer: str, route: str, make: Callable[[], Any]) -> Any:
         """A peer keeps one format of the whole layer, and every format of the sample."""
-        is_whole = self.experts == self.weights.layer.experts
-        return self.weights.held(peer if is_whole else (peer, route), route, make)
+        return self.weights.held(peer if self.is_whole else (peer, route), route, make)
 
     def sample(self) -> "Experts":
         """Fewer experts, each with as many tokens."""
