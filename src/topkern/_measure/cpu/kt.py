@@ -128,7 +128,8 @@ def _load(task: Experts, route: Route) -> tuple[Any, ...]:
     else:
         parts = weights.apart(ggml.to_q8_0 if route.stored == "Q8_0" else Tensor.bfloat16, experts)
         config.gate_proj, config.up_proj, config.down_proj = (part.data_ptr() for part in parts)
-        config.m_block, config.group_min_len, config.group_max_len = 32, 10, config.max_len
+        # Its own settings. A sample has fewer tokens than its case, and must still be grouped by expert.
+        config.m_block, config.group_min_len, config.group_max_len = 32, 10 if task.is_whole else 2, config.max_len
         config.gate_type = config.up_type = config.down_type = extension.kvcache.ggml_type.Q8_0
         config.hidden_type = extension.kvcache.ggml_type.BF16
     layer = _class_of(route.stored)(config)

@@ -48,8 +48,6 @@ PRODUCTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 
 
 def _weights(task: Experts, name: str, is_packed: bool) -> tuple[Any, ...]:
-    if task.is_whole and name == "FP32":  # the run's peak of memory
-        task.weights.release((NAME, sample) for sample in (*DTYPES, "packed"))
     if is_packed:
         return task.weights.packed(lambda w: torch.ops.mkldnn._reorder_linear_weight(w, len(task.x)), task.experts)
     return task.weights.converted(lambda w: w.to(DTYPES[name]), task.experts)
@@ -62,6 +60,8 @@ def _swiglu(both: Tensor) -> Tensor:
 
 def _experts(task: Experts, name: str, how: str) -> Call:
     dtype, is_packed = DTYPES[name], how == "oneDNN"
+    if task.is_whole and name == "FP32":  # the run's peak of memory
+        task.weights.release((NAME, sample) for sample in (*DTYPES, "packed"))
     w13, w2 = task.held(NAME, "packed" if is_packed else name, functools.partial(_weights, task, name, is_packed))
 
     def call() -> Tensor:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -43,14 +42,18 @@ class CpuBench:
     threads: int
     quick: bool = False
 
+    def workload(self, name: str) -> Workload:
+        return next(workload for workload in self.source() if workload.case.name == name)
+
     def ceilings(self) -> Ceilings:
         torch.set_num_threads(self.threads)
         return measure_ceilings(torch.device("cpu"), WallTimer(0.03), memory().gbps)
 
     def measure(self, entry: Entry, ceilings: Ceilings, peers: Sequence[str]) -> Row:
         torch.set_num_threads(self.threads)
-        workload = next(workload for workload in self.source() if workload.case.name == entry.case)
-        _forget_other_series(workload.series)
+        workload = self.workload(entry.case)
+        if not workload.has_weights:
+            weights_of.cache_clear()
         case, turns = workload.case, Turns(memory().evict)
         inputs, (floor_us, bound) = case.inputs(Sampler("cpu")), ceilings.floor(case)
         row = Row(case.name, entry.forced, Side(entry.kernel), None, {}, case.flops, case.nbytes, floor_us, bound)
@@ -87,12 +90,6 @@ class CpuBench:
         except Exception as error:
             row.peers.append(Side(module.NAME, failure=one_line(error)))
             return []
-
-
-@functools.lru_cache(maxsize=1)
-def _forget_other_series(series: str) -> None:
-    weights_of.cache_clear()
-    gc.collect()
 
 
 def _scout(module: ModuleType, task: Task, names: list[str], series: str, turns: Turns) -> list[str]:
@@ -137,6 +134,7 @@ class CpuRunner(contextlib.AbstractContextManager["CpuRunner"]):
 
     def __init__(self, bench: CpuBench, peers: Sequence[str] = PEERS) -> None:
         self.bench, self.worker = bench, Worker()
+        self.holding: str | None = None  # the series whose weights the child has
         self.peers = [name for name in peers if peer(name).is_installed()]
         self.missing = [peer(name).NAME for name in peers if name not in self.peers]
 
@@ -148,9 +146,19 @@ class CpuRunner(contextlib.AbstractContextManager["CpuRunner"]):
             raise OSError(f"could not measure the device's ceilings: {answer.reason}")
         return answer
 
+    def _make_room(self, case: str) -> None:
+        """Another layer's weights need a new child, since neither malloc nor every peer gives memory back."""
+        workload = self.bench.workload(case)
+        if workload.has_weights:
+            if self.holding not in (None, workload.series):
+                self.worker.stop()
+            self.holding = workload.series
+
     def measure(self, entry: Entry, ceilings: Ceilings) -> Row:
         if entry.kernel is None:
             return Row(entry.case, entry.forced, Side(None))
+
+        self._make_room(entry.case)
 
         def run(peers: list[str]) -> Row | Failure:
             return self.worker.run(functools.partial(self.bench.measure, entry, ceilings, peers))

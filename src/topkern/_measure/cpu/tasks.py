@@ -25,7 +25,8 @@ Routes = dict[str, Callable[[], Call]]
 
 Blocks = tuple[int, int, int]
 
-SAMPLE_SHARE = 8
+SAMPLE_SHARE = 8  # of the keys
+SAMPLE_EXPERTS_SHARE = 16
 SAMPLE_LOAD = 16  # the most tokens of an expert in a sample
 JUDGED_QUERIES = 4
 
@@ -148,7 +149,7 @@ class Experts:
 
     def sample(self) -> "Experts":
         """Fewer experts, each with as many tokens."""
-        experts, load = self.experts // SAMPLE_SHARE, self.topk_ids.numel() / len(self.topk_ids.unique())
+        experts, load = self.experts // SAMPLE_EXPERTS_SHARE, self.topk_ids.numel() / len(self.topk_ids.unique())
         x = self.weights.first["x"][: round(experts * min(load, SAMPLE_LOAD))]
         ids = torch.arange(len(x), dtype=torch.int32)[:, None] % experts
         return Experts(x, torch.ones(len(x), 1), ids, self.weights, experts)

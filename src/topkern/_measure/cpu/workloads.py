@@ -36,6 +36,10 @@ class Workload(NamedTuple):
         return self.series == "moe-large-" or self.case.name.endswith(("-128", "-256"))
 
     @property
+    def has_weights(self) -> bool:
+        return self.case.operation.name == "fused_moe"
+
+    @property
     def series(self) -> str:
         """Shared by the cases that differ only in their tokens or heads."""
         return self.case.name.rstrip("0123456789")
