@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import topkern
 from support.backends import ON_GPU, needs_gpu
 from support.tiny_models import (
     BUDGET,
@@ -79,6 +80,18 @@ def test_beams(model, plain, implementation):
     options = {"attention_mask": mask_of("left")[1:, :126], "num_beams": 3}
     actual = generated(model, IDS[1:, :126], 6, cache_implementation=implementation, **options)
     assert_close(actual, generated(plain, IDS[1:, :126], 6, **options))
+
+
+@pytest.mark.skipif(ON_GPU, reason="on a GPU, telling that no token moves would take a sync")
+def test_a_static_cache_summarises_only_what_a_turn_adds(model, monkeypatch):
+    cache, counts, update = new_cache(model, "static"), [], topkern.quest_update
+    feed(model, cache, IDS, [70, 1])
+    monkeypatch.setattr(topkern, "quest_update", lambda *a, **k: counts.append(k["new_lens"]) or update(*a, **k))
+    feed(model, cache, IDS, [20])
+    assert set(counts) == {20}
+    pages = cache.layers[0].pages
+    for page, keys in enumerate(pages.keys[:, :91].split(16, 1)):
+        assert torch.equal(pages.summaries[:, page], torch.stack(keys.aminmax(dim=1), 1))
 
 
 def test_assisted_decoding(model, plain):

@@ -6,6 +6,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import topkern
 from support.backends import needs_vectors
+from topkern import merge_attention
 
 pytestmark = needs_vectors
 
@@ -30,7 +31,7 @@ CALLS = {
 @pytest.mark.filterwarnings("ignore:.*data pointer of FakeTensor.*")
 @pytest.mark.parametrize("start", [0, 1])
 @pytest.mark.parametrize("kind", CALLS)
-def test_a_tensor_without_memory_is_refused_even_by_a_known_plan(kind, start):
+def test_a_tensor_without_memory_has_its_own_values_even_for_a_known_plan(kind, start):
     x = torch.eye(4, device="cpu")
     assert best(x[start:]) == [[i] for i in range(start, 4)]
     with pytest.raises(TypeError, match="scores must have memory of its own"):
@@ -40,5 +41,10 @@ def test_a_tensor_without_memory_is_refused_even_by_a_known_plan(kind, start):
 def test_a_negated_view_is_refused_even_by_a_known_plan():
     z = torch.tensor([[1j, 2j, 3j]], device="cpu")
     assert best(z.imag) == [[2]] and best(z.conj().imag.resolve_neg()) == [[0]]
-    with pytest.raises(ValueError, match=r"scores .* a negated view"):
-        best(z.conj().imag)
+    assert best(z.conj().imag) == [[0]]
+
+
+def test_a_negated_view_takes_a_result():
+    outs, out = torch.ones(1, 3, 4, device="cpu"), torch.zeros(3, 4, dtype=torch.cfloat, device="cpu").conj().imag
+    assert merge_attention(outs, outs[..., 0], out=out)[0] is out
+    assert torch.equal(out, outs[0])

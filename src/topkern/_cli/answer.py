@@ -11,10 +11,11 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.utils.logging import tqdm
 
-import topkern
 from topkern._cli import models
+from topkern._core.explain import explain
+from topkern._core.operation import Operation
+from topkern._core.settings import override
 from topkern.transformers import patch, report
-from topkern.transformers._cache import PagedLayer
 from topkern.transformers._pages import PAGE_SIZE
 from topkern.transformers._patch import served_by
 from topkern.transformers._quest import Quest, check_budget
@@ -60,7 +61,7 @@ def answer(
         _say(_text(tokenizer, quest, stops))
         return
 
-    kernel, layers = _kernel(model, cache, budget), len(served_by(model, Quest))
+    kernels, layers = _kernels(model, cache, prompt[-1]), len(served_by(model, Quest))
     # The cache stays preallocated and the experts fused, so the two runs differ by attention alone.
     patch(model, fp8_experts=fp8_experts)
     dense = _decode(model, copy.deepcopy(cache), prompt[-1], limit, stops, "Dense", False)
@@ -73,7 +74,7 @@ def answer(
         "KL from dense": f"{kl.mean():.4f} nats a token, along Quest's answer",
         "Cache read": f"{kept + summaries:.1%} ({kept:.1%} pages, {summaries:.1%} summaries) in {layers} Quest layers",
         "Tokens a second": f"Quest {quest.speed()}, dense {dense.speed()}",
-        "Kernel": kernel,
+        "Kernels": kernels,
     }
     _say("\n".join(f"{label + ':':17}{text}" for label, text in rows.items()))
 
@@ -146,11 +147,13 @@ def _say(text: str) -> None:
     print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _kernel(model: Any, cache: Any, budget: int) -> str:
-    heads, found = model.config.get_text_config(decoder=True).num_attention_heads, []
-    for layer in cache.layers:
-        if isinstance(layer, PagedLayer) and (pages := layer.pages) is not None:
-            q = pages.keys.new_empty(1, heads, pages.keys.shape[3])
-            chosen = topkern.explain(topkern.quest_decode, q, *pages.operands(), budget=budget)
-            found.append(f"{chosen.kernel} on {chosen.device}")
-    return "; ".join(dict.fromkeys(found))
+def _kernels(model: Any, cache: Any, token: int) -> str:
+    """Those that a decode step runs."""
+    found = []
+
+    def note(operation: Operation[Any], given: Any, *_: Any) -> None:
+        found.append(explain(operation.run_once, given))
+
+    with override(listeners=(note,)):
+        step(model, copy.deepcopy(cache), [token])
+    return f"{', '.join(sorted({str(choice.kernel) for choice in found}))} on {found[-1].device}"

@@ -84,6 +84,8 @@ class Operation(Generic[Args]):
             elif type(x) in _PLAIN:  # asked first, as isinstance is slow to refuse
                 key += type(x), x
             elif isinstance(x, Tensor):
+                if x.is_neg():
+                    return self._run_resolved(args)
                 try:
                     key += x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15
                 except RuntimeError:  # no strides or no memory: the checks say which
@@ -95,6 +97,13 @@ class Operation(Generic[Args]):
         except TypeError:  # an unhashable argument: the checks name it
             return self._first_run(None, args)
         return self._first_run(frozen, args) if plan is None else plan(args)
+
+    def _run_resolved(self, args: Sequence[Any]) -> Args:
+        """Kernels read memory, and that of a lazily negated view, such as `z.conj().imag`, lacks its sign."""
+        done: Any = self._run([x.resolve_neg() if isinstance(x, Tensor) else x for x in args])
+        given = self.arguments(*args)
+        written = {name: x for name in self.writes if (x := getattr(given, name)) is not None and x.is_neg()}
+        return done._replace(**{name: x.copy_(getattr(done, name)) for name, x in written.items()})
 
     def _first_run(self, key: tuple[Any, ...] | None, args: Sequence[Any]) -> Args:
         plans = self.plans  # if the tables change meanwhile, this plan is dropped with the rest

@@ -57,10 +57,8 @@ class Launch:
 
 
 def _address(name: str, x: Tensor) -> int:
-    """Checked at each call, since a plan's signature does not tell whether memory holds a tensor's values."""
+    """Checked at each call, since a plan's signature does not tell whether a tensor has memory."""
     address = x.data_ptr()
     if address == x.storage_offset() * x.itemsize and x.numel():
         raise TypeError(f"{name} must have memory of its own, got a fake, wrapped or freed {type(x).__name__}")
-    if x.is_neg():
-        raise ValueError(f"{name} must hold its own values, got a negated view; pass its resolve_neg()")
     return address

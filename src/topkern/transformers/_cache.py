@@ -166,9 +166,12 @@ class PagedStaticLayer(PagedLayer, StaticLayer):
     """Fixed addresses, its length on the device, and packed after every step: one-token steps can be captured."""
 
     max_cache_len: int
+    _in_place = 0  # columns whose summaries outlast the last `update`
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        keys, values = self._reserve(key_states, value_states).unpack(self.max_cache_len, self.cumulative_length)
+        pages = self._reserve(key_states, value_states)
+        self._in_place = pages.columns_in_place(self.cumulative_length)
+        keys, values = pages.unpack(self.max_cache_len, self.cumulative_length)
         columns = torch.arange(key_states.shape[2], device=keys.device) + self.cumulative_length
         keys.index_copy_(2, columns, key_states.detach().to(keys.dtype))
         values.index_copy_(2, columns, value_states.detach().to(values.dtype))
@@ -200,7 +203,7 @@ class PagedStaticLayer(PagedLayer, StaticLayer):
     def after_dense_step(self, live: Tensor | None) -> None:
         assert self.pages is not None
         length = self.cumulative_length
-        self.pages.summarise(length, self._first_columns(length) if live is None else live)
+        self.pages.summarise(length, self._first_columns(length) if live is None else live, self._in_place)
 
     def crop(self, tokens_to_remove: int) -> None:
         super().crop(tokens_to_remove)

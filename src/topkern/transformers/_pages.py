@@ -68,8 +68,15 @@ class Pages:
         at = (self.requests[:, None], self._slots(width)) if self.packed else (slice(None), slice(width))
         return self.keys[at].transpose(1, 2), self.values[at].transpose(1, 2)
 
-    def summarise(self, length: int | Tensor, live: Tensor | None) -> None:
-        """Make the `length` columns of unpacked rows ready for Quest. `live` is the mask, [b, width]."""
+    def columns_in_place(self, length: int | Tensor) -> int:
+        """Of the `length` held, those that are summarised and that `unpack` leaves as they are."""
+        return int(length) if self.summarised and self.packed and not self._columns_to_move(length) else 0
+
+    def summarise(self, length: int | Tensor, live: Tensor | None, in_place: int = 0) -> None:
+        """Make the `length` columns of unpacked rows ready for Quest. `live` is the mask, [b, width].
+
+        `in_place` is what `columns_in_place` gave before the last tokens were added.
+        """
         if live is not None:
             self.live[:, : live.shape[1]] = live
             self.packed = True
@@ -78,7 +85,7 @@ class Pages:
             slots = self._slots(moved)
             for rows in (self.keys, self.values):
                 rows[self.requests[:, None], slots] = rows[:, :moved].clone()
-        self._update_summaries(None)
+        self._update_summaries(int(length) - in_place if in_place and not moved else None)
         self.summarised = True
 
     def append(self, key: Tensor, value: Tensor, column: int | Tensor, live: Tensor | None) -> bool:
