@@ -6,7 +6,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 import topkern
 from support.backends import needs_vectors
-from topkern import merge_attention
+from topkern import sparse_mla_prefill
 
 pytestmark = needs_vectors
 
@@ -45,6 +45,7 @@ def test_a_negated_view_is_refused_even_by_a_known_plan():
 
 
 def test_a_negated_view_takes_a_result():
-    outs, out = torch.ones(1, 3, 4, device="cpu"), torch.zeros(3, 4, dtype=torch.cfloat, device="cpu").conj().imag
-    assert merge_attention(outs, outs[..., 0], out=out)[0] is out
-    assert torch.equal(out, outs[0])
+    kv, out = torch.ones(1, 4, device="cpu"), torch.zeros(1, 1, 4, dtype=torch.cfloat, device="cpu").conj().imag
+    indices = torch.zeros(1, 1, dtype=torch.int32, device="cpu")
+    assert sparse_mla_prefill(kv[None], kv, indices, softmax_scale=1.0, d_v=4, out=out)[0] is out
+    assert torch.equal(out, kv[None])
