@@ -1,4 +1,4 @@
-"""GPU kernels for serving sparse, long-context language models."""
+"""GPU and CPU kernels for serving sparse, long-context language models."""
 
 from topkern._core.errors import UnsupportedError
 from topkern._core.explain import Explanation, explain
