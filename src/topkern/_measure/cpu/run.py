@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +16,7 @@ from topkern._core.explain import explain
 from topkern._measure.bench import Entry, Row, Side
 from topkern._measure.cpu.memory import memory
 from topkern._measure.cpu.tasks import Task
-from topkern._measure.cpu.turns import Contender, Turns
+from topkern._measure.cpu.turns import LONG_US, Contender, Turns
 from topkern._measure.cpu.workloads import Workload, weights_of
 from topkern._measure.roofline import Ceilings, measure_ceilings
 from topkern._measure.timing import Timing, WallTimer
@@ -26,7 +25,7 @@ from topkern._measure.workers import Failure, Worker, one_line
 PEERS = "kt", "ggml", "pytorch"
 READ = "plain read"
 WRONG = 0.1  # requantising costs a peer a few percent; with more error than this it has computed something else
-HOPELESS = 4.0  # a route that takes this many times its peer's best is left out of the rest of the series
+HOPELESS = 6.0  # a route that takes this many times its peer's best is left out of the rest of the series
 
 _hopeless: set[tuple[str, str, str]] = set()  # series, peer and route
 
@@ -43,14 +42,18 @@ class CpuBench:
     threads: int
     quick: bool = False
 
+    def workload(self, name: str) -> Workload:
+        return next(workload for workload in self.source() if workload.case.name == name)
+
     def ceilings(self) -> Ceilings:
         torch.set_num_threads(self.threads)
         return measure_ceilings(torch.device("cpu"), WallTimer(0.03), memory().gbps)
 
     def measure(self, entry: Entry, ceilings: Ceilings, peers: Sequence[str]) -> Row:
         torch.set_num_threads(self.threads)
-        workload = next(workload for workload in self.source() if workload.case.name == entry.case)
-        _forget_other_series(workload.series)
+        workload = self.workload(entry.case)
+        if not workload.has_weights:
+            weights_of.cache_clear()
         case, turns = workload.case, Turns(memory().evict)
         inputs, (floor_us, bound) = case.inputs(Sampler("cpu")), ceilings.floor(case)
         row = Row(case.name, entry.forced, Side(entry.kernel), None, {}, case.flops, case.nbytes, floor_us, bound)
@@ -89,12 +92,6 @@ class CpuBench:
             return []
 
 
-@functools.lru_cache(maxsize=1)
-def _forget_other_series(series: str) -> None:
-    weights_of.cache_clear()
-    gc.collect()
-
-
 def _scout(module: ModuleType, task: Task, names: list[str], series: str, turns: Turns) -> list[str]:
     """Race the routes on a sample of the task. One that raises there is not for this CPU or this version."""
     routes, scouts, errors = module.routes(task.sample()), [], []
@@ -107,9 +104,9 @@ def _scout(module: ModuleType, task: Task, names: list[str], series: str, turns:
             scouts = [scout for scout in scouts if scout.calls_us]
     if not scouts:
         raise errors[0]
-    hopeful = [scout for scout in scouts if scout.least_us <= HOPELESS * min(s.least_us for s in scouts)]
-    if len(hopeful) > 1:
-        turns.race(hopeful, rounds=2, seconds=0.1)
+    # One call says little, unless it is long: the first may load code and touch new memory.
+    slowest = max(HOPELESS * min(scout.least_us for scout in scouts), LONG_US)
+    turns.race([scout for scout in scouts if scout.least_us <= slowest], rounds=2, seconds=0.15)
     best = min(scout.least_us for scout in scouts)
     _hopeless.update((series, module.NAME, scout.route) for scout in scouts if scout.least_us > HOPELESS * best)
     return [scout.route for scout in scouts if scout.least_us <= task.MARGIN * best]
@@ -137,6 +134,7 @@ class CpuRunner(contextlib.AbstractContextManager["CpuRunner"]):
 
     def __init__(self, bench: CpuBench, peers: Sequence[str] = PEERS) -> None:
         self.bench, self.worker = bench, Worker()
+        self.holding: str | None = None  # the series whose weights the child has
         self.peers = [name for name in peers if peer(name).is_installed()]
         self.missing = [peer(name).NAME for name in peers if name not in self.peers]
 
@@ -148,9 +146,19 @@ class CpuRunner(contextlib.AbstractContextManager["CpuRunner"]):
             raise OSError(f"could not measure the device's ceilings: {answer.reason}")
         return answer
 
+    def _make_room(self, case: str) -> None:
+        """Another layer's weights need a new child, since neither malloc nor every peer gives memory back."""
+        workload = self.bench.workload(case)
+        if workload.has_weights:
+            if self.holding not in (None, workload.series):
+                self.worker.stop()
+            self.holding = workload.series
+
     def measure(self, entry: Entry, ceilings: Ceilings) -> Row:
         if entry.kernel is None:
             return Row(entry.case, entry.forced, Side(None))
+
+        self._make_room(entry.case)
 
         def run(peers: list[str]) -> Row | Failure:
             return self.worker.run(functools.partial(self.bench.measure, entry, ceilings, peers))
