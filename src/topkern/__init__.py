@@ -13,6 +13,8 @@ from topkern._ops.moe.api import fp8_linear, fused_moe
 from topkern._ops.quantize.api import quantize_fp8
 from topkern._ops.quest.api import quest_decode, quest_select, quest_update
 from topkern._ops.route.api import moe_route
+from topkern._ops.sketch.api import new_sketch, sketch_topk, sketch_update
+from topkern._ops.sketch.gqa_api import sparse_gqa
 from topkern._ops.topk.api import topk_indices
 from topkern._tuning.session import autotune
 from topkern._tuning.warming import warmup
@@ -36,10 +38,14 @@ __all__ = [
     "mla_cache_gather",
     "mla_decode",
     "moe_route",
+    "new_sketch",
     "quantize_fp8",
     "quest_decode",
     "quest_select",
     "quest_update",
+    "sketch_topk",
+    "sketch_update",
+    "sparse_gqa",
     "sparse_mla_decode",
     "sparse_mla_prefill",
     "topk_indices",

@@ -146,16 +146,20 @@ def _selection(args: SelectArgs | DecodeArgs, shapes: Shapes) -> dict[str, Any]:
     return {**paging, **rule, "group": h_q // h_kv, "keep": min(keep, MOST_TOKENS)}
 
 
+def most_new_tokens(new_lens: int | Tensor | None, shapes: Shapes) -> int:
+    if isinstance(new_lens, Tensor):
+        shapes.check("new_lens", new_lens, "b", INDICES)
+    elif new_lens is not None:
+        check_range("new_lens", new_lens, 0, INT64_MAX)
+        return min(new_lens, MOST_TOKENS)
+    return MOST_TOKENS
+
+
 def _describe_update(args: UpdateArgs) -> UpdateProblem:
-    shapes, new_tokens = Shapes(), MOST_TOKENS
+    shapes = Shapes()
     shapes.check("k_cache", args.k_cache, "pages page_size h_kv d", FLOATS)
     paging = check_paging(args, shapes, args.k_cache.dtype)
-    if isinstance(args.new_lens, Tensor):
-        shapes.check("new_lens", args.new_lens, "b", INDICES)
-    elif args.new_lens is not None:
-        check_range("new_lens", args.new_lens, 0, INT64_MAX)
-        new_tokens = min(args.new_lens, MOST_TOKENS)
-    return UpdateProblem(**paging, new_tokens=new_tokens)
+    return UpdateProblem(**paging, new_tokens=most_new_tokens(args.new_lens, shapes))
 
 
 def _describe_select(args: SelectArgs) -> SelectProblem:

@@ -1,6 +1,7 @@
 """A Quest decode step in PyTorch: each head's chosen pages are gathered, a few at a time, into an online softmax."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
 from topkern._ops.quest.api import DecodeArgs, DecodeProblem
+from topkern._ops.quest.torch_attend import Tokens, attend
 from topkern._ops.quest.torch_select import Request, choose, in_steps, requests, step_size
 
 
@@ -24,10 +26,8 @@ def prepare(problem: DecodeProblem, tactic: NoTactic, example: DecodeArgs) -> Ru
         args.out.zero_()
         args.lse.fill_(-torch.inf)
         for i, request in requests(problem, args):
-            out, lse = _attend(problem, args, request, choose(problem, args.summaries, request))
-            if args.sink is not None:
-                out *= torch.where(lse == -torch.inf, 0, (lse - args.sink).sigmoid())[:, None]
-            args.out[i], args.lse[i] = out, lse
+            pieces = _pieces(problem, args, request, choose(problem, args.summaries, request))
+            args.out[i], args.lse[i] = attend(request.q, pieces, problem.scale, problem.d_v, args.sink)
 
     return run
 
@@ -46,25 +46,11 @@ def _gather(cache: Tensor, pages: Tensor) -> Tensor:
     return blocks.index_select(0, index.flatten()).float().view(h_kv, -1, d)
 
 
-def _attend(problem: DecodeProblem, args: DecodeArgs, request: Request, chosen: Tensor) -> tuple[Tensor, Tensor]:
-    """FP32 out [h_q, d_v] and lse [h_q]."""
-    q, heads = request.q, (problem.h_kv, problem.group)
+def _pieces(problem: DecodeProblem, args: DecodeArgs, request: Request, chosen: Tensor) -> Iterator[Tokens]:
     step = step_size(problem, problem.page_size * problem.h_kv * max(problem.d, problem.d_v, problem.group))
-    offset = torch.arange(problem.page_size, device=q.device)
-    top, total, acc = q.new_full((*heads, 1), -1e38), q.new_zeros(*heads, 1), q.new_zeros(*heads, problem.d_v)
+    offset = torch.arange(problem.page_size, device=chosen.device)
     for positions in in_steps(problem, chosen.long(), min(step, problem.keep)):
         pages = request.table[positions].clamp_min(0)
         filled = (request.length - positions * problem.page_size) * (positions >= 0)
         unused = (offset >= filled[..., None]).flatten(1)
-        logits = torch.bmm(q, _gather(args.k_cache, pages).mT).mul_(problem.scale)
-        logits.masked_fill_(unused[:, None], -torch.inf)
-        values = _gather(args.v_cache, pages)
-        if problem.device.arch == "cpu":  # touches only the unused rows
-            values.view(-1, problem.d_v).index_fill_(0, unused.flatten().nonzero()[:, 0], 0)
-        else:
-            values.masked_fill_(unused[..., None], 0)
-        new_top = torch.maximum(top, logits.amax(2, keepdim=True))
-        shrink, weights = (top - new_top).exp(), logits.sub_(new_top).exp_()
-        top, total = new_top, total * shrink + weights.sum(2, keepdim=True)
-        acc.mul_(shrink).baddbmm_(weights, values)
-    return (acc / total.clamp_min(1e-30)).flatten(0, 1), (top + total.log()).flatten()
+        yield Tokens(_gather(args.k_cache, pages), _gather(args.v_cache, pages), unused)

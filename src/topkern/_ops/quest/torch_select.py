@@ -4,7 +4,7 @@ On a CPU the lengths are read, and work ends with the request. Elsewhere it span
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from topkern._core.dispatch import NoTactic
 from topkern._core.launch import cdiv
 from topkern._core.plan import Run
 from topkern._core.problem import Problem
-from topkern._ops.quest.api import DecodeArgs, PagedProblem, SelectArgs, SelectProblem
+from topkern._ops.quest.api import PagedProblem, SelectArgs, SelectProblem
 from topkern._ops.topk.torch_topk import best_columns
 
 CPU_STEP, DEVICE_STEP = 1 << 19, 1 << 22  # elements gathered at once, unless one page holds more
@@ -56,8 +56,8 @@ def in_steps(problem: PagedProblem, entries: Tensor, step: int) -> Iterator[Tens
         yield piece
 
 
-def requests(problem: SelectProblem, args: SelectArgs | DecodeArgs) -> Iterator[tuple[int, Request]]:
-    """The requests that may have a page, with their places in the batch."""
+def requests(problem: PagedProblem, args: Any) -> Iterator[tuple[int, Request]]:
+    """The requests that may have a page, with their places in the batch. `args` has q, a table and lengths."""
     lengths, on_cpu = args.seq_lens.clamp(0, problem.capacity), problem.device.arch == "cpu"
     for i, length in enumerate(lengths.tolist() if on_cpu else lengths):
         table = args.block_table[i, : cdiv(length, problem.page_size) if on_cpu else None].long()
@@ -67,7 +67,7 @@ def requests(problem: SelectProblem, args: SelectArgs | DecodeArgs) -> Iterator[
         if not on_cpu:
             usable &= torch.arange(len(table), device=table.device) * problem.page_size < length
         q = args.q[i].to(torch.float32, memory_format=torch.contiguous_format, copy=True)
-        yield i, Request(q.view(problem.h_kv, problem.group, problem.d), torch.where(usable, table, -1), length)
+        yield i, Request(q.view(problem.h_kv, -1, problem.d), torch.where(usable, table, -1), length)
 
 
 def choose(problem: SelectProblem, summaries: Tensor, request: Request) -> Tensor:

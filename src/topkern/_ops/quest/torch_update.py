@@ -1,5 +1,8 @@
 """Page summaries in PyTorch: gather a few of the touched pages at a time, reduce them and scatter the results."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,6 +10,8 @@ from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
 from topkern._ops.quest.api import UpdateArgs, UpdateProblem
 from topkern._ops.quest.torch_select import step_size
+
+Summarise = Callable[[Tensor, Tensor, Tensor], Tensor]  # the cache, pages, and how many valid tokens each holds
 
 
 def why_not(problem: UpdateProblem) -> str | None:
@@ -18,10 +23,15 @@ def tactics(problem: UpdateProblem) -> list[NoTactic]:
 
 
 def prepare(problem: UpdateProblem, tactic: NoTactic, example: UpdateArgs) -> Run:
+    return updater(problem, "summaries", _summarise)
+
+
+def updater(problem: UpdateProblem, target: str, summarise: Summarise) -> Run:
+    """Rewrites the touched pages of the argument that `target` names."""
     on_cpu = problem.device.arch == "cpu"
     step = step_size(problem, problem.page_size * problem.h_kv * problem.d)
 
-    def run(args: UpdateArgs) -> None:
+    def run(args: Any) -> None:
         if problem.b == 0 or problem.touched == 0:
             return
         pages, filled = _touched_pages(problem, args)
@@ -29,8 +39,11 @@ def prepare(problem: UpdateProblem, tactic: NoTactic, example: UpdateArgs) -> Ru
             (wanted,) = filled.nonzero(as_tuple=True)
             pages, filled = pages[wanted], filled[wanted]
         for first in range(0, len(pages), step):
-            write = _write if on_cpu else _write_without_sync
-            write(args, pages[first : first + step], filled[first : first + step])
+            some = pages[first : first + step], filled[first : first + step]
+            if on_cpu:
+                getattr(args, target)[some[0]] = summarise(args.k_cache, *some)
+            else:
+                _write_without_sync(args.k_cache, getattr(args, target), summarise, *some)
 
     return run
 
@@ -54,14 +67,10 @@ def _summarise(k_cache: Tensor, pages: Tensor, filled: Tensor) -> Tensor:
     return torch.stack([keys.amin(1), keys.amax(1)], 1)
 
 
-def _write(args: UpdateArgs, pages: Tensor, filled: Tensor) -> None:
-    args.summaries[pages] = _summarise(args.k_cache, pages, filled)
-
-
-def _write_without_sync(args: UpdateArgs, pages: Tensor, filled: Tensor) -> None:
+def _write_without_sync(k_cache: Tensor, target: Tensor, summarise: Summarise, pages: Tensor, filled: Tensor) -> None:
     """Entries to leave alone repeat a wanted one. If none is wanted, page 0 gets back what it holds."""
     source = torch.where(filled > 0, torch.arange(len(pages), device=pages.device), filled.argmax())
     wanted = filled[source] > 0
     pages = pages[source] * wanted
-    fresh = _summarise(args.k_cache, pages, filled[source].clamp_min(1))
-    args.summaries[pages] = torch.where(wanted[:, None, None, None], fresh, args.summaries[pages])
+    fresh = summarise(k_cache, pages, filled[source].clamp_min(1))
+    target[pages] = torch.where(wanted.view(-1, *[1] * (target.dim() - 1)), fresh, target[pages])

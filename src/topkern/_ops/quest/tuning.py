@@ -8,7 +8,7 @@ from topkern._core.tuning import Outline, Tuning
 from topkern._ops.quest import cases
 
 
-def _layout(outline: Outline, ragged: bool) -> cases.Layout:
+def layout_like(outline: Outline, ragged: bool) -> cases.Layout:
     problem = outline.problem
     group, d_v = getattr(problem, "group", 1), getattr(problem, "d_v", 1)
     tokens = min(problem.pool * problem.page_size, most_tokens(outline, problem.h_kv * (problem.d + d_v)))
@@ -23,20 +23,22 @@ def _rule(outline: Outline) -> dict[str, Any]:
     return {name: outline.arguments[name] for name in ("budget", "first_pages", "recent_pages")}
 
 
-def _update(outline: Outline, ragged: bool) -> Case:
+def new_lens_like(outline: Outline, layout: cases.Layout) -> int | list[int] | None:
     new_lens = outline.arguments["new_lens"]
-    layout = _layout(outline, ragged)
-    if not (new_lens is None or isinstance(new_lens, int)):
-        new_lens = [(length + 1) // 2 for length in layout.lengths]
-    return with_table_of(outline, cases._update("tuned", layout, new_lens))
+    return new_lens if new_lens is None or isinstance(new_lens, int) else [(n + 1) // 2 for n in layout.lengths]
+
+
+def _update(outline: Outline, ragged: bool) -> Case:
+    layout = layout_like(outline, ragged)
+    return with_table_of(outline, cases._update("tuned", layout, new_lens_like(outline, layout)))
 
 
 def _select(outline: Outline, ragged: bool) -> Case:
-    return with_table_of(outline, cases._select("tuned", _layout(outline, ragged), **_rule(outline)))
+    return with_table_of(outline, cases._select("tuned", layout_like(outline, ragged), **_rule(outline)))
 
 
 def _decode(outline: Outline, ragged: bool) -> Case:
-    case = cases._decode("quest-decode-tuned", _layout(outline, ragged), sink=True, **_rule(outline))
+    case = cases._decode("quest-decode-tuned", layout_like(outline, ragged), sink=True, **_rule(outline))
     return with_table_of(outline, case)
 
 

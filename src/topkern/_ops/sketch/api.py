@@ -1,0 +1,195 @@
+"""`new_sketch`, `sketch_update` and `sketch_topk`."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from topkern._core.audits import audit_block_table
+from topkern._core.checks import FLOATS, FP8, INDICES, Shapes, audit_values, check_contiguous, check_dense, check_range
+from topkern._core.operation import Operation
+from topkern._core.problem import Outputs
+from topkern._ops.quest.api import MOST_TOKENS, PagedProblem, UpdateProblem, most_new_tokens
+from topkern._ops.sketch.layout import Layout
+
+CACHES = (*FLOATS, FP8)
+FIRST_TOKENS, RECENT_TOKENS = 16, 32
+
+
+class UpdateArgs(NamedTuple):
+    k_cache: Tensor
+    sketch: Tensor
+    block_table: Tensor
+    seq_lens: Tensor
+    new_lens: int | Tensor | None
+
+
+class TopkArgs(NamedTuple):
+    q: Tensor
+    sketch: Tensor
+    block_table: Tensor
+    seq_lens: Tensor
+    page_size: int
+    topk: int
+    first_tokens: int
+    recent_tokens: int
+    indices: Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class TopkProblem(PagedProblem):
+    group: int  # query heads for each KV head
+    topk: int
+    first_tokens: int
+    recent_tokens: int
+
+    def outputs(self) -> Outputs:
+        return {"indices": ((self.b, self.h_kv, self.topk), torch.int32)}
+
+
+def check_keys(k_cache: Tensor, shapes: Shapes) -> Layout:
+    shapes.check("k_cache", k_cache, "pages page_size h_kv d", CACHES)
+    for size in ("page_size", "h_kv", "d"):
+        check_range(size, shapes[size], 1, MOST_TOKENS)
+    return Layout(shapes["page_size"], shapes["d"])
+
+
+def check_paging(args: Any, shapes: Shapes, dtype: torch.dtype) -> dict[str, Any]:
+    """Check the sketch, the table and the lengths, and return the fields of a PagedProblem."""
+    shapes.check("sketch", args.sketch, "pages h_kv bytes", (torch.uint8,))
+    shapes.check("block_table", args.block_table, "b max_pages", INDICES)
+    shapes.check("seq_lens", args.seq_lens, "b", INDICES)
+    for size in ("page_size", "h_kv", "d"):
+        check_range(size, shapes[size], 1, MOST_TOKENS)
+    page_size, d = shapes["page_size"], shapes["d"]
+    if shapes["bytes"] != (nbytes := Layout(page_size, d).nbytes):
+        raise ValueError(
+            f"sketch must come from new_sketch, which gives {nbytes} bytes for pages of {page_size} tokens and heads "
+            f"of size {d}; got {shapes['bytes']}"
+        )
+    check_range("the number of pages in sketch times page_size", shapes["pages"] * page_size, 0)
+    check_range("block_table's width times page_size", shapes["max_pages"] * page_size, 0, MOST_TOKENS)
+    sizes = {size: shapes[size] for size in ("b", "page_size", "h_kv", "d")}
+    return {**sizes, "width": shapes["max_pages"], "pool": shapes["pages"], "dtype": dtype}
+
+
+def group_of(shapes: Shapes, source: str) -> int:
+    if shapes["h_q"] == 0 or shapes["h_q"] % shapes["h_kv"] != 0:
+        raise ValueError(
+            f"q must have a positive multiple of the {shapes['h_kv']} heads of {source}, got {shapes['h_q']}"
+        )
+    return shapes["h_q"] // shapes["h_kv"]
+
+
+def check_topk(topk: int, first_tokens: int, recent_tokens: int) -> dict[str, Any]:
+    rule = {"topk": topk, "first_tokens": first_tokens, "recent_tokens": recent_tokens}
+    for name, count in rule.items():
+        check_range(name, count, int(name == "topk"), MOST_TOKENS)
+    if topk < first_tokens + recent_tokens:
+        raise ValueError(f"topk must hold first_tokens + recent_tokens = {first_tokens + recent_tokens}, got {topk}")
+    return rule
+
+
+def _describe_update(args: UpdateArgs) -> UpdateProblem:
+    check_keys(args.k_cache, shapes := Shapes())
+    paging = check_paging(args, shapes, args.k_cache.dtype)
+    return UpdateProblem(**paging, new_tokens=most_new_tokens(args.new_lens, shapes))
+
+
+def _describe_topk(args: TopkArgs) -> TopkProblem:
+    shapes = Shapes()
+    shapes.check("q", args.q, "b h_q d", FLOATS)
+    shapes.bind("page_size", args.page_size, "page_size")
+    paging = check_paging(args, shapes, args.q.dtype)
+    check_contiguous("indices", args.indices)
+    rule = check_topk(args.topk, args.first_tokens, args.recent_tokens)
+    return TopkProblem(**paging, **rule, group=group_of(shapes, "sketch"))
+
+
+def _audit(args: UpdateArgs | TopkArgs) -> None:
+    page_size = args.page_size if isinstance(args, TopkArgs) else args.k_cache.shape[1]
+    audit_block_table(args.block_table, args.seq_lens, len(args.sketch), page_size)
+    if isinstance(args, UpdateArgs) and isinstance(args.new_lens, Tensor):
+        audit_values("new_lens", args.new_lens, lambda x: x < 0, "at least 0")
+
+
+_UPDATE = Operation(
+    "sketch_update",
+    UpdateArgs,
+    _describe_update,
+    updates=("sketch",),
+    kernels=("torch_sketch_update",),
+    audit=_audit,
+)
+_TOPK = Operation(
+    "sketch_topk",
+    TopkArgs,
+    _describe_topk,
+    results=("indices",),
+    kernels=("torch_sketch_topk",),
+    audit=_audit,
+)
+
+
+def new_sketch(k_cache: Tensor) -> Tensor:
+    """Uninitialised room for the sketch of `k_cache`, which is [pages, page_size, h_kv, d].
+
+    Returns:
+        uint8 [pages, h_kv, bytes]. The bytes are private. Where a page of the cache moves, move its sketch with it.
+    """
+    if not isinstance(k_cache, Tensor):
+        raise TypeError(f"k_cache must be a Tensor, got {type(k_cache).__name__}")
+    check_dense("k_cache", k_cache)
+    layout = check_keys(k_cache, shapes := Shapes())
+    return k_cache.new_empty(shapes["pages"], shapes["h_kv"], layout.nbytes, dtype=torch.uint8)
+
+
+def sketch_update(
+    k_cache: Tensor, sketch: Tensor, block_table: Tensor, seq_lens: Tensor, *, new_lens: int | Tensor | None = None
+) -> None:
+    """Recompute, from valid tokens alone, the sketch of each page that holds one of a request's new tokens.
+
+    It keeps two levels for each channel, a quarter of the way in from the page's least and greatest finite key, and
+    one bit for each element that says which is nearer.
+
+    Args:
+        k_cache: [pages, page_size, h_kv, d], in a float dtype or FP8.
+        sketch: from `new_sketch`, written in place.
+        block_table: [b, max_pages]. A page outside the cache is skipped.
+        seq_lens: [b], counting the new tokens.
+        new_lens: how many of each request's last tokens are new: an int, or [b]. None means all.
+    """
+    _UPDATE(k_cache, sketch, block_table, seq_lens, new_lens)
+
+
+def sketch_topk(
+    q: Tensor,
+    sketch: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    page_size: int,
+    topk: int,
+    first_tokens: int = FIRST_TOKENS,
+    recent_tokens: int = RECENT_TOKENS,
+) -> Tensor:
+    """Choose each KV head's tokens for one decode step.
+
+    A token's score is the largest product of its estimated key with one of the group's queries. Ties go to the lower
+    position, and a score of NaN is never chosen. A kernel may round a page's `q * (high level - low level)` to 8
+    bits, which costs far less than the sketch's own error.
+
+    Args:
+        q: [b, h_q, d]. Negate it if the softmax's scale or the keys' descale is negative.
+        sketch: kept current by `sketch_update`.
+        block_table: [b, max_pages]. A page outside the cache is never chosen.
+        seq_lens: [b].
+        page_size: tokens in a page.
+        topk: tokens to keep. A request that it covers keeps every token, and its sketch is not read.
+        first_tokens, recent_tokens: tokens at the start and the end of a request that are always kept, within `topk`.
+
+    Returns:
+        int32 [b, h_kv, topk]: slots, `page * page_size + offset`, in the order of their positions, padded with -1.
+    """
+    return _TOPK(q, sketch, block_table, seq_lens, page_size, topk, first_tokens, recent_tokens, None).indices
