@@ -91,7 +91,7 @@ def test_answers_and_figures_match_plain_quest(run, folder):
     kl = (dense.exp() * (dense - sparse)).sum(-1).mean().item()
     assert float(rows["KL from dense"].split()[0]) == pytest.approx(kl, abs=1e-4)
     assert re.fullmatch(r"Quest [\d.]+, dense [\d.]+", rows["Tokens a second"])
-    assert re.search(r"(cpu_step|(torch|triton)_decode).* on ", rows["Kernels"])
+    assert re.search(r"(cpu_step|(torch|triton)_decode).* on ", rows["Kernel"])
     assert err.count("Prefill:   0%") == 1
 
 
@@ -117,7 +117,7 @@ def test_both_sides_of_a_comparison_have_fp8_experts(run, tmp_path):
     rows = rows_of(out)
     assert status == 0 and rows["Quest answer"] == rows["Dense answer"] == answer_of(quantised, folder, 4)
     assert rows["KL from dense"].startswith("0.0000") and "in 2 Quest layers" in out and "quantised to FP8" in err
-    assert re.search("(cpu|torch)_moe|triton_gemv", rows["Kernels"])
+    assert re.search("(cpu|torch)_moe|triton_gemv", rows["Kernel"])
 
 
 def test_an_fp8_checkpoint_with_latent_attention(run, tmp_path):

@@ -74,7 +74,7 @@ def answer(
         "KL from dense": f"{kl.mean():.4f} nats a token, along Quest's answer",
         "Cache read": f"{kept + summaries:.1%} ({kept:.1%} pages, {summaries:.1%} summaries) in {layers} Quest layers",
         "Tokens a second": f"Quest {quest.speed()}, dense {dense.speed()}",
-        "Kernels": kernels,
+        "Kernel": kernels,
     }
     _say("\n".join(f"{label + ':':17}{text}" for label, text in rows.items()))
 
