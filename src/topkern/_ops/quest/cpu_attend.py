@@ -27,6 +27,7 @@ Runs = Iterator[tuple[Value, Value, Value]]
 Tokens = Callable[[Value, Value], Runs]
 """The runs of a list's entries from `start` to `stop`. Invalid entries are left out."""
 
+ITEMS = 64  # that one long request is cut into, so that many threads can share it
 MOST_CHUNK = 128
 LEAST_SPLIT = 128  # entries; a multiple of every chunk
 LOWEST = torch.finfo(torch.float32).min

@@ -12,15 +12,13 @@ from typing import Any, NamedTuple
 from topkern._core.launch import cdiv
 from topkern._core.plan import Run
 from topkern._ops.quest.api import DecodeArgs, DecodeProblem
-from topkern._ops.quest.cpu_attend import LEAST_SPLIT, Attention, Runs, Sizes, split_size
+from topkern._ops.quest.cpu_attend import ITEMS, LEAST_SPLIT, Attention, Runs, Sizes, split_size
 from topkern._ops.quest.cpu_select import Chooser, Rule, choosing, scoring_work
 from topkern._ops.quest.cpu_tiles import Heads, by_head
 from topkern._ops.quest.cpu_update import Request
 from topkern._vector import Array, Float, Indices, Int, Kernel, Launch, Pointer, Rows, Scratch, Value, Var, claim
 from topkern._vector.control import loop, when
 from topkern._vector.maths import maximum, minimum
-
-ITEMS = 64  # that one long request is cut into, so that many threads can share it
 
 
 class Tactic(NamedTuple):

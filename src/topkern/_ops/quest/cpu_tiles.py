@@ -4,6 +4,7 @@ Rows are read two vectors at a time. BF16 is cheapest to widen as its even and t
 packed, and sums of rows are kept, in the order that `widen` gives.
 """
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,9 +13,9 @@ import torch
 from topkern._core.launch import cdiv
 from topkern._vector.arrays import Array, Rows, vectors
 from topkern._vector.control import Var
-from topkern._vector.maths import fma, zeros
+from topkern._vector.maths import Combine, fma, zeros
 from topkern._vector.scratch import LINE
-from topkern._vector.values import Index, Pointer, Value, unit
+from topkern._vector.values import Index, Pointer, Value, const, unit
 
 MOST_HEADS, MOST_ROWS = 4, 8  # in a register tile
 
@@ -104,21 +105,21 @@ class Dots:
 
     def totals(self) -> list[Value]:
         """For each head, a lane for each row. Every place in the tile sums in the same order."""
-        sums = _sum_lanes([total.value for row in self.sums for total in row])
+        sums = fold_each([total.value for row in self.sums for total in row])
         return sums.split(self.heads.rows)[: self.heads.tile]
 
 
-def _sum_lanes(xs: list[Value]) -> Value:
-    """Lane i is the sum of xs[i]. The first two rounds stay within 128 bits, where shuffles are cheapest."""
+def fold_each(xs: list[Value], combine: Combine = operator.add) -> Value:
+    """Lane i is the `fold` of xs[i]. The first two rounds stay within 128 bits, where shuffles are cheapest."""
     lanes = xs[0].lanes
-    xs = xs + [zeros()] * (max(1 << (len(xs) - 1).bit_length(), 4) - len(xs))
+    xs = xs + [const(0, xs[0].kind, lanes)] * (max(1 << (len(xs) - 1).bit_length(), 4) - len(xs))
     for order in ((0, lanes, 1, lanes + 1), (0, 1, lanes, lanes + 1)):
         low, neighbours = [i + j for i in range(0, lanes, 4) for j in order], zip(xs[::2], xs[1::2], strict=True)
-        xs = [a.shuffle(low, b) + a.shuffle((i + 2 for i in low), b) for a, b in neighbours]
+        xs = [combine(a.shuffle(low, b), a.shuffle((i + 2 for i in low), b)) for a, b in neighbours]
     while len(xs) > 1:
         xs = [a.join(b) for a, b in zip(xs[::2], xs[1::2], strict=True)]
     (fours,) = xs
     for _ in range((lanes // 4).bit_length() - 1):
         even = [i for i in range(fours.lanes) if i // 4 % 2 == 0]
-        fours = fours.shuffle(even) + fours.shuffle(i + 4 for i in even)
+        fours = combine(fours.shuffle(even), fours.shuffle(i + 4 for i in even))
     return fours

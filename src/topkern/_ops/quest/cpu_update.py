@@ -1,6 +1,8 @@
 """Page summaries on a CPU: threads share each request's touched pages. There is no scratch."""
 
 import math
+from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 
@@ -45,10 +47,10 @@ def summarise(k_cache: Array, summaries: Array, page: Value, head: Value, filled
             summaries.at(page, side, head).write(start, bound, count)
 
 
-@Kernel
-def quest_update(
-    k_cache: Rows, summaries: Rows, block_table: Indices, seq_lens: Indices, new_lens: Indices | None, *, most_new: Int
-) -> None:
+def touched_pages(
+    k_cache: Array, block_table: Indices, seq_lens: Indices, new_lens: Indices | None, most_new: Value
+) -> Iterator[tuple[Value, Value, Value]]:
+    """A loop over pages with a new token, which all threads share: the page, a head and its count of tokens."""
     (pool, page_size, h_kv, _), parts = k_cache.shape, thread()[1]
     for item in claim(seq_lens.shape[0] * parts):
         i, part = item // parts, item % parts
@@ -59,7 +61,15 @@ def quest_update(
             page, exists = request.page(position)
             with when(exists):
                 for head in loop(h_kv):
-                    summarise(k_cache, summaries, page, head, request.filled(position))
+                    yield page, head, request.filled(position)
+
+
+@Kernel
+def quest_update(
+    k_cache: Rows, summaries: Rows, block_table: Indices, seq_lens: Indices, new_lens: Indices | None, *, most_new: Int
+) -> None:
+    for page, head, filled in touched_pages(k_cache, block_table, seq_lens, new_lens, most_new):
+        summarise(k_cache, summaries, page, head, filled)
 
 
 def why_not(problem: UpdateProblem) -> str | None:
@@ -70,10 +80,16 @@ def tactics(problem: UpdateProblem) -> list[NoTactic]:
     return [NoTactic()]
 
 
-def prepare(problem: UpdateProblem, tactic: NoTactic, example: UpdateArgs) -> Run:
-    def passed(args: UpdateArgs) -> tuple[Tensor | None, ...]:
+def updater(kernel: Kernel, problem: UpdateProblem, example: Any) -> Run:
+    """For a kernel whose parameters are like `quest_update`'s."""
+
+    def passed(args: Any) -> tuple[Tensor | None, ...]:
         return *args[:4], args.new_lens if isinstance(args.new_lens, Tensor) else None
 
     work = problem.b * problem.touched * problem.page_size * problem.h_kv * problem.d
-    launch = Launch(quest_update, problem.device, passed(example), work=work, most_new=problem.new_tokens)
+    launch = Launch(kernel, problem.device, passed(example), work=work, most_new=problem.new_tokens)
     return lambda args: launch(*passed(args))
+
+
+def prepare(problem: UpdateProblem, tactic: NoTactic, example: UpdateArgs) -> Run:
+    return updater(quest_update, problem, example)

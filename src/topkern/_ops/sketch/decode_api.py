@@ -99,7 +99,7 @@ _DECODE = Operation(
     _describe,
     updates=("sketch",),
     results=("out", "lse", "indices"),
-    kernels=("torch_sketch_decode",),
+    kernels=("cpu_sketch_decode", "torch_sketch_decode"),
     tunable=False,
 )
 

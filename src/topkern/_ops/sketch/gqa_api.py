@@ -91,7 +91,7 @@ _GQA = Operation(
     GqaArgs,
     _describe,
     results=("out", "lse"),
-    kernels=("torch_gqa",),
+    kernels=("cpu_gqa", "torch_gqa"),
     audit=_audit,
 )
 
