@@ -8,6 +8,8 @@ import torch
 from topkern._measure.cpu import workloads as real
 from topkern._ops.mla import cases as mla
 from topkern._ops.moe.cases import Layer
+from topkern._ops.quest import cases as quest
+from topkern._ops.sketch import cases as sketch
 
 NAME = "Rogue"
 LAYER = Layer(24, 16, 512, 256, top_k=4)
@@ -21,7 +23,8 @@ def workloads():
         real.attention("decode-4", "Sparse", mla.SparseDecode(batch=1, topk=64, heads=4, cache_format="dsv32")),
         real.attention("prefill-4", "Prefill", mla.Prefill(queries=3, topk=64, heads=4)),
         real.indexer("indexer", "Indexer", 2048, 256),
-        real.quest_against_dense("quest", "Quest", 512, 128),
+        real.against_dense("quest", "Quest", quest._benchmark("quest", 1, 8, 512, 128)),
+        real.against_dense("sketch", "Sketch", sketch.benchmark("sketch", 1, 8, 512, 128)),
     ]
 
 

@@ -22,7 +22,7 @@ CEILINGS = Ceilings(1, None, 1)
 
 def test_the_cases_have_the_sizes_of_real_layers():
     cases = {workload.case.name: workload.case for workload in workloads()}
-    assert len(cases) == 14 and cases["moe-large-1"].inputs(Sampler("meta"))["w13"].shape == (16, 4096, 7168)
+    assert len(cases) == 15 and cases["moe-large-1"].inputs(Sampler("meta"))["w13"].shape == (16, 4096, 7168)
     assert cases["moe-small-1"].nbytes == pytest.approx(8 * 3 * 2048 * 768, rel=0.01)
     assert cases["sparse-decode-128"].flops == 2 * 2048 * 128 * (576 + 512)
 

@@ -17,6 +17,7 @@ from topkern._ops.dsa import cases as dsa
 from topkern._ops.mla import cases as mla
 from topkern._ops.moe import cases as moe
 from topkern._ops.quest import cases as quest
+from topkern._ops.sketch import cases as sketch
 
 LAYERS = {"small": moe.Layer(256, 128, 2048, 768), "large": moe.Layer(256, 16, 7168, 2048)}
 TOKENS = 1, 16, 256
@@ -111,13 +112,13 @@ def indexer(name: str, title: str, length: int, topk: int) -> Workload:
     return Workload(title, replace(case, verify=verify), task)
 
 
-def quest_against_dense(name: str, title: str, length: int, budget: int) -> Workload:
+def against_dense(name: str, title: str, step: Case) -> Workload:
     def task(given: Inputs) -> Attention:
         keys, values = (given[cache].flatten(0, 1).transpose(0, 1) for cache in ("k_cache", "v_cache"))
         d = keys.shape[2]
         return Attention(given["q"].view(1, len(keys), -1, d), keys, values, None, d, d**-0.5)
 
-    return Workload(title, replace(quest._benchmark(name, 1, 8, length, budget), name=name), task)
+    return Workload(title, replace(step, name=name), task)
 
 
 def workloads() -> list[Workload]:
@@ -142,5 +143,6 @@ def workloads() -> list[Workload]:
     return [
         *found,
         indexer("indexer", "Indexer, best 2,048 of 32,768 keys", 32768, TOPK),
-        quest_against_dense("quest", "Quest against dense attention", 32768, TOPK),
+        against_dense("quest", "Quest against dense attention", quest._benchmark("quest", 1, 8, 32768, TOPK)),
+        against_dense("sketch", "Key sketch against dense attention", sketch.benchmark("sketch", 1, 8, 32768, TOPK)),
     ]

@@ -24,13 +24,16 @@ WAVE_BYTES = 1 << 20
 
 class Tactic(NamedTuple):
     splits: int  # the most for one row
-    chunk: int = 16  # tokens in a step of the softmax
+    chunk: int  # tokens in a step of the softmax
 
 
 class _List:
-    def __init__(self, indices: Indices, i: Value, head: Value, k_cache: Array) -> None:
+    def __init__(self, indices: Indices, i: Value, head: Value, k_cache: Array, v_cache: Array) -> None:
         self.slots = indices.at(i, where(indices.shape[1] > 1, head, 0))
         self.pool, self.page_size = k_cache.shape[:2]
+        # Where each page follows the last, a slot is an offset in the first page and needs no division.
+        k_gaps, v_gaps = (x.strides[1] * self.page_size != x.strides[0] for x in (k_cache, v_cache))
+        self.has_gaps = k_gaps | v_gaps
 
     def is_valid(self, slot: Value) -> Value:
         return (slot >= 0) & (slot < self.pool * self.page_size)
@@ -45,7 +48,10 @@ class _List:
     def tokens(self, start: Value, stop: Value) -> Runs:
         for j in loop(start, stop):
             with when(self.is_valid(slot := self.slots[j]), likely=True):
-                yield slot // self.page_size, slot % self.page_size, slot % self.page_size + 1
+                page, offset = Var(0), Var(slot)
+                with when(self.has_gaps):
+                    page.value, offset.value = slot // self.page_size, slot % self.page_size
+                yield page.value, offset.value, offset.value + 1
 
 
 @Kernel
@@ -60,14 +66,14 @@ def sparse_gqa(
     for first in loop(0, rows, wave):
         count = minimum(rows - first, wave)
         for row in claim(count):
-            lengths[row] = _List(indices, (first + row) // h_kv, (first + row) % h_kv, k_cache).measure()
+            lengths[row] = _List(indices, (first + row) // h_kv, (first + row) % h_kv, k_cache, v_cache).measure()
 
         for item in claim(count * splits):
             row, split = item // splits, item % splits
             i, head, size = (first + row) // h_kv, (first + row) % h_kv, split_size(lengths[row], most_splits)
             start, stop = split * size, minimum((split + 1) * size, lengths[row])
             with when(start < stop):
-                tokens = _List(indices, i, head, k_cache).tokens
+                tokens = _List(indices, i, head, k_cache, v_cache).tokens
                 attention.split(q.at(i), logit_scale, head, tokens, start, stop, states + item * sizes.state)
 
         for row in claim(count):
@@ -85,8 +91,8 @@ def why_not(problem: GqaProblem) -> str | None:
 
 
 def tactics(problem: GqaProblem) -> list[Tactic]:
-    splits = cdiv(ITEMS, problem.h_kv)
-    return [Tactic(splits), Tactic(splits, 32), Tactic(splits, 128), Tactic(cdiv(splits, 4))]
+    splits, chunks = cdiv(ITEMS, problem.h_kv), (32, 16, 128) if problem.d <= 64 else (16, 32, 128)
+    return [*(Tactic(splits, chunk) for chunk in chunks), Tactic(cdiv(splits, 4), chunks[0])]
 
 
 def binding(problem: GqaProblem, tactic: Tactic) -> dict[str, Any]:

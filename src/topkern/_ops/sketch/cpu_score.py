@@ -20,7 +20,7 @@ from topkern._ops.quest.cpu_tiles import Heads, fold_each
 from topkern._ops.sketch.layout import BIT_OF, WORD, Layout
 from topkern._vector.arrays import Array, vectors
 from topkern._vector.byte_sums import MOST_STEPS, ByteSums
-from topkern._vector.control import Var, branch, loop, settle, stack
+from topkern._vector.control import Var, branch, loop, settle
 from topkern._vector.floats import from_storage
 from topkern._vector.maths import absolute, any_lane, fma, intrinsic, maximum, minimum, padded, where, with_sign_of
 from topkern._vector.scratch import LINE, Scratch
@@ -57,6 +57,18 @@ class Shape(NamedTuple):
         return Scratch("f32", self.layout.words * (tile * (WORD + STEPS) + queries * _PACKED), each_thread=True)
 
 
+class _Scores(NamedTuple):
+    """A page's, as one head or tile after another raises them."""
+
+    at: Pointer
+    is_new: Value  # they hold nothing yet
+
+    def raise_to(self, token: Index, logits: Value, count: int) -> None:
+        """NaN raises nothing."""
+        before = where(self.is_new, -math.inf, (self.at + token).load(count))
+        (self.at + token).store(maximum(logits.shuffle(range(count)), before))
+
+
 class Scorer:
     def __init__(self, shape: Shape, workspace: Pointer) -> None:
         self.heads, self.layout = shape.heads, shape.layout
@@ -82,7 +94,7 @@ class Scorer:
             (scores + start).store(const(-math.inf, "f32", _known(count, unit().lanes)))
 
     def score(self, q: Array, head: Value, sketch: Array, soon: Pointer, scores: Pointer) -> None:
-        """Raise cleared `scores` to the logits of a row of the sketch, and prefetch the row at `soon`."""
+        """Write the scores of a row of the sketch, and prefetch the row at `soon`."""
         for tile in loop(self.heads.tiles):
             queries = self._tile(head, tile)
             bases, largest = self._weigh(queries, sketch)
@@ -90,11 +102,11 @@ class Scorer:
             for wild in branch(is_wild, likely=False):
                 if wild:
                     for g in loop(tile * self.tile, minimum((tile + 1) * self.tile, self.heads.group)):
-                        self._score_exactly(q.at(head * self.heads.group + g), sketch, scores)
+                        self._score_exactly(q.at(head * self.heads.group + g), sketch, _Scores(scores, g == 0))
                 else:
                     largest = maximum(largest, TINY)
                     self._round(queries, 127.0 / largest)
-                    self._add_up(sketch, soon, bases, largest * (1 / 127), scores)
+                    self._add_up(sketch, soon, bases, largest * (1 / 127), _Scores(scores, tile == 0))
 
     def _tile(self, head: Value, tile: Value) -> Pointer:
         return self.queries + (head * self.heads.tiles + tile) * (self.words * self.tile * _PACKED)
@@ -132,6 +144,7 @@ class Scorer:
                     base.value = fma(query.load(STEPS), low, base.value)
                     self._magnitudes(word, h, part).store(magnitude := (query + WORD).load(STEPS) * span)
                     peak.value = larger(peak.value, magnitude.view("i32"))
+                settle(*bases, *peaks)
         return fold_each([x.value for x in bases]), fold_each([x.value for x in peaks], larger).view("f32")
 
     def _round(self, queries: Pointer, factors: Value) -> None:
@@ -148,15 +161,14 @@ class Scorer:
                 weights = with_sign_of(functools.reduce(operator.add, parts).view("i8"), signs)
                 self._weights(word, h).store(weights.view("i32"))
 
-    def _add_up(self, sketch: Array, soon: Pointer, bases: Value, steps: Value, scores: Pointer) -> None:
-        lanes, factors = unit().lanes, stack("f32", 2 * bases.lanes)
-        factors.store(bases.join(steps))  # in memory, they leave the registers to the sums
+    def _add_up(self, sketch: Array, soon: Pointer, bases: Value, steps: Value, scores: _Scores) -> None:
+        lanes = unit().lanes
         for first, count in vectors(self.layout.page_size, tokens := max(2 * lanes, 16)):
             size = _known(count, tokens)
             pieces = [(first + at, min(size - at, lanes)) for at in range(0, size, lanes)]
             for (token, filled), sums in zip(pieces, self._sums(sketch, soon, pieces), strict=True):
-                logits = (fma(total, factors[bases.lanes + h], factors[h]) for h, total in enumerate(sums))
-                _raise(scores + token, functools.reduce(maximum, logits), filled)
+                logits = (fma(total, steps.lane(h), bases.lane(h)) for h, total in enumerate(sums))
+                scores.raise_to(token, functools.reduce(maximum, logits), filled)
 
     def _sums(self, sketch: Array, soon: Pointer, pieces: list[tuple[Index, int]]) -> list[list[Value]]:
         """Of the weights, as f32: for each piece, which is a first token and a count, a vector for each head."""
@@ -184,7 +196,7 @@ class Scorer:
                     row[h].add(x, weights)
                 settle(*(row[h] for row in sums))
 
-    def _score_exactly(self, query: Array, sketch: Array, scores: Pointer) -> None:
+    def _score_exactly(self, query: Array, sketch: Array, scores: _Scores) -> None:
         lanes = unit().lanes
         for token, count in vectors(self.layout.page_size):
             logits, filled = Var(const(0, "f32", lanes)), _known(count, lanes)
@@ -193,7 +205,7 @@ class Scorer:
                 low, high = (from_storage(level, torch.bfloat16) for level in stored)
                 bits = self._bits(sketch, c // WORD, token, filled, lanes) >> const(BIT_OF, "i32").lane(c % WORD)
                 logits.value = fma(where((bits & 1) != 0, high, low), query[c], logits.value)
-            _raise(scores + token, minimum(HIGHEST, logits.value), filled)
+            scores.raise_to(token, minimum(HIGHEST, logits.value), filled)
 
 
 def _known(count: Index | None, whole: int) -> int:
@@ -205,8 +217,3 @@ def _widen(pairs: Value, channels: list[int]) -> Value:
     """These channels, all even or all odd, of BF16 pairs."""
     words = pairs.shuffle(c // 2 for c in channels)
     return (words & 0xFFFF0000 if channels[0] % 2 else words << 16).view("f32")
-
-
-def _raise(scores: Pointer, logits: Value, count: int) -> None:
-    """NaN leaves a score as it is."""
-    scores.store(maximum(logits.shuffle(range(count)), scores.load(count)))

@@ -25,7 +25,7 @@ WAVE_BYTES = 16 << 20
 
 
 class Tactic(NamedTuple):
-    ahead: int = 1  # pages between the one that is scored and the one that is prefetched
+    ahead: int = 2  # pages between the one that is scored and the one that is prefetched
 
 
 @Kernel
@@ -54,7 +54,9 @@ def sketch_topk(
                         page, exists = request.page(position)
                         soon = request.page(minimum(position + ahead, stop - 1))[0]  # any address may be prefetched
                         for head in loop(*heads):
-                            scorer.clear(own := scores + ((i * h_kv + head - first) * capacity + position * page_size))
+                            own = scores + ((i * h_kv + head - first) * capacity + position * page_size)
+                            with when(~exists, likely=False):
+                                scorer.clear(own)
                             with when(exists, likely=True):
                                 scorer.score(q.at(i), head, sketch.at(page, head), sketch.at(soon, head).pointer, own)
 
@@ -90,7 +92,7 @@ def why_not(problem: TopkProblem) -> str | None:
 
 
 def tactics(problem: TopkProblem) -> list[Tactic]:
-    return [Tactic(), Tactic(2), Tactic(8)]
+    return [Tactic(), Tactic(1), Tactic(8)]
 
 
 def binding(problem: TopkProblem, tactic: Tactic) -> dict[str, Any]:
