@@ -21,7 +21,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 import topkern
 from topkern._cli.answer import cache_argument
 from topkern.transformers import patch, unpatch
-from topkern.transformers._pages import LEAST_BUDGET
+from topkern.transformers._selection import LEAST_BUDGET
 
 SIZES = {"layers": 32, "hidden": 4096, "intermediate": 14336, "heads": 32, "kv-heads": 8, "vocabulary": 128256}
 WARM_UP_STEPS = 3

@@ -8,7 +8,6 @@ import torch
 import transformers
 from hypothesis import example, given, settings
 
-import topkern
 from support.backends import DEVICE
 from support.documents import ANY_FILE
 from support.tiny_models import (
@@ -24,6 +23,7 @@ from support.tiny_models import (
 from topkern._cli import answer, main, models
 from topkern._cli.generate import DEFAULT_MODEL
 from topkern.transformers import _pages, patch
+from topkern.transformers._selection import SELECTIONS
 
 TEXT = " ".join(f"Box {i} holds {i * i} pens." for i in range(20))
 
@@ -91,14 +91,22 @@ def test_answers_and_figures_match_plain_quest(run, folder):
     kl = (dense.exp() * (dense - sparse)).sum(-1).mean().item()
     assert float(rows["KL from dense"].split()[0]) == pytest.approx(kl, abs=1e-4)
     assert re.fullmatch(r"Quest [\d.]+, dense [\d.]+", rows["Tokens a second"])
-    assert re.search(r"(cpu_step|(torch|triton)_decode).* on ", rows["Kernel"])
+    assert re.search(r"(sketch_decode|triton_gqa).* on ", rows["Kernel"])
     assert err.count("Prefill:   0%") == 1
+    place = next(
+        i for i, pair in enumerate(zip(tokens, greedy(stock, prompt, 6)[0], strict=True)) if len(set(pair)) > 1
+    )
+    assert rows["Answers"].startswith(
+        f"DIFFER from token {place + 1} on: Quest has {tokenizer.decode(tokens[place])!r}"
+    )
+
+    by_pages = tokenizer.decode(greedy(with_plain_quest(stock, "pages"), prompt, 6)[0]).strip()
+    assert run(folder, "--budget", BUDGET, "--max-new-tokens", 6, "--selection", "pages")[1] == by_pages + "\n"
 
 
 def test_even_a_one_token_answer_is_sparse(run, folder, monkeypatch):
-    budgets, decode = [], topkern.quest_decode
-    monkeypatch.setattr(topkern, "quest_decode", lambda *a, **k: budgets.append(k["budget"]) or decode(*a, **k))
-    monkeypatch.setattr(_pages, "_quest_step", lambda *a, step=_pages._quest_step: budgets.append(a[-2]) or step(*a))
+    budgets, attend = [], _pages.Pages.attend
+    monkeypatch.setattr(_pages.Pages, "attend", lambda *args: budgets.append(args[3]) or attend(*args))
     text = "a" * (answer.CPU_CHUNK + 2 - len("\n\nWhy?") - 3)  # fixed chunks would end the prefill on one token
     assert run(folder, "--budget", BUDGET, "--max-new-tokens", 1, text=text)[0] == 0
     assert budgets == [BUDGET] * 2
@@ -116,6 +124,7 @@ def test_both_sides_of_a_comparison_have_fp8_experts(run, tmp_path):
     status, out, err = run(folder, "--fp8-experts", "--max-new-tokens", 4, "--compare")
     rows = rows_of(out)
     assert status == 0 and rows["Quest answer"] == rows["Dense answer"] == answer_of(quantised, folder, 4)
+    assert rows["Answers"] == "the same, token for token"
     assert rows["KL from dense"].startswith("0.0000") and "in 2 Quest layers" in out and "quantised to FP8" in err
     assert re.search("(cpu|torch)_moe|triton_gemv", rows["Kernel"])
 
@@ -142,9 +151,12 @@ def test_the_fp8_quality_script_fails_when_a_bar_is_missed(tmp_path, capsys, pyt
 
 
 def test_share_read():
-    assert answer.share_read(range(1600, 1601), 160) == pytest.approx((0.1, 1 / 16))
-    assert answer.share_read(range(1601, 1602), 150) == pytest.approx((145 / 1601, 101 / 1601))
-    assert answer.share_read(range(30, 34), 2048) == pytest.approx((1, 9 / 126))
+    keys = torch.zeros(1, 2, 1, 64, dtype=torch.bfloat16)
+    pages, tokens = (_pages.Pages(keys, keys, 64, SELECTIONS[name]) for name in ("pages", "tokens"))
+    assert answer.share_read(range(1600, 1601), 160, pages) == pytest.approx((0.1, 1 / 16))
+    assert answer.share_read(range(1601, 1602), 150, pages) == pytest.approx((145 / 1601, 101 / 1601))
+    assert answer.share_read(range(1601, 1602), 150, tokens) == pytest.approx((150 / 1601, 102 / 1601))
+    assert answer.share_read(range(30, 34), 2048, tokens) == (1, 0)
 
 
 def test_a_model_with_sliding_layers_and_no_chat_template(run, tmp_path):

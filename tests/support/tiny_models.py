@@ -1,15 +1,19 @@
 """Tiny random models, a way to step them under any transformers, and Quest written plainly to compare with."""
 
 import copy
+import functools
 import json
+import math
 
 import safetensors.torch
 import tokenizers
 import torch
 import transformers
 
+import topkern
 from support.backends import DEVICE
 from topkern._cli.answer import cache_argument
+from topkern.transformers._selection import ByTokens
 
 BUDGET = 64
 SIZES = {
@@ -78,30 +82,48 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, atol=3e-5, rtol=1e-4)
 
 
-def with_plain_quest(model):
-    """A copy of an unpatched model that runs Quest by masking, over transformers' own caches."""
-    transformers.AttentionInterface.register("plain_quest", _plain_quest)
-    transformers.AttentionMaskInterface.register("plain_quest", transformers.masking_utils.sdpa_mask)
+def with_plain_quest(model, selection="tokens"):
+    """A copy of an unpatched model that decodes sparsely by masking, over transformers' own caches."""
+    name, choose = f"plain_{selection}", {"tokens": _chosen_tokens, "pages": _chosen_pages}[selection]
+    transformers.AttentionInterface.register(name, functools.partial(_plain_quest, choose))
+    transformers.AttentionMaskInterface.register(name, transformers.masking_utils.sdpa_mask)
     model = copy.deepcopy(model)
-    model.set_attn_implementation("plain_quest")
+    model.config._attn_implementation = name
     return model
 
 
-def _plain_quest(module, q, k, v, mask, **options):
-    if q.shape[2] == 1 and not options.get("sliding_window"):
-        live = torch.ones_like(k[:, 0, :, 0], dtype=torch.bool) if mask is None else mask[:, 0, 0]
-        mask, group = torch.zeros_like(q @ k[:, :1].mT, dtype=torch.bool), q.shape[1] // k.shape[1]
+def _plain_quest(choose, module, q, k, v, mask, **options):
+    t, n, group, window = q.shape[2], k.shape[2], q.shape[1] // k.shape[1], options.get("sliding_window") or math.inf
+    mask = torch.ones(len(q), 1, t, n, dtype=torch.bool, device=q.device).tril(n - t) if mask is None else mask
+    if t == 1 and n < window:
+        live, mask = mask.expand(len(q), 1, 1, n), mask.new_zeros(*q.shape[:3], n)
         for b in range(len(q)):
-            pages = live[b].nonzero()[:, 0].split(16)
+            columns = live[b, 0, 0].nonzero()[:, 0]
             for h in range(k.shape[1]):
                 heads = slice(h * group, (h + 1) * group)
-                scores = [_score(q[b, heads, 0], k[b, h, page]) for page in pages[1:-2]]
-                best = sorted(range(len(scores)), key=lambda i, scores=scores: -scores[i])[: BUDGET // 16 - 3]
-                mask[b, heads, 0, torch.cat([pages[0], *pages[-2:], *(pages[i + 1] for i in best)])] = True
-        k, v = (x.repeat_interleave(group, 1) for x in (k, v))
-        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=options["scaling"])
-        return out.transpose(1, 2), None
-    return transformers.AttentionInterface()["sdpa"](module, q, k, v, mask, **options)
+                mask[b, heads, 0, columns[choose(q[b, heads, 0], k[b, h, columns])]] = True
+    k, v = (x.repeat_interleave(group, 1) for x in (k, v))
+    logits = (q @ k.mT * options["scaling"]).masked_fill(~mask, -1e30)
+    sinks = options.get("s_aux", torch.tensor(-math.inf, device=q.device)).view(-1, 1, 1)
+    weights = torch.cat([logits, sinks.expand(*logits.shape[:3], 1)], 3).softmax(3)[..., :n]
+    return (weights @ v).transpose(1, 2), None
+
+
+def _chosen_tokens(q, keys):
+    """By the kernels, which may round a score, but from a new cache of this head's live keys alone."""
+    size = ByTokens.page_size(keys.shape[1])
+    cache = torch.nn.functional.pad(keys, (0, 0, 0, -len(keys) % size)).view(-1, size, 1, keys.shape[1])
+    paging = torch.arange(len(cache), device=q.device)[None], torch.tensor([len(keys)], device=q.device)
+    topkern.sketch_update(cache, sketch := topkern.new_sketch(cache), *paging)
+    slots = topkern.sketch_topk(q[None], sketch, *paging, page_size=size, topk=BUDGET)
+    return slots[slots >= 0]
+
+
+def _chosen_pages(q, keys):
+    pages = torch.arange(len(keys), device=q.device).split(16)
+    scores = [_score(q, keys[page]) for page in pages[1:-2]]
+    best = sorted(range(len(scores)), key=lambda i: -scores[i])[: BUDGET // 16 - 3]
+    return torch.cat([pages[0], *pages[-2:], *(pages[i + 1] for i in best)])
 
 
 def _score(q, keys):

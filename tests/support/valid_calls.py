@@ -56,6 +56,11 @@ def _native():
     yield topkern.quest_select, quest | query | {"page_size": 4}
     values = {"v_cache": ones(6, 4, 3, 7), "sink": ones(9, dtype=FP32), "out": 2 * ones(2, 9, 7)}
     yield topkern.quest_decode, quest | keys | query | values
+    sketched = pages | {"sketch": 2 * ones(6, 3, 144, dtype=torch.uint8)}
+    yield topkern.sketch_update, sketched | keys | {"new_lens": ones(2, dtype=INT32)}
+    rule = {"page_size": 4, "topk": 5, "first_tokens": 1, "recent_tokens": 2}
+    yield topkern.sketch_topk, sketched | rule | {"q": query["q"]}
+    yield topkern.sparse_gqa, keys | values | {"q": query["q"], "indices": ones(2, 3, 5, dtype=INT32)}
 
     yield topkern.moe_route, {"logits": ones(2, 8), "bias": ones(8, dtype=FP32), "top_k": 3}
     yield topkern.fused_moe, {

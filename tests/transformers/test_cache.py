@@ -84,14 +84,31 @@ def test_beams(model, plain, implementation):
 
 @pytest.mark.skipif(ON_GPU, reason="on a GPU, telling that no token moves would take a sync")
 def test_a_static_cache_summarises_only_what_a_turn_adds(model, monkeypatch):
-    cache, counts, update = new_cache(model, "static"), [], topkern.quest_update
+    cache, counts, update = new_cache(model, "static"), [], topkern.sketch_update
     feed(model, cache, IDS, [70, 1])
-    monkeypatch.setattr(topkern, "quest_update", lambda *a, **k: counts.append(k["new_lens"]) or update(*a, **k))
+    monkeypatch.setattr(topkern, "sketch_update", lambda *a, **k: counts.append(k["new_lens"]) or update(*a, **k))
     feed(model, cache, IDS, [20])
     assert set(counts) == {20}
-    pages = cache.layers[0].pages
-    for page, keys in enumerate(pages.keys[:, :91].split(16, 1)):
-        assert torch.equal(pages.summaries[:, page], torch.stack(keys.aminmax(dim=1), 1))
+    keys, _, sketch, table, lens = cache.layers[0].pages.operands()
+    update(keys, anew := sketch.clone(), table, lens)
+    assert torch.equal(sketch, anew)
+
+
+@either_cache
+@pytest.mark.parametrize("selection", ["tokens", "pages"])
+def test_nothing_is_summarised_while_the_budget_covers_the_cache(stock, kind, selection):
+    model, sizes = patch(build(), quest_budget=BUDGET, selection=selection), [60, 1, 2, 1]
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        assert_close(feed(model, new_cache(model, kind, BUDGET), IDS, sizes), feed(stock, new_cache(stock), IDS, sizes))
+    assert not [event.name for event in profile.events() if "sketch" in event.name or "quest_update" in event.name]
+
+
+@either_cache
+@pytest.mark.parametrize("selection", ["tokens", "pages"])
+def test_steps_go_on_across_the_budget(stock, kind, selection):
+    model, plain = patch(build(), quest_budget=BUDGET, selection=selection), with_plain_quest(stock, selection)
+    sizes, mask = [60, *[1] * 8, 30, 1, 1], mask_of("left")
+    assert_close(feed(model, new_cache(model, kind), IDS, sizes, mask), feed(plain, new_cache(plain), IDS, sizes, mask))
 
 
 def test_assisted_decoding(model, plain):

@@ -19,20 +19,14 @@ def script(pytestconfig):
 
 
 def test_every_step_reads_the_same_full_cache(script, capsys, monkeypatch):
-    seen, decode, step = set(), topkern.quest_decode, _pages._quest_step
+    seen, attend = set(), _pages.Pages.attend
 
-    def recording(q, keys, values, summaries, table, lens, *, budget, **options):
-        if lens.is_cpu:  # a capture allows no read
-            seen.add((budget, *lens.tolist()))
-        return decode(q, keys, values, summaries, table, lens, budget=budget, **options)
+    def recording(pages, q, columns, budget, *options):
+        if pages.lens.is_cpu:  # a capture allows no read
+            seen.add((budget, *pages.lens.tolist()))
+        return attend(pages, q, columns, budget, *options)
 
-    def recording_step(*args):  # a CPU's way, after the first step
-        out, (lens, budget, _) = step(*args), args[-3:]
-        seen.add((budget, *lens.tolist()))
-        return out
-
-    monkeypatch.setattr(topkern, "quest_decode", recording)
-    monkeypatch.setattr(_pages, "_quest_step", recording_step)
+    monkeypatch.setattr(_pages.Pages, "attend", recording)
     assert script["main"]([*SIZES, "--budget", "64", "--batch", "2"]) == 0
     assert torch.cuda.is_available() or seen == {(64, 300, 300), (300, 300, 300)}
     out = capsys.readouterr().out
@@ -43,7 +37,6 @@ def test_every_step_reads_the_same_full_cache(script, capsys, monkeypatch):
 
 def test_a_wrong_kernel_gets_no_figures(script, capsys, monkeypatch):
     monkeypatch.setattr(topkern, "quest_decode", lambda q, *args, **options: (q, None))
-    monkeypatch.setattr(_pages, "_quest_step", lambda q, *args: q)
     assert script["main"](SIZES) == 1
     assert "tokens a second" not in capsys.readouterr().out
 

@@ -12,11 +12,18 @@ import transformers
 
 from support.backends import running_on
 from support.tiny_models import BUDGET, assert_close, build, feed, generated, new_cache, tokens, with_plain_quest
-from topkern.transformers import _quest, patch, report, unpatch
+from topkern import new_sketch
+from topkern.transformers import _short, patch, report, unpatch
+from topkern.transformers._selection import ByTokens
 
 EXPERTS = {"num_experts_per_tok": 2}
 QWEN_EXPERTS = {**EXPERTS, "num_experts": 4, "moe_intermediate_size": 32}
 MIXED = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}
+HYBRID = {
+    **{"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 2},
+    **{"linear_key_head_dim": 16, "linear_value_head_dim": 16},
+}
+GEMMA4 = {**MIXED, "global_head_dim": 32, "vocab_size_per_layer_input": 260, "hidden_size_per_layer_input": 8}
 SERVED = {
     "llama": {"num_attention_heads": 6, "hidden_size": 96},  # SmolLM2's groups of three
     "smollm3": {},
@@ -31,32 +38,104 @@ SERVED = {
     "granite": {"attention_multiplier": 0.4},
     "granitemoe": {**EXPERTS, "num_local_experts": 4, "attention_multiplier": 0.1},
     "granitemoeshared": {**EXPERTS, "num_local_experts": 4, "attention_multiplier": 0.1},
+    "ministral": MIXED,
+    "olmo2": {},
+    "glm4_moe": {**EXPERTS, "n_routed_experts": 4, "moe_intermediate_size": 32},
+    "minimax_m2": {**EXPERTS, "num_local_experts": 4},
+    "gpt_oss": {**MIXED, **EXPERTS, "num_local_experts": 4, "implementation": "eager"},
+    "qwen3_5_text": HYBRID,
+    "qwen3_next": {**HYBRID, **QWEN_EXPERTS, "shared_expert_intermediate_size": 32},
+    "gemma4_text": {**GEMMA4, "layer_types": ["full_attention"] * 2},  # the last of a type hands its keys on
 }
 SKIPPED = {
     "mistral": ({"sliding_window": 24}, {"sliding window"}),
     "gemma2": (MIXED, {"sliding window", "soft-capping"}),
-    "gpt_oss": ({**MIXED, **EXPERTS, "num_local_experts": 4}, {"sliding window", "sinks"}),
+    "diffllama": ({}, {"DiffLlamaAttention does"}),
+    "doge": ({}, {"DogeAttention does more with its cached keys and values"}),
     "minicpm3": ({"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16}, {"MLA", "not one of the latent"}),
-    "gpt2": ({}, {"GPT2Attention is not one"}),
+    "gpt2": ({}, {"GPT2Attention does not use its cache for just one update"}),
 }
 IDS = tokens(2, 130)
 
 
-def test_every_served_class_is_tested():
-    classes = {type(build(kind, **changes).model.layers[0].self_attn).__name__ for kind, changes in SERVED.items()}
-    assert classes == _quest.SERVED_CLASSES
+def test_every_class_with_a_short_forward_is_tested():
+    modules = (module for kind, changes in SERVED.items() for module in build(kind, **changes).modules())
+    assert {type(module).__name__ for module in modules} >= _short.CLASSES
 
 
-@pytest.mark.parametrize("kind", SERVED)
-def test_served_models_decode_with_quest(kind):
+@pytest.mark.parametrize(
+    ("kind", "selection"), [*((kind, "tokens") for kind in SERVED), ("llama", "pages"), ("gpt_oss", "pages")]
+)
+def test_served_models_decode_sparsely(kind, selection):
     model = build(kind, **SERVED[kind])
-    dense, expected = generated(model, IDS), generated(with_plain_quest(model), IDS)
-    assert patch(model, quest_budget=BUDGET) is model
+    dense, expected = generated(model, IDS), generated(with_plain_quest(model, selection), IDS)
+    assert patch(model, quest_budget=BUDGET, selection=selection) is model
     sparse = generated(model, IDS)
     assert_close(sparse, expected)
     assert (sparse - dense).abs().max() > 1e-2
-    assert len(report(model).skipped) == ("sliding_window" in SERVED[kind] and kind != "mistral")
-    assert_close(generated(patch(model, quest_budget=10**9), IDS), dense)
+    assert sum("attn" in name for name in report(model).skipped) == bool(SERVED[kind].get("sliding_window"))
+    assert_close(generated(patch(model, quest_budget=10**9, selection=selection), IDS), dense)
+
+
+def test_layers_that_share_their_keys_stay_as_they_are():
+    changes = {"num_hidden_layers": 4, "layer_types": MIXED["layer_types"] * 2, "num_kv_shared_layers": 2}
+    model = build("gemma4_text", **GEMMA4 | changes)
+    expected = generated(model, IDS)
+    with pytest.warns(UserWarning, match="does more with its cached keys .* reads another layer's keys"):
+        assert torch.equal(generated(patch(model, quest_budget=BUDGET), IDS), expected)
+
+
+def test_attention_that_hides_a_term_in_its_eager_function_is_skipped(monkeypatch):
+    module = sys.modules[type(model := build()).__module__]
+    eager = module.eager_attention_forward
+    monkeypatch.setattr(module, "eager_attention_forward", lambda m, q, *args, **k: eager(m, q.tanh(), *args, **k))
+    with pytest.warns(UserWarning, match="LlamaAttention has an eager function that is not plain"):
+        patch(model, quest_budget=BUDGET)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static", "unsized"])
+def test_a_layer_is_sparse_until_its_window_is_full(cache):
+    model, sizes = build("mistral", sliding_window=110), [100, 1, 1, 5] + [1] * 5 * (cache != "static")
+    plain = with_plain_quest(model)
+    expected, dense = feed(plain, new_cache(plain), IDS, sizes), feed(model, new_cache(model), IDS, sizes)
+    held = transformers.DynamicCache() if cache == "unsized" else new_cache(model, cache, 109)
+    assert_close(feed(patch(model, quest_budget=BUDGET), held, IDS, sizes), expected)
+    assert (expected - dense)[:, 1].abs().max() > 1e-2 and "until its window of 110 is full" in str(report(model))
+    assert cache != "dynamic" or held.layers[0].keys.shape[2] == 109
+
+
+def test_a_windowed_cache_goes_on_in_a_stock_model():
+    stock, sizes = build("mistral", sliding_window=110), [100, 1, 20, 1]
+    feed(patch(copy.deepcopy(stock), quest_budget=105), cache := new_cache(stock), IDS, sizes[:2])
+    assert_close(feed(stock, cache, IDS, sizes[2:]), feed(stock, new_cache(stock), IDS, sizes)[:, 2:])
+
+
+def test_a_cache_follows_a_change_of_selection():
+    model = build()
+    expected = feed(plain := with_plain_quest(model, "pages"), new_cache(plain), IDS, [100, 1, 1])
+    feed(patch(model, quest_budget=BUDGET), cache := new_cache(model), IDS, [100])
+    assert_close(feed(patch(model, quest_budget=BUDGET, selection="pages"), cache, IDS, [1, 1]), expected[:, 1:])
+
+
+def test_a_negative_scale_keeps_the_tokens_that_matter():
+    model = build(implementation="eager")  # SDPA takes the scale's root
+    expected = generated(patch(model, quest_budget=BUDGET), IDS)
+    for layer in model.model.layers:
+        layer.self_attn.scaling *= -1
+        layer.self_attn.q_proj.weight.data.neg_()
+    assert_close(generated(model, IDS), expected)
+
+
+@pytest.mark.parametrize(("selection", "error"), [("token", ValueError), (None, TypeError), (["pages"], TypeError)])
+def test_an_unknown_selection_is_refused(selection, error):
+    with pytest.raises(error, match="selection must be 'tokens' or 'pages', got"):
+        patch(build(), quest_budget=BUDGET, selection=selection)
+
+
+@pytest.mark.parametrize("d", [64, 80, 96, 128, 256])
+def test_the_sketch_adds_at_most_a_sixteenth_to_heads_of_real_sizes(d):
+    keys = torch.empty(1, ByTokens.page_size(d), 1, d, dtype=torch.bfloat16)
+    assert new_sketch(keys).nbytes <= 2 * keys.nbytes / 16
 
 
 @pytest.mark.parametrize("kind", SKIPPED)
@@ -91,7 +170,7 @@ def test_report_folds_layers():
     assert str(report(model)) == "topkern has patched nothing in this model"
     assert str(report(patch(model, quest_budget=np.int64(128)))).splitlines() == [
         "topkern replaced 4 and skipped 1 modules",
-        "  replaced  model.layers.{0-2,4}.self_attn  Quest decoding, 128 tokens in pages of 16",
+        "  replaced  model.layers.{0-2,4}.self_attn  sparse decoding, 128 tokens chosen by the keys' sketch",
         "  skipped   model.layers.3.self_attn        a sliding window already limits it to 24 tokens",
     ]
 

@@ -41,13 +41,13 @@ def test_it_has_the_bits_and_calls_the_hooks_of_the_own_forward(form, dtype, mon
 
 @pytest.mark.parametrize("kind", ["dynamic", "static"])
 @pytest.mark.parametrize("padded", [False, True])
-def test_each_one_token_step_is_one_operation(kind, padded):
+def test_each_one_token_step_is_two_operations(kind, padded):
     model, mask = patch(build(), quest_budget=BUDGET), torch.ones_like(IDS)
     mask[1, :7] = not padded
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         run(model, kind, mask)
     names = [event.name for event in profile.events()]
-    assert names.count("topkern::_quest_step") == 2 * SIZES.count(1) and "topkern::quest_decode" not in names
+    assert names.count("topkern::_append_token") == names.count("topkern::_sketch_decode") == 2 * SIZES.count(1)
 
 
 def test_a_rotary_function_from_elsewhere_is_called(monkeypatch):
@@ -72,5 +72,5 @@ def test_what_new_pages_hold_never_matters(kind, monkeypatch):
 
     model, empty = patch(build(), quest_budget=BUDGET), _pages._empty
     expected = beams(model)
-    monkeypatch.setattr(_pages, "_empty", lambda *args: empty(*args).fill_(torch.nan))
+    monkeypatch.setattr(_pages, "_empty", lambda *args: empty(*args).view(torch.uint8).fill_(255).view(args[1]))
     assert torch.equal(beams(model), expected)

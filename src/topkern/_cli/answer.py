@@ -16,9 +16,10 @@ from topkern._core.explain import explain
 from topkern._core.operation import Operation
 from topkern._core.settings import override
 from topkern.transformers import patch, report
-from topkern.transformers._pages import PAGE_SIZE
+from topkern.transformers._pages import Pages
 from topkern.transformers._patch import served_by
 from topkern.transformers._quest import Quest, check_budget
+from topkern.transformers._selection import ByPages
 
 # Tokens in a prefill step: enough to keep the device busy, few enough for the bar to move.
 CPU_CHUNK, GPU_CHUNK = 256, 4096
@@ -34,7 +35,15 @@ class Decoded(NamedTuple):
 
 
 def answer(
-    name: str, document: str, question: str, *, budget: int, fp8_experts: bool, max_new_tokens: int, compare: bool
+    name: str,
+    document: str,
+    question: str,
+    *,
+    budget: int,
+    selection: str,
+    fp8_experts: bool,
+    max_new_tokens: int,
+    compare: bool,
 ) -> None:
     check_budget("--budget", budget)
     config, tokenizer, has_quest = models.load_description(name, fp8_experts=fp8_experts)
@@ -44,7 +53,7 @@ def answer(
     prompt = models.build_prompt(tokenizer, document, question, context)
     limit = min(max_new_tokens, context - len(prompt))
     model = models.load_weights(name, **models.one_rotation(config, len(prompt) + limit - 1))
-    patch(model, quest_budget=budget if has_quest else None, fp8_experts=fp8_experts)
+    patch(model, quest_budget=budget if has_quest else None, fp8_experts=fp8_experts, selection=selection)
     print(report(model), file=sys.stderr)
     if not has_quest:
         print("This model has latent attention, so --budget does not apply.", file=sys.stderr)
@@ -66,13 +75,17 @@ def answer(
     patch(model, fp8_experts=fp8_experts)
     dense = _decode(model, copy.deepcopy(cache), prompt[-1], limit, stops, "Dense", False)
     kl = divergence(step(model, cache, [prompt[-1], *quest.tokens[:-1]], keep=0), torch.stack(quest.logits))
-    kept, summaries = share_read(range(len(prompt), len(prompt) + len(quest.tokens)), budget)
+    pages = next((layer.pages for layer in cache.layers if getattr(layer, "pages", None) is not None), None)
+    lengths = range(len(prompt), len(prompt) + len(quest.tokens))
+    kept, summaries = (1.0, 0.0) if pages is None else share_read(lengths, budget, pages)
+    parts = f"{kept:.1%} {selection}, {summaries:.1%} summaries"
     rows = {
         "Quest answer": _text(tokenizer, quest, stops),
         "Dense answer": _text(tokenizer, dense, stops),
+        "Answers": _agreement(tokenizer, quest.tokens, dense.tokens),
         "Prompt": f"{len(prompt):,} tokens, with a budget of {budget:,}",
-        "KL from dense": f"{kl.mean():.4f} nats a token, along Quest's answer",
-        "Cache read": f"{kept + summaries:.1%} ({kept:.1%} pages, {summaries:.1%} summaries) in {layers} Quest layers",
+        "KL from dense": f"{kl.mean():.4f} nats a token along Quest's answer, and {kl.max():.4f} at worst",
+        "Cache read": f"{kept + summaries:.1%} ({parts}) in {layers} Quest layers",
         "Tokens a second": f"Quest {quest.speed()}, dense {dense.speed()}",
         "Kernel": kernels,
     }
@@ -108,12 +121,23 @@ def divergence(dense_logits: Tensor, sparse_logits: Tensor) -> Tensor:
     return (dense.exp() * (dense - sparse)).sum(-1).clamp(min=0)
 
 
-def share_read(lengths: range, budget: int) -> tuple[float, float]:
-    """What steps at these cache lengths read of pages and of summaries, as shares of what dense steps would."""
-    pages = [-(-length // PAGE_SIZE) for length in lengths]
-    # The last page is always kept, so those left out are full. A summary is as large as one token's key and value.
-    left_out = sum(max(count - -(-budget // PAGE_SIZE), 0) for count in pages) * PAGE_SIZE
-    return 1 - left_out / sum(lengths), sum(pages) / sum(lengths)
+def share_read(lengths: range, budget: int, pages: Pages) -> tuple[float, float]:
+    """What steps at these cache lengths read of tokens and of summaries, as shares of what dense steps would."""
+    unit = pages.page_size if pages.selection is ByPages else 1
+    sparse = [length for length in lengths if length > budget]
+    # The last page is always kept, so those left out are full.
+    left_out = sum(-(-length // unit) - -(-budget // unit) for length in sparse) * unit
+    summary = pages.summaries[0, 0].nbytes / (pages.keys[0, 0].nbytes + pages.values[0, 0].nbytes)  # in tokens
+    return 1 - left_out / sum(lengths), sum(-(-length // pages.page_size) for length in sparse) * summary / sum(lengths)
+
+
+def _agreement(tokenizer: Any, sparse: list[int], dense: list[int]) -> str:
+    """Both end at a stop token or at the limit, so they can differ only where both have a token."""
+    for place, pair in enumerate(zip(sparse, dense, strict=False), 1):
+        if pair[0] != pair[1]:
+            ours, theirs = (repr(tokenizer.decode([token])) for token in pair)
+            return f"DIFFER from token {place} on: Quest has {ours} where dense attention has {theirs}"
+    return "the same, token for token"
 
 
 def _decode(model: Any, cache: Any, token: int, limit: int, stops: set[int], label: str, keep: bool) -> Decoded:
@@ -156,4 +180,4 @@ def _kernels(model: Any, cache: Any, token: int) -> str:
 
     with override(listeners=(note,)):
         step(model, copy.deepcopy(cache), [token])
-    return f"{', '.join(sorted({str(choice.kernel) for choice in found}))} on {found[-1].device}"
+    return f"{', '.join(sorted({str(choice.kernel) for choice in found}))} on {found[-1].device}" if found else "none"

@@ -43,8 +43,8 @@ def why_unusual(module: Any, dtype: torch.dtype, mask: Any, columns: int, kwargs
     """What about this call, rather than the module, is beyond the kernels."""
     if dtype not in FLOATS:
         return f"the kernels do not take {dtype_name(dtype)}"
-    if kwargs.get("dropout") or kwargs.get("sliding_window"):
-        return "attention has dropout or a sliding window"
+    if kwargs.get("dropout") or kwargs.get("softcap") or (kwargs.get("sliding_window") or columns) < columns:
+        return "attention has dropout, a soft cap or a sliding window"
     if kwargs.get("output_attentions", module.config.viewed.output_attentions):
         return "attention weights were asked for"
     if mask is None:

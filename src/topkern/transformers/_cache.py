@@ -4,9 +4,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicLayer, StaticLayer
+from transformers.cache_utils import (
+    Cache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    StaticLayer,
+    StaticSlidingWindowLayer,
+)
 
 from topkern.transformers._pages import Pages
+from topkern.transformers._selection import Selection
 
 GROWTH = 1.25  # doubling would waste up to half of what is often most of a GPU's memory
 LEAST_SPARE_TOKENS = 256
@@ -30,6 +37,7 @@ class PagedLayer:
     keeps every inherited method right, and any code that edits a cache; the overrides only save copies.
     """
 
+    selection: Selection
     pages: Pages | None = None
     _keys: Any = None
     _values: Any = None
@@ -57,13 +65,17 @@ class PagedLayer:
         raise NotImplementedError
 
     def takes_token(self, hidden: Tensor, live: Tensor | None) -> bool:
-        """Whether `Pages.step` can add a token now. `count_token` must follow it."""
+        """Whether `Pages.rotate_and_append` can add a token now. `count_token` must follow it."""
         raise NotImplementedError
 
     def count_token(self) -> None:
         raise NotImplementedError
 
-    def after_dense_step(self, live: Tensor | None) -> None:
+    def most_columns(self) -> int:
+        """That a step must allow for. A captured graph serves every length of a static layer."""
+        raise NotImplementedError
+
+    def after_dense_step(self, live: Tensor | None, budget: int) -> None:
         """Told the last query's mask, once dense attention is done with what `update` returned."""
 
     def _by_column(self, pages: Pages) -> tuple[Tensor, Tensor]:
@@ -83,7 +95,7 @@ class PagedLayer:
 
     def _move_to_new_pages(self, key: Tensor, value: Tensor, held: int, capacity: int) -> Pages:
         self._drop_pages()
-        pages = Pages(key, value, capacity)
+        pages = Pages(key, value, capacity, self.selection)
         if held:
             pages.check_fits(self._keys)
             for rows, old in zip(pages.read(held), (self._keys, self._values), strict=True):
@@ -118,7 +130,7 @@ class PagedDynamicLayer(PagedLayer, DynamicLayer):
             self.length += 1
         else:
             self.update(key.detach(), value.detach())
-            pages.summarise(self.length, live)
+            pages.arrange(self.length, live)
         return pages
 
     def takes_token(self, hidden: Tensor, live: Tensor | None) -> bool:
@@ -129,6 +141,9 @@ class PagedDynamicLayer(PagedLayer, DynamicLayer):
     def count_token(self) -> None:
         self.length += 1
 
+    def most_columns(self) -> int:
+        return self.length
+
     def crop(self, tokens_to_remove: int) -> None:
         if self.pages is None or self.lent or tokens_to_remove > 0:  # versions differ on what a positive count means
             super().crop(tokens_to_remove)
@@ -138,7 +153,7 @@ class PagedDynamicLayer(PagedLayer, DynamicLayer):
 
     def reset(self) -> None:
         self.pages = self._keys = self._values = None
-        self.is_initialized = False
+        self.is_initialized, self.length = False, 0
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if self.pages is None:
@@ -160,6 +175,24 @@ class PagedDynamicLayer(PagedLayer, DynamicLayer):
         self.dtype, self.device, self.is_initialized = key.dtype, key.device, True
         self.lent = False
         return pages
+
+
+class PagedWindowLayer(PagedDynamicLayer, DynamicSlidingWindowLayer):
+    """Has pages until its window is full. From then on it runs transformers' code."""
+
+    @property
+    def cumulative_length(self) -> int:
+        return self.length
+
+    @cumulative_length.setter
+    def cumulative_length(self, length: int) -> None:
+        self.length = length
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if fits_window(self, key_states.shape[2], self.sliding_window):
+            return super().update(key_states, value_states, *args, **kwargs)
+        self._drop_pages()
+        return DynamicSlidingWindowLayer.update(self, key_states, value_states, *args, **kwargs)
 
 
 class PagedStaticLayer(PagedLayer, StaticLayer):
@@ -188,7 +221,7 @@ class PagedStaticLayer(PagedLayer, StaticLayer):
             self.cumulative_length.add_(1)
         else:
             self.update(key.detach(), value.detach())
-            pages.summarise(self.cumulative_length, live)
+            pages.arrange(self.cumulative_length, live)
         return pages
 
     def takes_token(self, hidden: Tensor, live: Tensor | None) -> bool:
@@ -200,10 +233,15 @@ class PagedStaticLayer(PagedLayer, StaticLayer):
     def count_token(self) -> None:
         self.cumulative_length.add_(1)
 
-    def after_dense_step(self, live: Tensor | None) -> None:
+    def most_columns(self) -> int:
+        return self.max_cache_len
+
+    def after_dense_step(self, live: Tensor | None, budget: int) -> None:
         assert self.pages is not None
         length = self.cumulative_length
-        self.pages.summarise(length, self._first_columns(length) if live is None else live, self._in_place)
+        has_moved = self.pages.arrange(length, self._first_columns(length) if live is None else live)
+        if self.max_cache_len > budget:
+            self.pages.summarise(int(length) - self._in_place if self._in_place and not has_moved else None)
 
     def crop(self, tokens_to_remove: int) -> None:
         super().crop(tokens_to_remove)
@@ -258,15 +296,31 @@ def plain_layer(cache: Cache, index: int) -> Any:
     return cache.layers[index]
 
 
-def paged_layer(cache: Cache, index: int) -> PagedLayer | None:
+def fits_window(layer: Any, tokens: int, window: int) -> bool:
+    """Whether the window hides nothing in this step, nor in any that a static layer has room for."""
+    return (layer.max_cache_len if isinstance(layer, StaticLayer) else layer.get_seq_length() + tokens) < window
+
+
+_PAGED_KINDS: dict[type, Any] = {
+    DynamicLayer: PagedDynamicLayer,
+    DynamicSlidingWindowLayer: PagedWindowLayer,
+    StaticLayer: PagedStaticLayer,
+    StaticSlidingWindowLayer: PagedStaticLayer,
+}
+
+
+def paged_layer(cache: Cache, index: int, selection: Selection) -> PagedLayer | None:
     """The cache's layer, made a paged one in place if need be. None for one that is more than plain storage."""
-    stock = plain_layer(cache, index)
-    if isinstance(stock, PagedLayer):
-        return stock
-    if type(stock) not in (DynamicLayer, StaticLayer):
+    layer = plain_layer(cache, index)
+    if isinstance(layer, PagedLayer):
+        if layer.selection is not selection:
+            layer._drop_pages()
+            layer.selection = selection
+        return layer
+    if (kind := _PAGED_KINDS.get(type(layer))) is None:
         return None
-    layer = PagedDynamicLayer() if type(stock) is DynamicLayer else PagedStaticLayer(stock.max_cache_len)
-    for name, value in vars(stock).items():
-        setattr(layer, name, value)
-    cache.layers[index] = layer
-    return layer
+    size = [layer.max_cache_len] if kind is PagedStaticLayer else [layer.sliding_window] if layer.is_sliding else []
+    paged = cache.layers[index] = kind(*size)
+    for name, value in {**vars(layer), "selection": selection, "is_sliding": layer.is_sliding}.items():
+        setattr(paged, name, value)
+    return paged

@@ -18,13 +18,19 @@ from topkern.transformers._replacement import Options
 
 
 def load(
-    name: str | os.PathLike[str], *, quest_budget: int | None = None, fp8_experts: bool = False, **options: Any
+    name: str | os.PathLike[str],
+    *,
+    quest_budget: int | None = None,
+    fp8_experts: bool = False,
+    selection: str = "tokens",
+    **options: Any,
 ) -> Any:
     """`patch(AutoModelForCausalLM.from_pretrained(name, **options))`, but an FP8 checkpoint stays FP8 on any device."""
     if not isinstance(name, str | os.PathLike):
         raise TypeError(f"name must be a model's name or folder, got {type(name).__name__}")
-    check_options(quest_budget, fp8_experts)
-    return patch(load_keeping_fp8(name, **options), quest_budget=quest_budget, fp8_experts=fp8_experts)
+    check_options(quest_budget, fp8_experts, selection)
+    model = load_keeping_fp8(name, **options)
+    return patch(model, quest_budget=quest_budget, fp8_experts=fp8_experts, selection=selection)
 
 
 def load_keeping_fp8(name: Any, **options: Any) -> Any:

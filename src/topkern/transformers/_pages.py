@@ -17,31 +17,30 @@ import torch
 from torch import Tensor
 
 import topkern
-from topkern._ops.quest.step_api import _quest_step
-
-PAGE_SIZE = 16
-LEAST_BUDGET = 3 * PAGE_SIZE  # Quest always keeps the first page and the last two
-
-Operands = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+from topkern._ops.quest.append_api import _append_token
+from topkern.transformers._selection import Operands, Selection
 
 
 class Pages:
     """Nothing here syncs with a GPU, and only `select` gives a tensor a new address."""
 
-    def __init__(self, key: Tensor, value: Tensor, tokens: int) -> None:
+    def __init__(self, key: Tensor, value: Tensor, tokens: int, selection: Selection) -> None:
         """Room, not cleared, for `tokens` tokens a request like `key` and `value`, which are [b, h_kv, any, d]."""
         batch, heads, _, width = key.shape
-        pages = -(-tokens // PAGE_SIZE)
-        self.capacity = pages * PAGE_SIZE
+        self.selection, self.page_size = selection, selection.page_size(width)
+        pages = -(-tokens // self.page_size)
+        self.capacity = pages * self.page_size
         dtype = torch.promote_types(key.dtype, value.dtype)  # they differ under autocast
         self.keys = _empty((batch, self.capacity, heads, width), dtype, key.device)
         self.values = _empty((batch, self.capacity, heads, value.shape[3]), dtype, key.device)
-        self.summaries = _empty((batch, pages, 2, heads, width), dtype, key.device)
+        summary, summary_dtype = selection.summary(heads, width, dtype)
+        self.summaries = _empty((batch, pages, *summary), summary_dtype, key.device)
         self.live = key.new_zeros(batch, self.capacity, dtype=torch.bool)  # by column; read only when packed
         self.lens = key.new_zeros(batch, dtype=torch.int32)
         self._number_pages()
         self.packed = False
-        self.summarised = False  # whether `lens` and `summaries` describe the tokens
+        self.arranged = False  # whether the rows are in order for the mask, and `lens` counts them
+        self.summarised = False  # whether `summaries` describes every token that has been attended to
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle would part the views from their base."""
@@ -60,7 +59,7 @@ class Pages:
         if moved := self._columns_to_move(length):
             for rows, by_column in zip((self.keys, self.values), self.read(moved), strict=True):
                 rows[:, :moved] = by_column.transpose(1, 2)
-        self.packed = self.summarised = False
+        self.packed = self.arranged = self.summarised = False
         return self.read(width)
 
     def read(self, width: int) -> tuple[Tensor, Tensor]:
@@ -72,11 +71,8 @@ class Pages:
         """Of the `length` held, those that are summarised and that `unpack` leaves as they are."""
         return int(length) if self.summarised and self.packed and not self._columns_to_move(length) else 0
 
-    def summarise(self, length: int | Tensor, live: Tensor | None, in_place: int = 0) -> None:
-        """Make the `length` columns of unpacked rows ready for Quest. `live` is the mask, [b, width].
-
-        `in_place` is what `columns_in_place` gave before the last tokens were added.
-        """
+    def arrange(self, length: int | Tensor, live: Tensor | None) -> bool:
+        """Put the `length` columns of unpacked rows in order for the mask `live`, [b, width]. True if any moved."""
         if live is not None:
             self.live[:, : live.shape[1]] = live
             self.packed = True
@@ -85,12 +81,17 @@ class Pages:
             slots = self._slots(moved)
             for rows in (self.keys, self.values):
                 rows[self.requests[:, None], slots] = rows[:, :moved].clone()
-        self._update_summaries(int(length) - in_place if in_place and not moved else None)
+        self.arranged = True
+        return moved > 0
+
+    def summarise(self, new_tokens: int | None = None) -> None:
+        """Of arranged rows: each request's last `new_tokens`, or all."""
+        self.selection.update(self.operands(), new_tokens)
         self.summarised = True
 
     def append(self, key: Tensor, value: Tensor, column: int | Tensor, live: Tensor | None) -> bool:
-        """Add one token, [b, h_kv, 1, d], keeping the summaries. False if the rows are not in order for this mask."""
-        if not self.summarised or self.packed != (live is not None):
+        """Add one token, [b, h_kv, 1, d]. False if the rows are not in order for this mask."""
+        if not self.arranged or self.packed != (live is not None):
             return False
         key, value = (x.detach()[:, :, 0].to(self.keys.dtype) for x in (key, value))
         if live is None:
@@ -104,32 +105,30 @@ class Pages:
             slots = torch.where(is_live[:, 0], self.lens, self.lens + (self.capacity - 1 - column))
             self.keys[self.requests, slots], self.values[self.requests, slots] = key, value
             self.lens += is_live[:, 0]
-        self._update_summaries(1)
         return True
 
     def takes_live_token(self, hidden: Tensor, column: int, live: Tensor | None) -> bool:
-        """Get ready for `step`, on a CPU. False if the mask changed or hides the token, or `hidden` does not fit."""
+        """Prepare `rotate_and_append`, on a CPU. False for a changed mask, a hidden token or an unfit `hidden`."""
         keys = self.keys
         if column >= self.capacity or not keys.is_cpu or keys.dtype != hidden.dtype or keys.shape[0] != hidden.shape[0]:
             return False
         if keys.is_inference() and not torch.is_inference_mode_enabled():
             return False
-        if not self.summarised:
-            self.summarise(column, live)
+        if not self.arranged:
+            self.arrange(column, live)
         if live is None or not self.packed:
             return live is None and not self.packed
         self.live[:, column] = True  # `append` sets it anew
         known = self.live[:, : live.shape[1]]
         return torch.equal(known, live if len(live) == len(known) else live.expand_as(known))
 
-    def step(
-        self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor | None, sin: Tensor | None, budget: int, scale: float
-    ) -> Tensor:
-        """The rotary embedding, `append` and `attend` at once. q, k, v and the result are [b, 1, heads * d]."""
-        return _quest_step(q, k, v, cos, sin, *self._kept_operands, self._within(budget), scale)
+    def rotate_and_append(self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor | None, sin: Tensor | None) -> Tensor:
+        """The rotary embedding and `append` at once. q, k and v are [b, 1, heads * d], and the result [b, h_q, d]."""
+        keys, values, _, table, lens = self.operands()
+        return _append_token(q, k, v, cos, sin, keys, values, table, lens)
 
     def truncate(self, length: int | Tensor) -> None:
-        """Forget the columns from `length` on. The next `append` repairs the last page's summary."""
+        """Forget the columns from `length` on. The next `attend` repairs the last page's summary."""
         if self.packed:
             self.live &= torch.arange(self.capacity, device=self.live.device) < length
             self.lens.copy_(self.live.sum(1))
@@ -139,7 +138,8 @@ class Pages:
     def select(self, requests: Tensor, width: int, *, in_place: bool) -> None:
         """Keep these requests, in this order. Columns from `width` on need not be kept."""
         requests, width = requests.to(self.keys.device), self.capacity if self.packed else width
-        for name, used in (("keys", width), ("values", width), ("summaries", -(-width // PAGE_SIZE))):
+        pages = -(-width // self.page_size) if self.summarised else 0
+        for name, used in (("keys", width), ("values", width), ("summaries", pages)):
             rows = getattr(self, name)
             if in_place:
                 rows.copy_(rows.index_select(0, requests))
@@ -154,23 +154,35 @@ class Pages:
             self._number_pages()
         vars(self).pop("_kept_operands", None)
 
-    def attend(self, q: Tensor, budget: int, scale: float | None) -> Tensor:
-        """[b, h_q, d] in, [b, h_q, d_v] out."""
-        budget = self._within(budget)
-        out, _ = topkern.quest_decode(q.to(self.keys.dtype), *self.operands(), budget=budget, softmax_scale=scale)
-        return out.to(q.dtype)
+    def attend(self, q: Tensor, columns: int, budget: int, scale: float | None, sink: Tensor | None = None) -> Tensor:
+        """After each `append`. [b, h_q, d] in, [b, h_q, d_v] out. No request holds more than `columns` tokens."""
+        cache, dtype = self.operands(), q.dtype
+        if dtype != self.keys.dtype:
+            q = q.to(self.keys.dtype)
+        if scale is not None and scale < 0:  # the choice takes large products for important ones
+            q, scale = -q, -scale
+        if columns <= budget:
+            self.summarised = False
+            # A budget that covers the table reads no summary, so any tensor of their shape will do.
+            out, _ = topkern.quest_decode(
+                q, cache.keys, cache.values, cache.keys[:, :2], cache.table, cache.lens, budget=self.capacity,
+                first_pages=0, recent_pages=0, softmax_scale=scale, sink=sink,
+            )  # fmt: skip
+        else:
+            if not self.summarised:
+                self.summarise()
+            out = self.selection.attend(q, cache, budget, scale, sink)
+        return out if out.dtype == dtype else out.to(dtype)
 
     def operands(self) -> Operands:
-        """What `quest_decode` takes after q."""
-        return _paged(self.keys), _paged(self.values), self.summaries.flatten(0, 1), self.table, self.lens
+        """Those that are kept are not for torch.compile, which would take the views for inputs that alias others."""
+        return self._operands() if torch.compiler.is_compiling() else self._kept_operands
 
-    @functools.cached_property
-    def _kept_operands(self) -> Operands:
-        """Not for torch.compile, which would take the views for inputs that alias others."""
-        return self.operands()
+    def _operands(self) -> Operands:
+        keys, values = (rows.view(-1, self.page_size, *rows.shape[2:]) for rows in (self.keys, self.values))
+        return Operands(keys, values, self.summaries.flatten(0, 1), self.table, self.lens)
 
-    def _within(self, budget: int) -> int:
-        return min(budget, max(self.capacity, LEAST_BUDGET))
+    _kept_operands = functools.cached_property(_operands)
 
     def _columns_to_move(self, length: int | Tensor) -> int:
         """Between the two orders, which are the same if no token is masked. All, where telling would take a sync."""
@@ -179,10 +191,6 @@ class Pages:
         if not self.lens.is_cpu or torch.compiler.is_compiling():
             return self.capacity
         return int(length) if min(self.lens.tolist(), default=0) < int(length) else 0
-
-    def _update_summaries(self, new_tokens: int | None) -> None:
-        summaries = self.summaries.flatten(0, 1)
-        topkern.quest_update(_paged(self.keys), summaries, self.table, self.lens, new_lens=new_tokens)
 
     def _slots(self, width: int) -> Tensor:
         live = self.live[:, :width]
@@ -214,7 +222,3 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
     *outer, heads, channels = range(len(shape))
     order = [heads, *outer, channels] if device.type == "cpu" else [*outer, heads, channels]
     return torch.empty_permuted(shape, order, dtype=dtype, device=device)
-
-
-def _paged(rows: Tensor) -> Tensor:
-    return rows.view(-1, PAGE_SIZE, *rows.shape[2:])

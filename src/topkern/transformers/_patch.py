@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 from topkern.transformers import _experts, _fp8_linear, _halves, _latent, _quest
 from topkern.transformers._replacement import Options, Replacement
 from topkern.transformers._report import Report
+from topkern.transformers._selection import SELECTIONS
 
 KINDS = (_latent, _quest, _experts, _fp8_linear, _halves)  # the first that takes a module gets it
 
@@ -23,17 +24,19 @@ class Outcome(NamedTuple):
     text: str
 
 
-def patch(model: Model, *, quest_budget: int | None = None, fp8_experts: bool = False) -> Model:
+def patch(
+    model: Model, *, quest_budget: int | None = None, fp8_experts: bool = False, selection: str = "tokens"
+) -> Model:
     """Make a transformers model use topkern's kernels, in place, and return it.
 
     Latent attention (MLA, DSA), experts and FP8 linear layers are replaced; on a CPU, 16-bit linear layers and norms
-    too. With `quest_budget`, each one-token step
-    of other attention reads about that many cached tokens for each KV head, in pages of 16; longer steps stay dense.
+    too. With `quest_budget`, each one-token step of other attention reads that many cached tokens for each KV head;
+    longer steps stay dense. `selection` is "tokens", chosen one by one by the keys' sketch, or Quest's "pages" of 16.
     `fp8_experts` quantises float experts to FP8 and frees the originals, for good. Modules that cannot be served are
     left as they are, and `report` says why. Patching again replaces the earlier patch, but quantised experts stay.
     """
     _check_model(model)
-    options = check_options(quest_budget, fp8_experts)
+    options = check_options(quest_budget, fp8_experts, selection)
     quantised = served_by(model, _experts.QuantisedExperts)
     modules = [module for module in model.modules() if module not in quantised]
     for module in modules:
@@ -72,10 +75,14 @@ def report(model: nn.Module) -> Report:
     return Report(replaced, skipped)
 
 
-def check_options(quest_budget: object, fp8_experts: object) -> Options:
+def check_options(quest_budget: object, fp8_experts: object, selection: object) -> Options:
     if not isinstance(fp8_experts, bool):
         raise TypeError(f"fp8_experts must be a bool, got {type(fp8_experts).__name__}")
-    return Options(None if quest_budget is None else _quest.check_budget("quest_budget", quest_budget), fp8_experts)
+    if not isinstance(selection, str) or selection not in SELECTIONS:
+        error = ValueError if isinstance(selection, str) else TypeError
+        raise error(f"selection must be {' or '.join(map(repr, SELECTIONS))}, got {selection!r}")
+    budget = None if quest_budget is None else _quest.check_budget("quest_budget", quest_budget)
+    return Options(budget, fp8_experts, selection)
 
 
 def served_by(model: nn.Module, kind: type) -> set[nn.Module]:

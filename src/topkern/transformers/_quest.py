@@ -1,4 +1,4 @@
-"""Quest decoding in multi-head and grouped-query attention.
+"""Sparse decoding in multi-head and grouped-query attention.
 
 A served module runs its own forward, but with the cache's layer in place of the cache. That is passed on to
 `attention`, which so gets the new keys alone and stores them itself. The module finds `attention` through a view of
@@ -6,6 +6,7 @@ its config. The model's config is untouched, so masks, dense steps and all other
 On a CPU, a step without gradients takes the shorter forward of `_short.py`.
 """
 
+import math
 import numbers
 import warnings
 from typing import Any
@@ -17,21 +18,12 @@ from transformers import AttentionInterface, Cache
 from topkern._core.checks import check_range
 from topkern.transformers import _short
 from topkern.transformers._attention import View, is_attention, live_columns, only_hides, stock_attention, why_unusual
-from topkern.transformers._cache import paged_layer
-from topkern.transformers._pages import LEAST_BUDGET, PAGE_SIZE
+from topkern.transformers._cache import fits_window, paged_layer, plain_layer
+from topkern.transformers._plain_attention import CACHE_NAMES, why_not_plain_attention
 from topkern.transformers._replacement import NewForward, Options
+from topkern.transformers._selection import LEAST_BUDGET, SELECTIONS, Selection
 
 IMPLEMENTATION = "topkern_quest"
-
-# Those whose forward does nothing with the cache but update it, and hands the result straight to attention.
-# `_short.py` repeats what else they do.
-SERVED_CLASSES = frozenset(
-    f"{family}Attention"
-    for family in (
-        *("Llama", "SmolLM3", "Mistral", "Mixtral", "Phi3", "Gemma3"),
-        *("Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "Granite", "GraniteMoe", "GraniteMoeShared"),
-    )
-)
 
 
 def check_budget(name: str, budget: object) -> int:
@@ -45,36 +37,39 @@ concerns = is_attention
 
 
 def why_not(module: nn.Module, options: Options) -> str | None:
-    config, kind = getattr(module, "config", None), type(module)
+    config = getattr(module, "config", None)
     if hasattr(module, "kv_lora_rank"):
         return "latent attention (MLA) has no keys per head to summarise"
     if not getattr(module, "is_causal", True) or not getattr(config, "is_causal", True):
         return "attention that is not causal has no decode step"
-    if window := _window(module):
+    window, context = _window(module), getattr(config, "max_position_embeddings", math.inf)
+    if window and window < context and window <= (options.quest_budget or window):
         return f"a sliding window already limits it to {window} tokens"
     if getattr(module, "attn_logit_softcapping", None):
-        return "quest_decode has no soft-capping of logits"
-    if getattr(module, "sinks", None) is not None:
-        return "attention sinks are not served"
-    if kind.__name__ not in SERVED_CLASSES or not kind.__module__.startswith("transformers.models."):
-        return f"{kind.__name__} is not one of the attention classes that topkern serves"
+        return "the kernels have no soft-capping of logits"
+    if getattr(module, "is_kv_shared_layer", False):
+        return "it reads another layer's keys and values"
+    if reason := why_not_plain_attention(module):
+        return reason
     if getattr(config, "_attn_implementation", None) in ("flex_attention", "paged|eager"):
         return 'its attn_implementation is not served; load the model with "sdpa"'
     if any(weight.dtype == torch.float64 for weight in module.parameters()):
-        return "quest_decode does not take float64"
+        return "the kernels do not take float64"
     return "quest_budget is None" if options.quest_budget is None else None
 
 
 def install(module: nn.Module, options: Options) -> "Quest":
     assert options.quest_budget is not None
-    return Quest(module, options.quest_budget)
+    return Quest(module, options.quest_budget, SELECTIONS[options.selection])
 
 
 class Quest(NewForward):
-    def __init__(self, module: Any, budget: int) -> None:
+    def __init__(self, module: Any, budget: int, selection: Selection) -> None:
         super().__init__(module)
-        self.budget, self.config = budget, module.config
-        self.description = f"Quest decoding, {budget} tokens in pages of {PAGE_SIZE}"
+        self.budget, self.selection, self.config, self.window = budget, selection, module.config, _window(module)
+        self.description = selection.describe(budget)
+        if self.window:
+            self.description += f", until its window of {self.window} is full"
         module.config = View(module.config, _attn_implementation=IMPLEMENTATION)
 
     def remove(self, module: nn.Module) -> None:
@@ -82,10 +77,14 @@ class Quest(NewForward):
         module.config = self.config
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        module, name = self.module, "cache" if "cache" in kwargs else "past_key_values"  # versions differ
+        module, name = self.module, next((name for name in CACHE_NAMES if name in kwargs), "")
         if not isinstance(cache := kwargs.get(name), Cache) or (module.training and torch.is_grad_enabled()):
             return self.stock(*args, **kwargs)
-        if (layer := paged_layer(cache, module.layer_idx)) is None:
+        if self.window and (layer := plain_layer(cache, module.layer_idx)) is not None:
+            hidden = args[0] if args else kwargs["hidden_states"]
+            if not fits_window(layer, hidden.shape[1], self.window):
+                return self.stock(*args, **kwargs)
+        if (layer := paged_layer(cache, module.layer_idx, self.selection)) is None:
             _warn_dense("this cache is offloaded, quantised or of a custom class")
             return self.stock(*args, **kwargs)
         is_own = not args and self.displaced is None and not torch.compiler.is_compiling()
@@ -114,12 +113,16 @@ def attention(
     if tokens == 1:
         if unusual is None and only_hides(attention_mask):
             pages = layer.append(key, value, live_columns(attention_mask))
-            return pages.attend(query[:, :, 0].detach(), topkern_budget, kwargs.get("scaling"))[:, None], None
+            sink = None if kwargs.get("s_aux") is None else kwargs["s_aux"].detach().float()
+            out = pages.attend(
+                query[:, :, 0].detach(), layer.most_columns(), topkern_budget, kwargs.get("scaling"), sink
+            )
+            return out[:, None], None
         _warn_dense(unusual or "the attention mask adds a bias")
     keys, values = layer.update(key, value)
     result = stock_attention(module, query, keys, values, attention_mask, kwargs)
     if unusual is None:
-        layer.after_dense_step(live_columns(attention_mask))
+        layer.after_dense_step(live_columns(attention_mask), topkern_budget)
     return result
 
 

@@ -25,6 +25,7 @@ class Options:
 
     quest_budget: int | None
     fp8_experts: bool
+    selection: str = "tokens"
 
 
 class Replacement(Protocol):

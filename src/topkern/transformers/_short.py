@@ -1,7 +1,8 @@
 """A shorter forward for Quest layers on a CPU, where each PyTorch operator costs as much as real work.
 
-It does what the forward of every served class does, and calls the same submodules. For most one-token steps, all
-between the projections is one operation. Submodules are taken from `_modules`, since nn.Module's `__getattr__` is slow.
+It does what the forward of each class in `CLASSES` does, and calls the same submodules. For most one-token steps,
+all between the projections is two operations. Submodules are taken from `_modules`, since nn.Module's
+`__getattr__` is slow.
 """
 
 import functools
@@ -20,9 +21,17 @@ from topkern._ops.rotary.api import _rotary
 from topkern.transformers._attention import live_columns, only_hides, why_unusual
 from topkern.transformers._replacement import is_transformed
 
+CLASSES = frozenset(
+    f"{family}Attention"
+    for family in (
+        *("Llama", "SmolLM3", "Mistral", "Ministral", "Mixtral", "Phi3", "Gemma3"),
+        *("Qwen2", "Qwen2Moe", "Qwen3", "Qwen3Moe", "Granite", "GraniteMoe", "GraniteMoeShared"),
+    )
+)
+
 
 def serves(module: Any, hidden: Tensor | None, angles: tuple[Tensor, Tensor] | None) -> bool:
-    if hidden is None or angles is None or not hidden.is_cpu:
+    if hidden is None or angles is None or not hidden.is_cpu or type(module).__name__ not in CLASSES:
         return False
     if hidden.dtype not in FLOATS or angles[0].dtype != hidden.dtype:
         return False
@@ -41,8 +50,9 @@ def forward(
     q, k, v = _project(module, hidden_states)
     cos, sin = position_embeddings if vars(module).get("use_rope", True) else (None, None)
     if _is_plain_token(module, layer, hidden_states, attention_mask, kwargs):
-        out, weights = layer.pages.step(q, k, v, cos, sin, budget, module.scaling), None
+        q = layer.pages.rotate_and_append(q, k, v, cos, sin)
         layer.count_token()
+        out, weights = layer.pages.attend(q, layer.most_columns(), budget, module.scaling).view(len(q), 1, -1), None
     else:
         q, k, v = (x.unflatten(2, (-1, module.head_dim)) for x in (q, k, v))
         if cos is not None and sin is not None:

@@ -11,8 +11,8 @@ from topkern._core.case import Sampler, verify_attention
 from topkern._core.checks import FP8
 from topkern._core.operation import OPERATIONS
 from topkern._ops.quest import cases
+from topkern._ops.quest.append_api import _append_token
 from topkern._ops.quest.cases import Layout, for_select, for_update, paged_inputs
-from topkern._ops.quest.step_api import _quest_step
 
 pytest.importorskip("llvmlite")
 
@@ -58,18 +58,18 @@ def test_garbage_pages_and_lengths_are_skipped_or_clamped(wild, lengths, new, bu
     outs, steps = [], [fresh(), fresh()]
     for name, step in zip(("cpu", "torch"), steps, strict=True):
         q = step.pop("q").view(2, 1, -1)
+        del step["summaries"], step["budget"]
         with use_backend(name):
-            outs.append(_quest_step(q, q[..., :128], q[..., 128:256], None, None, **step, softmax_scale=0.1))
+            outs.append(_append_token(q, q[..., :128], q[..., 128:256], None, None, **step))
     assert all(same_bits(*(step[name] for step in steps)) for name in ("k_cache", "v_cache", "seq_lens"))
-    assert torch.equal(*(step["summaries"] for step in steps))
-    assert verify_attention((outs[0],), (outs[1].double(),), torch.bfloat16) < 4e-3
+    assert same_bits(*outs)
 
 
 @pytest.mark.parametrize(("width", "pool"), [(0, 4), (4, 0)])
-def test_a_step_with_nowhere_to_store_its_token_gives_zeros(width, pool):
+def test_a_token_with_nowhere_to_go_is_dropped(width, pool):
     x, cache, lengths = torch.ones(1, 1, 8), torch.zeros(pool, 2, 1, 8), torch.tensor([1])
     table = torch.zeros(1, width, dtype=torch.int32)
-    assert (_quest_step(x, x, x, None, None, cache, cache.clone(), cache.clone(), table, lengths, 6, 1.0) == 0).all()
+    assert torch.equal(_append_token(x, x, x, None, None, cache, cache.clone(), table, lengths), x) and not cache.any()
     assert lengths.item() == min(2, 2 * width)
 
 

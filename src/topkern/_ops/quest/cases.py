@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from topkern._core.case import Case, Inputs, Sampler, require_equal, spread_out, verify_attention
-from topkern._ops.quest import pooled_cases, reference, step_cases
+from topkern._ops.quest import append_cases, pooled_cases, reference
 from topkern._ops.quest.api import quest_decode, quest_select, quest_update
 
 VERIFIED_REQUESTS = 4
@@ -140,7 +140,7 @@ def checks() -> list[Case]:
         _decode("quest-decode-large-group", Layout([300], h_kv=1, group=40, page_size=1), budget=50),
         _decode("quest-decode-large-heads", Layout([600], h_kv=1, d=256, d_v=256, page_size=64), budget=320),
         _decode("quest-decode-dense", Layout([300], h_kv=1), budget=4096),
-        *step_cases.checks(),
+        *append_cases.checks(),
         *pooled_cases.checks(),
     ]
 

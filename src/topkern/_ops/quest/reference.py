@@ -74,8 +74,8 @@ def attend(
     return out, lse
 
 
-def append(q, k, v, cos, sin, k_cache, v_cache, summaries, block_table, seq_lens) -> Tensor:
-    """`_quest_step` up to its attention: writes the caches, summaries and lengths. Returns the rotated queries."""
+def append(q, k, v, cos, sin, k_cache, v_cache, block_table, seq_lens) -> Tensor:
+    """Writes the caches and the lengths. Returns the rotated queries."""
     pool, page_size, h_kv, d = k_cache.shape
 
     def rotated(x: Tensor) -> Tensor:
@@ -87,7 +87,6 @@ def append(q, k, v, cos, sin, k_cache, v_cache, summaries, block_table, seq_lens
         seq_lens[i] = min(length + 1, len(table) * page_size)
         if length < len(table) * page_size and 0 <= (page := int(table[length // page_size])) < pool:
             k_cache[page, length % page_size], v_cache[page, length % page_size] = key, v[i].reshape(h_kv, -1)
-    summaries.copy_(quest_update(k_cache, summaries, block_table, seq_lens, 1))
     return rotated(q)
 
 

@@ -19,9 +19,8 @@ def estimate(keys: Tensor) -> Tensor:
     least, most = (torch.where(x.isfinite(), x, 0) for x in (least, most))
     quarter, midpoint = ((most - least) / 4).float(), ((most + least) / 2).float()
     limit = torch.finfo(torch.bfloat16).max
-    return (
-        torch.where(keys > midpoint, most - quarter, least + quarter).float().clamp(-limit, limit).bfloat16().double()
-    )
+    nearer = torch.where(keys > midpoint, most - quarter, least + quarter)
+    return nearer.float().clamp(-limit, limit).bfloat16().double()
 
 
 def sketch_update(
@@ -81,9 +80,8 @@ def sparse_gqa(
 
     def rows(cache: Tensor, scale: float | Tensor | None, slots: Tensor, head: int) -> Tensor:
         stored = cache.view(torch.uint8) if cache.itemsize == 1 else cache
-        return stored[slots // page_size, slots % page_size, head].view(cache.dtype).double() * float(
-            1 if scale is None else scale
-        )
+        values = stored[slots // page_size, slots % page_size, head].view(cache.dtype).double()
+        return values * float(scale) if cache.itemsize == 1 and scale is not None else values
 
     for i, lists in enumerate(indices.long()):
         for head, slots in enumerate(lists.expand(h_kv, -1)):

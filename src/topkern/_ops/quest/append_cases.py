@@ -1,23 +1,23 @@
-"""Cases for `_quest_step`. The rotation's roundings are prescribed, so what it stores is exact."""
+"""Cases for `_append_token`. The rotation's roundings are prescribed, so what it stores is exact."""
 
 from typing import Any
 
 import torch
 
-from topkern._core.case import Case, Inputs, Sampler, require_equal, verify_attention
+from topkern._core.case import Case, Inputs, Sampler, require_equal
 from topkern._ops.quest import reference
-from topkern._ops.quest.step_api import _quest_step
+from topkern._ops.quest.append_api import _append_token
 
 REQUESTS, WIDTH = 6, 6
 
 
-def _step(name: str, dtype: torch.dtype, page_size: int, h_kv: int, group: int, d: int, d_v: int, rotary: int) -> Case:
+def _case(name: str, dtype: torch.dtype, page_size: int, h_kv: int, group: int, d: int, d_v: int, rotary: int) -> Case:
     """One request is empty and one is full. Two name a page outside the cache for their token."""
 
     def written(device: torch.device) -> Inputs:
         """The same at every call, so that the judge knows what they held."""
         sample, last = Sampler(device), (WIDTH - 1) * page_size
-        shapes = {"k_cache": (page_size, h_kv, d), "v_cache": (page_size, h_kv, d_v), "summaries": (2, h_kv, d)}
+        shapes = {"k_cache": (page_size, h_kv, d), "v_cache": (page_size, h_kv, d_v)}
         caches = {key: sample.normal(REQUESTS * WIDTH, *shape, dtype=dtype) for key, shape in shapes.items()}
         return caches | {"seq_lens": sample.tensor([last - 1, page_size, -3, 99 * page_size, last, last])}
 
@@ -29,23 +29,21 @@ def _step(name: str, dtype: torch.dtype, page_size: int, h_kv: int, group: int, 
         table = sample.permutation(REQUESTS * WIDTH).view(REQUESTS, WIDTH)
         table[-2:, -1] = sample.tensor([-1, REQUESTS * WIDTH])
         token = {"q": q, "k": k, "v": v, "cos": cos, "sin": sin, "block_table": table}
-        return token | written(sample.device) | {"budget": 4 * page_size, "softmax_scale": 0.1}
+        return token | written(sample.device)
 
     def verify(inputs: Inputs, result: Any) -> float:
-        want, table = written(result.device), inputs["block_table"]
+        want = written(result.device)
         q = reference.append(**{key: inputs[key] for key in ("q", "k", "v", "cos", "sin", "block_table")}, **want)
         for key, x in want.items():
             require_equal(key, inputs[key], x)
-        positions = reference.quest_select(q, want["summaries"], table, want["seq_lens"], page_size, inputs["budget"])
-        out, _ = reference.attend(q, want["k_cache"], want["v_cache"], table, want["seq_lens"], positions, 0.1)
-        return verify_attention((result.view(out.shape),), (out,), dtype)
+        return require_equal("the queries", result, q)
 
-    return Case(f"quest-step-{name}", _quest_step, inputs, verify)
+    return Case(f"append-token-{name}", _append_token, inputs, verify)
 
 
 def checks() -> list[Case]:
     return [
-        _step("bf16", torch.bfloat16, 16, 2, 3, 64, 64, rotary=64),
-        _step("partial-rotary", torch.float16, 5, 1, 2, 75, 40, rotary=38),
-        _step("no-rotary", torch.float32, 1, 3, 1, 24, 24, rotary=0),
+        _case("bf16", torch.bfloat16, 16, 2, 3, 64, 64, rotary=64),
+        _case("partial-rotary", torch.float16, 5, 1, 2, 75, 40, rotary=38),
+        _case("no-rotary", torch.float32, 1, 3, 1, 24, 24, rotary=0),
     ]

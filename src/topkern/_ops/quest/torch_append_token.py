@@ -1,30 +1,24 @@
-"""`_quest_step` in PyTorch. Scratch is a few copies of the new tokens, and `torch_update`'s and `torch_decode`'s."""
-
-import dataclasses
+"""`_append_token` in PyTorch. Scratch is a few copies of the new tokens."""
 
 import torch
 from torch import Tensor
 
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
-from topkern._ops.quest import torch_decode, torch_update
-from topkern._ops.quest.api import DecodeArgs, PagedProblem, UpdateArgs, UpdateProblem
-from topkern._ops.quest.step_api import FIRST_PAGES, RECENT_PAGES, SPREAD, StepArgs, StepProblem
+from topkern._ops.quest.append_api import AppendArgs, AppendProblem
 from topkern._ops.rotary.torch_rotary import rotate
 
 
-def why_not(problem: StepProblem) -> str | None:
+def why_not(problem: AppendProblem) -> str | None:
     return None
 
 
-def tactics(problem: StepProblem) -> list[NoTactic]:
+def tactics(problem: AppendProblem) -> list[NoTactic]:
     return [NoTactic()]
 
 
-def prepare(problem: StepProblem, tactic: NoTactic, example: StepArgs) -> Run:
-    paging = {field.name: getattr(problem, field.name) for field in dataclasses.fields(PagedProblem)}
-
-    def run(args: StepArgs) -> None:
+def prepare(problem: AppendProblem, tactic: NoTactic, example: AppendArgs) -> Run:
+    def run(args: AppendArgs) -> None:
         q, k = (x.unflatten(2, (-1, problem.d)) for x in (args.q, args.k))
         if args.cos is not None and args.sin is not None:
             q, k = rotate(q, args.cos, args.sin), rotate(k, args.cos, args.sin)
@@ -32,16 +26,12 @@ def prepare(problem: StepProblem, tactic: NoTactic, example: StepArgs) -> Run:
         if problem.width and problem.pool:
             _store(problem, args, k, args.v.reshape(problem.b, problem.h_kv, problem.d_v))
         args.seq_lens.clamp_(0, problem.capacity).add_(1).clamp_(max=problem.capacity)
-        update = UpdateArgs(args.k_cache, args.summaries, args.block_table, args.seq_lens, 1)
-        torch_update.prepare(UpdateProblem(**paging, new_tokens=1), tactic, update)(update)
-        out, lse = args.out.view(*q.shape[:2], problem.d_v), q.new_empty(q.shape[:2], dtype=torch.float32)
-        decode = DecodeArgs(q, *args[5:11], FIRST_PAGES, RECENT_PAGES, SPREAD, args.softmax_scale, None, out, lse)
-        torch_decode.prepare(problem, tactic, decode)(decode)
+        args.rotated.copy_(q)
 
     return run
 
 
-def _store(problem: StepProblem, args: StepArgs, k: Tensor, v: Tensor) -> None:
+def _store(problem: AppendProblem, args: AppendArgs, k: Tensor, v: Tensor) -> None:
     """Without a sync: a request to skip repeats a wanted one. If none is wanted, page 0 gets back what it holds."""
     places = args.seq_lens.long().clamp(0, problem.capacity - 1)
     pages = args.block_table.gather(1, places[:, None] // problem.page_size)[:, 0].long()

@@ -1,0 +1,79 @@
+"""The two ways in which a decode step chooses what to read. Each keeps a summary beside every page."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import topkern
+from topkern._ops.sketch.decode_api import _sketch_decode
+from topkern._ops.sketch.layout import Layout
+
+LEAST_BUDGET = 48  # either way, a step keeps the first 16 tokens and up to 32 recent ones
+
+
+class Operands(NamedTuple):
+    keys: Tensor
+    values: Tensor
+    summaries: Tensor
+    table: Tensor
+    lens: Tensor
+
+
+class ByTokens:
+    """The summary is the keys' sketch."""
+
+    @staticmethod
+    def describe(budget: int) -> str:
+        return f"sparse decoding, {budget} tokens chosen by the keys' sketch"
+
+    @staticmethod
+    def page_size(d: int) -> int:
+        """The least at which the sketch is within 1/16 of 16-bit keys and values, if there is one."""
+        return next((size for size in (32, 64, 128) if 4 * Layout(size, d).nbytes <= size * d), 32)
+
+    @classmethod
+    def summary(cls, heads: int, d: int, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
+        return (heads, Layout(cls.page_size(d), d).nbytes), torch.uint8
+
+    @staticmethod
+    def update(cache: Operands, new_tokens: int | None) -> None:
+        topkern.sketch_update(cache.keys, cache.summaries, cache.table, cache.lens, new_lens=new_tokens)
+
+    @staticmethod
+    def attend(q: Tensor, cache: Operands, budget: int, scale: float | None, sink: Tensor | None) -> Tensor:
+        """Summarises the last token first."""
+        if q.is_cpu:  # where one call less is worth more than tuning
+            return _sketch_decode(q, *cache, budget, scale, sink)[0]
+        ByTokens.update(cache, 1)
+        slots = topkern.sketch_topk(q, *cache[2:], page_size=cache.keys.shape[1], topk=budget)
+        return topkern.sparse_gqa(q, cache.keys, cache.values, slots, softmax_scale=scale, sink=sink)[0]
+
+
+class ByPages:
+    """The Quest paper's way: the summary is each channel's minimum and maximum."""
+
+    @staticmethod
+    def describe(budget: int) -> str:
+        return f"Quest decoding, {budget} tokens in pages of 16"
+
+    @staticmethod
+    def page_size(d: int) -> int:
+        return 16
+
+    @staticmethod
+    def summary(heads: int, d: int, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
+        return (2, heads, d), dtype
+
+    @staticmethod
+    def update(cache: Operands, new_tokens: int | None) -> None:
+        topkern.quest_update(cache.keys, cache.summaries, cache.table, cache.lens, new_lens=new_tokens)
+
+    @staticmethod
+    def attend(q: Tensor, cache: Operands, budget: int, scale: float | None, sink: Tensor | None) -> Tensor:
+        ByPages.update(cache, 1)
+        return topkern.quest_decode(q, *cache, budget=budget, softmax_scale=scale, sink=sink)[0]
+
+
+Selection = type[ByTokens] | type[ByPages]
+SELECTIONS: dict[str, Selection] = {"tokens": ByTokens, "pages": ByPages}
