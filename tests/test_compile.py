@@ -50,7 +50,8 @@ def assert_complete(records, backend):
 
 
 def misfits(record, target):
-    name = "triton_topk" if record["function"] == "rank" else record["kernel"]  # the indexer's own copy
+    is_topk = record["function"] in ("rank", "_mark_share")  # the indexer's and the sketch's own copies
+    name = "triton_topk" if is_topk else record["kernel"]
     spills = next(n for kernel, arch, n in SPILL_LIMITS if name.startswith(kernel) and target.startswith(arch))
     limits = {
         "shared_bytes": TARGETS[target].shared_bytes,

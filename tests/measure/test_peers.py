@@ -250,12 +250,13 @@ def test_the_indexer_s_choice_is_put_in_our_order(shape, fake_sglang):
         rival.verify(chosen.flip(0))
 
 
-@pytest.mark.parametrize("name", ["Q1-bf16", "Q3-bf16"])
+@pytest.mark.parametrize("name", ["Q1-bf16", "Q3-bf16", "KS3-bf16"])
 def test_dense_attention_reads_every_token(name):
     case = next(case for case in _ops.benchmarks(full=False) if case.name == name)
     inputs = case.inputs(Sampler("cpu"))
     rival = cudnn.prepare(case, inputs, None)
-    out, (dense, _) = rival.call(), case.function(**inputs | {"budget": int(inputs["seq_lens"].max())})
+    covering = {"topk" if "topk" in inputs else "budget": int(inputs["seq_lens"].max())}
+    out, (dense, *_) = rival.call(), case.function(**inputs | covering)
     assert rival.verify(out) < 4e-3
     assert (out[:, :, 0] - dense).float().norm() < 6e-3 * dense.float().norm()
     with pytest.raises(WrongResult):
@@ -284,7 +285,7 @@ def test_a_failed_launch_is_reported(monkeypatch):
 def test_each_case_meets_its_peer():
     expected = {"SP1-bf16": "flash_mla", "SP2-bf16-max-logits": "flash_mla", "SP2-fp8-max-logits": "q8kv8"}
     expected |= {"SP3-bf16": "vllm", "SP6-bf16": "vllm", "SP6-fp8": "q8kv8", "DD3-fp8": "flash_mla"}
-    expected |= {"Q2-bf16": "cudnn", "TK1-fp32": None, "QZ1-bf16": None, "SD1-fp8": "flash_mla"}
+    expected |= {"Q2-bf16": "cudnn", "KS1-bf16": "cudnn", "TK1-fp32": None, "QZ1-bf16": None, "SD1-fp8": "flash_mla"}
     expected |= dict.fromkeys(["MA-1-fp8", "MB-128-fp8", "MC-8192-fp8", "MS-1024-fp8"], "sglang_moe")
     expected |= dict.fromkeys(["IX1-fp8", "IX2-fp8"], "deep_gemm")
     assert expected.keys() <= {case.name for case in _ops.benchmarks(full=True)}

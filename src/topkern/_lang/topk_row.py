@@ -90,7 +90,7 @@ def _sample(row: tl.tuple):
 
 
 @triton.jit
-def _mark(row: tl.tuple, threshold: tl.tensor, bitmap_ptr, TILE: tl.constexpr):
+def mark(row: tl.tuple, threshold: tl.tensor, bitmap_ptr, TILE: tl.constexpr):
     """One bit for each column that reaches the threshold. Bits outside the row's range are left undefined."""
     row_ptr, stride, start, end, n = row
     byte = tl.arange(0, TILE // 8)
@@ -144,18 +144,32 @@ def _rank_row(
     _, _, start, end, _ = row
     cut, at_least, above = find_cut(row, k, 0, low, high, estimate, end - start, _row_count, _row_span)
     for strict in range(1 + (at_least > k).to(tl.int32)):
-        _mark(row, from_key(to_key(cut) + strict), bitmap_ptr + strict * bitmap_words, TILE)
+        mark(row, from_key(to_key(cut) + strict), bitmap_ptr + strict * bitmap_words, TILE)
     return _list(row, bitmap_ptr, bitmap_ptr + bitmap_words, at_least > k, k - above, out_ptr, k)
 
 
 @triton.jit
+def guess_threshold(row: tl.tuple, k: tl.tensor, ROOM: tl.constexpr):
+    """A value that between k and ROOM columns probably reach."""
+    _, _, start, end, _ = row
+    threshold = LOWEST
+    if end - start > ROOM:
+        sample, spacing = _sample(row)
+        rank = ((0.65 * k + 0.35 * ROOM) / spacing).to(tl.int32) + 1
+        threshold, _at_least, _above = tile_cut(sample, rank, rank // 8, SAMPLES, False)
+    return threshold
+
+
+@triton.jit
 def select_sampled(
-    row: tl.tuple, k: tl.tensor, out_ptr, scratch_ptr, bitmap_words: tl.tensor, ROOM: tl.constexpr, TILE: tl.constexpr
-):
+    row: tl.tuple, k: tl.tensor, out_ptr, scratch_ptr, bitmap_words: tl.tensor, ROOM: tl.constexpr, TILE: tl.constexpr,
+    threshold: tl.tensor = None,
+):  # fmt: skip
     """For any n. A sample suggests a threshold, one pass lists the columns that reach it, and those are ranked.
 
     The int32 scratch holds a list of ROOM columns, then two bitmaps of at least (n + TILE) / 32 words. ROOM is at
-    least 1024 and 2 * k, or else 0 for a k too large to rank in registers.
+    least 1024 and 2 * k, or else 0 for a k too large to rank in registers. With a `threshold`, the first bitmap
+    holds its marks already.
     """
     row_ptr, stride, start, end, _ = row
     population = end - start
@@ -164,12 +178,9 @@ def select_sampled(
         low, high = _row_span(row, LOWEST, -LOWEST)
         found = _rank_row(row, k, low, high, population, out_ptr, bitmap_ptr, bitmap_words, TILE)
     else:
-        threshold = LOWEST
-        if population > ROOM:
-            sample, spacing = _sample(row)
-            rank = ((0.65 * k + 0.35 * ROOM) / spacing).to(tl.int32) + 1  # aims between k and ROOM candidates
-            threshold, _at_least, _above = tile_cut(sample, rank, rank // 8, SAMPLES, False)
-        _mark(row, threshold, bitmap_ptr, TILE)
+        if threshold is None:
+            threshold = guess_threshold(row, k, ROOM)
+            mark(row, threshold, bitmap_ptr, TILE)
         listed = _list(row, bitmap_ptr, None, False, k, scratch_ptr, ROOM)
         tl.debug_barrier()
 

@@ -25,6 +25,7 @@ PEERS = {
     "M[ABCS]-*": "sglang_moe",
     "IX?-*": "deep_gemm",
     "Q?-*": "cudnn",
+    "KS?-*": "cudnn",
 }
 
 

@@ -1,4 +1,4 @@
-"""cuDNN's dense decode, through PyTorch: what a Quest step replaces. It reads every token, from unpaged copies."""
+"""cuDNN's dense decode, through PyTorch: what a sparse step replaces. It reads every token, from unpaged copies."""
 
 from pathlib import Path
 

@@ -3,7 +3,8 @@
 An attending program owns one KV head's query heads, or a tile of them, and an equal share of the chosen pages. It
 loads its queries, waits for the scores, and repeats the top-k itself, which is quicker than a launch for it. It lists
 its share in global scratch, and one barrier stands between that and reading the list back. Then keys and values
-stream through a pipelined loop. A table too wide for registers gets the top-k launch instead.
+stream through a pipelined loop around `triton_attention.py`. A table too wide for registers gets the top-k launch
+instead.
 
 Each launch may start in the tail of the one before, so nothing that a launch writes is read before `wait_for_producer`.
 """
@@ -14,18 +15,18 @@ import torch
 import triton
 import triton.language as tl
 
-from topkern._core.launch import Launch, cdiv, dependent, next_power_of_2, previous_power_of_2
+from topkern._core.launch import Launch, cdiv, next_power_of_2, previous_power_of_2
 from topkern._core.memory import allocator, strides
 from topkern._core.plan import Run
 from topkern._lang.basics import load_clamped, release_dependents, wait_for_producer
-from topkern._lang.softmax import FLOOR, LN_2, LOG2_E, NEG_INF, merge_parts, sink_share
+from topkern._lang.softmax import LOG2_E
 from topkern._lang.topk_bitmap import best_bits, pad, write_positions
 from topkern._ops.quest import triton_select
 from topkern._ops.quest.api import DecodeArgs, DecodeProblem
-from topkern._ops.quest.triton_select import PAGING, SPARE_BYTES, head_tile, load_queries, padded, pick
+from topkern._ops.quest.triton_attention import MOST_SPLITS, add_tokens, finish, fits, load_tokens, no_tokens, splitting
+from topkern._ops.quest.triton_select import PAGING, head_tile, load_queries, padded, pick
 
 MOST_FUSED = 8192  # table entries that an attending program ranks by itself
-MOST_SPLITS = 16
 
 
 class Tactic(NamedTuple):
@@ -36,12 +37,6 @@ class Tactic(NamedTuple):
     tokens: int  # attended in one step
     stages: int  # 3 also keeps Hopper to one program a processor, where early starters would crowd
     warps: int = 8
-
-
-def _fits(problem: DecodeProblem, tokens: int, stages: int) -> bool:
-    d, d_v, heads = padded(problem.d), padded(problem.d_v), head_tile(problem)
-    elements = max(stages - 1, 1) * tokens * (d + d_v) + heads * (d + tokens)
-    return elements * problem.dtype.itemsize + SPARE_BYTES <= problem.device.shared_bytes
 
 
 def _splits(problem: DecodeProblem) -> int:
@@ -60,7 +55,7 @@ def tactics(problem: DecodeProblem) -> list[Tactic]:
     splits, scoring = _splits(problem), triton_select.tactics(problem)
     longest = padded(cdiv(problem.keep, splits) * problem.page_size)
     shapes = dict.fromkeys((min(tokens, longest), stages) for tokens in (128, 64, 32, 16) for stages in (3, 2))
-    fitting = [shape for shape in [*shapes, (16, 1)] if _fits(problem, *shape)]
+    fitting = [shape for shape in [*shapes, (16, 1)] if fits(problem, *shape)]
     if not scoring or not fitting:
         return []
     smallest = Tactic(*scoring[-1], splits, *fitting[-1])  # for a GPU that refuses the others
@@ -83,32 +78,6 @@ def _list_share(
     found = write_positions(best_bits(scores, keep, pages, True), first, list_ptr, -skip, share)
     pad(list_ptr, tl.maximum(found, 0), share)
     tl.debug_barrier()
-
-
-@triton.jit
-def _load_tokens(
-    cache_ptr, channel_stride: tl.tensor, page: tl.tensor, offset: tl.tensor, live: tl.tensor,
-    PAGE_STRIDE: tl.constexpr, TOKEN_STRIDE: tl.constexpr, D: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
-    """The two strides do not follow a cache's size. As constants they shorten the attending loop."""
-    channel = tl.arange(0, CHANNELS).to(tl.int64)
-    within_page = cache_ptr + offset.to(tl.int64)[:, None] * TOKEN_STRIDE + channel[None, :] * channel_stride
-    at = within_page + page.to(tl.int64)[:, None] * PAGE_STRIDE
-    return tl.load(at, live[:, None] & (channel < D)[None, :], other=0.0)
-
-
-@triton.jit
-def _store_heads(
-    out_ptr, lse_ptr, sink_ptr, out_strides: tl.tuple, sink_stride: tl.tensor, request: tl.tensor, head: tl.tensor,
-    is_head: tl.tensor, out: tl.tensor, lse: tl.tensor, H_Q: tl.constexpr, D_V: tl.constexpr,
-):  # fmt: skip
-    """The final results of some heads: out [heads, channels] and lse [heads]."""
-    if sink_ptr is not None:
-        out *= sink_share(lse, tl.load(sink_ptr + head * sink_stride, is_head, other=0.0))[:, None]
-    channel = tl.arange(0, out.shape[1]).to(tl.int64)
-    at = out_ptr + request * out_strides[0] + head[:, None] * out_strides[1] + channel[None, :] * out_strides[2]
-    tl.store(at, out, is_head[:, None] & (channel < D_V)[None, :])
-    tl.store(lse_ptr + request * H_Q + head, lse, is_head)
 
 
 @triton.jit(do_not_specialize=[*PAGING, "keep", "sink_stride"])
@@ -144,9 +113,7 @@ def _attend(
     if WORDS > 0:
         _list_share(scratch_ptr + row.to(tl.int64) * scores_stride, pages, keep, list_ptr, skip, share, WORDS, BITS)
 
-    top = tl.full([HEADS], FLOOR, tl.float32)
-    total = tl.zeros([HEADS, TOKENS], tl.float32)  # summed across threads once, at the end
-    acc = tl.zeros([HEADS, V_CHANNELS], tl.float32)
+    state = no_tokens(HEADS, TOKENS, V_CHANNELS)
     for base in range(0, share, HELD):
         entry = base + tl.arange(0, HELD)
         position = tl.load(list_ptr + entry, entry < share, other=-1)
@@ -160,54 +127,14 @@ def _attend(
             page, live = pick(held, index), offset < pick(filled, index)
             if HELD * PAGE % TOKENS != 0:
                 live &= index < HELD
-            keys = _load_tokens(k_ptr, k_strides[1], page, offset, live, K_PAGE, K_TOKEN, D, CHANNELS)
-            values = _load_tokens(v_ptr, v_strides[1], page, offset, live, V_PAGE, V_TOKEN, D_V, V_CHANNELS)
-            logits = tl.where(live[None, :], tl.dot(q, tl.trans(keys), input_precision="ieee") * scale, NEG_INF)
-            new_top = tl.maximum(top, tl.max(logits, 1))
-            shrink, weights = tl.exp2(top - new_top)[:, None], tl.exp2(logits - new_top[:, None])
-            top, total = new_top, total * shrink + weights
-            acc = tl.dot(weights.to(values.dtype), values, acc * shrink, input_precision="ieee")
+            keys = load_tokens(k_ptr, k_strides[1], page, offset, live, K_PAGE, K_TOKEN, D, CHANNELS)
+            values = load_tokens(v_ptr, v_strides[1], page, offset, live, V_PAGE, V_TOKEN, D_V, V_CHANNELS)
+            state = add_tokens(state, q, keys, values, live, scale)
 
-    norm = tl.sum(total, 1)
-    out, lse = acc * tl.where(norm == 0, 0.0, 1 / norm)[:, None], (top + tl.log2(norm)) * LN_2
-    head, is_head = kv_head * GROUP + member, member < GROUP
-    if SPLITS == 1:
-        _store_heads(
-            out_ptr, lse_ptr, sink_ptr, out_strides, sink_stride, request, head, is_head, out, lse, H_KV * GROUP, D_V
-        )
-    else:
-        part, channel = (request * H_KV * GROUP + head) * SPLITS + split, tl.arange(0, V_CHANNELS)
-        at = scratch_ptr + parts_at + part[:, None] * D_V + channel[None, :]
-        tl.store(at, out, is_head[:, None] & (channel < D_V)[None, :])
-        tl.store(scratch_ptr + lses_at + part, lse, is_head)
-
-
-@triton.jit(do_not_specialize=["sink_stride"])
-def _merge(
-    scratch_ptr, out_ptr, lse_ptr, sink_ptr, out_strides: tl.tuple, sink_stride: tl.tensor, parts_at: tl.tensor,
-    lses_at: tl.tensor, H_Q: tl.constexpr, D_V: tl.constexpr, V_CHANNELS: tl.constexpr, SPLITS: tl.constexpr,
-    PARTS: tl.constexpr, DEPENDENT: tl.constexpr,
-):  # fmt: skip
-    program, channel = tl.program_id(0), tl.arange(0, V_CHANNELS)
-    first = program.to(tl.int64) * SPLITS
-    wait_for_producer(DEPENDENT)
-    values_ptr = scratch_ptr + parts_at + first * D_V + channel
-    out, lse = merge_parts(values_ptr, scratch_ptr + lses_at + first, SPLITS, D_V, 1, channel < D_V, PARTS)
-    request, head = (program // H_Q).to(tl.int64), tl.full([1], program % H_Q, tl.int64)
-    _store_heads(
-        out_ptr,
-        lse_ptr,
-        sink_ptr,
-        out_strides,
-        sink_stride,
-        request,
-        head,
-        head >= 0,
-        out[None, :],
-        lse[None],
-        H_Q,
-        D_V,
-    )
+    finish(
+        state, 1.0, (request, kv_head * GROUP + member, member < GROUP), split, SPLITS, scratch_ptr, out_ptr, lse_ptr,
+        sink_ptr, out_strides, sink_stride, parts_at, lses_at, H_KV * GROUP, D_V,
+    )  # fmt: skip
 
 
 def _score_tile(width: int) -> dict[str, int]:
@@ -218,19 +145,11 @@ def _score_tile(width: int) -> dict[str, int]:
 
 
 def prepare(problem: DecodeProblem, tactic: Tactic, example: DecodeArgs) -> Run:
-    rows, h_q, splits = problem.b * problem.h_kv, problem.h_kv * problem.group, tactic.splits
+    rows, splits = problem.b * problem.h_kv, tactic.splits
     tiles, fused = rows * cdiv(problem.group, head_tile(problem)), problem.width <= MOST_FUSED
     keep, scores_stride = max(min(problem.keep, problem.width), 1), triton_select.scores_stride(problem)
-    # One FP32 allocation holds the scores, then the splits' lses, then their values.
-    parts = problem.b * h_q * splits if splits > 1 else 0
-    lses_at = rows * scores_stride
-    parts_at = lses_at + cdiv(parts, 16) * 16
-    scratch_size, list_size = parts_at + parts * problem.d_v, (tiles if fused else rows) * keep
-    shared = {
-        "out_strides": strides(example.out), "sink_stride": 0 if example.sink is None else example.sink.stride(0),
-        "parts_at": parts_at, "lses_at": lses_at, "D_V": problem.d_v, "V_CHANNELS": padded(problem.d_v),
-        "SPLITS": splits, "DEPENDENT": problem.device.dependent_launch, **dependent(problem.device),
-    }  # fmt: skip
+    list_size = (tiles if fused else rows) * keep
+    shared, merge, scratch_size = splitting(problem, example, problem.b, splits, lses_at=rows * scores_stride)
 
     score = triton_select.scorer(problem, triton_select.Tactic(*tactic[:3]), example)
     rank = None if fused else triton_select.ranker(problem, keep)
@@ -241,9 +160,8 @@ def prepare(problem: DecodeProblem, tactic: Tactic, example: DecodeArgs) -> Run:
         **triton_select.paging(problem, example), keep=keep, scores_stride=scores_stride, GROUP=problem.group,
         HEADS=head_tile(problem), CHANNELS=padded(problem.d), TOKENS=tactic.tokens,
         HELD=min(max(next_power_of_2(cdiv(problem.keep, splits)), 8), 256), **_score_tile(problem.width), **shared,
-        num_warps=tactic.warps, num_stages=tactic.stages,
+        SPLITS=splits, num_warps=tactic.warps, num_stages=tactic.stages,
     )  # fmt: skip
-    merge = Launch(_merge, (parts // splits,), H_Q=h_q, PARTS=next_power_of_2(splits), **shared, num_warps=1)
     scale = problem.scale * LOG2_E.value
     make_scratch = allocator((scratch_size,), torch.float32, example.q.device)
     make_list = allocator((list_size,), torch.int32, example.q.device)

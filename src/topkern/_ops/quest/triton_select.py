@@ -5,7 +5,7 @@ through a pipelined loop of two dots. It has no barriers of its own. A page that
 cannot be read NaN, so the choice is a plain top-k.
 """
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import triton
@@ -17,9 +17,12 @@ from topkern._core.memory import allocator, strides
 from topkern._core.plan import Run
 from topkern._lang.basics import LOWEST, load_clamped, release_dependents
 from topkern._lang.topk_cut import INF
-from topkern._ops.quest.api import DecodeArgs, PagedProblem, SelectArgs, SelectProblem, UpdateArgs
+from topkern._ops.quest.api import DecodeArgs, PagedProblem, SelectArgs, SelectProblem
 from topkern._ops.topk import triton_topk
 from topkern._ops.topk.api import TopkProblem
+
+if TYPE_CHECKING:
+    from topkern._ops.sketch.gqa_api import GqaProblem
 
 PAGING = ["table_stride", "entry_stride", "lens_stride", "capacity"]  # kernel arguments that vary from call to call
 SPARE_BYTES = 8192  # of shared memory, for gathers and layout changes
@@ -36,7 +39,7 @@ def padded(size: int) -> int:
     return max(next_power_of_2(size), 16)
 
 
-def head_tile(problem: SelectProblem) -> int:
+def head_tile(problem: "SelectProblem | GqaProblem") -> int:
     """Query heads in one dot. A larger group takes several."""
     return min(padded(problem.group), 32 if problem.d <= 128 and problem.dtype != torch.float32 else 16)
 
@@ -158,7 +161,7 @@ def _score(
         tl.store(scores_ptr + row * scores_stride + first + entry, score, first + entry < scores_stride)
 
 
-def paging(problem: PagedProblem, example: UpdateArgs | SelectArgs | DecodeArgs) -> dict[str, Any]:
+def paging(problem: PagedProblem, example: Any) -> dict[str, Any]:
     """The kernel arguments that describe the block table."""
     values = *example.block_table.stride(), example.seq_lens.stride(0), problem.capacity
     return {**dict(zip(PAGING, values, strict=True)), "H_KV": problem.h_kv, "PAGE": problem.page_size, "D": problem.d}

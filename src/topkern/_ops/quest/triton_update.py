@@ -4,7 +4,7 @@ A program owns a range of one head's channels in every `lanes`-th touched page o
 know how many tokens are new. There are no barriers.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -57,6 +57,13 @@ def extremes(
     return tl.where(nans > 0, float("nan"), low), tl.where(nans > 0, float("nan"), high)
 
 
+@triton.jit
+def touched_pages(length: tl.tensor, new_ptr, new_at: tl.tensor, new_tokens: tl.tensor, PAGE: tl.constexpr):
+    """The range of a request's table that holds its new tokens."""
+    new = tl.minimum(new_tokens, length) if new_ptr is None else load_clamped(new_ptr + new_at, 0, length)
+    return (length - new) // PAGE, tl.where(new > 0, tl.cdiv(length, PAGE), 0)
+
+
 @triton.jit(do_not_specialize=[*PAGING, "pool", "new_stride", "new_tokens", "lanes"])
 def _update(
     k_ptr, summaries_ptr, table_ptr, lens_ptr, new_ptr, k_strides: tl.tuple, summaries_strides: tl.tuple,
@@ -75,9 +82,8 @@ def _update(
     summaries_ptr += head * summaries_strides[2] + channel * summaries_strides[3]
 
     length = load_clamped(lens_ptr + request * lens_stride, 0, capacity)
-    new = tl.minimum(new_tokens, length) if new_ptr is None else load_clamped(new_ptr + request * new_stride, 0, length)
-    end = tl.where(new > 0, tl.cdiv(length, PAGE), 0)
-    for position in range((length - new) // PAGE + lane, end, lanes):
+    start, end = touched_pages(length, new_ptr, request * new_stride, new_tokens, PAGE)
+    for position in range(start + lane, end, lanes):
         page = tl.load(table_ptr + request * table_stride + tl.cast(position, tl.int64) * entry_stride).to(tl.int64)
         if (page >= 0) & (page < pool):
             filled = tl.minimum(length - position * PAGE, PAGE)
@@ -87,19 +93,27 @@ def _update(
             tl.store(at + summaries_strides[1], high, channel < D)
 
 
-def prepare(problem: UpdateProblem, tactic: Tactic, example: UpdateArgs) -> Run:
+def walking(problem: UpdateProblem, example: Any) -> tuple[int, dict[str, Any], bool]:
+    """How many programs share the touched pages, their arguments for finding them, and whether new_lens is a tensor."""
     rows = problem.b * problem.h_kv
     lanes = min(problem.touched, cdiv(32 * problem.device.processors, max(rows, 1)))
-    new_stride = None if example.new_lens is None or isinstance(example.new_lens, int) else example.new_lens.stride(0)
+    has_new_lens = not (example.new_lens is None or isinstance(example.new_lens, int))
+    walk = {
+        **paging(problem, example), "pool": problem.pool, "new_tokens": problem.new_tokens, "lanes": lanes,
+        "new_stride": example.new_lens.stride(0) if has_new_lens else 0,
+    }  # fmt: skip
+    return rows * lanes, walk, has_new_lens
+
+
+def prepare(problem: UpdateProblem, tactic: Tactic, example: UpdateArgs) -> Run:
+    programs, walk, has_new_lens = walking(problem, example)
     launch = Launch(
-        _update, (rows * lanes, cdiv(problem.d, tactic.channels)), k_strides=strides(example.k_cache),
-        summaries_strides=strides(example.summaries), **paging(problem, example), pool=problem.pool,
-        new_stride=new_stride or 0, new_tokens=problem.new_tokens, lanes=lanes, TOKENS=tactic.tokens,
-        CHANNELS=tactic.channels, num_warps=tactic.warps, num_stages=1,
+        _update, (programs, cdiv(problem.d, tactic.channels)), k_strides=strides(example.k_cache),
+        summaries_strides=strides(example.summaries), **walk, TOKENS=tactic.tokens, CHANNELS=tactic.channels,
+        num_warps=tactic.warps, num_stages=1,
     )  # fmt: skip
 
     def run(args: UpdateArgs) -> None:
-        new_lens = None if new_stride is None else args.new_lens
-        launch(args.k_cache, args.summaries, args.block_table, args.seq_lens, new_lens)
+        launch(args.k_cache, args.summaries, args.block_table, args.seq_lens, args.new_lens if has_new_lens else None)
 
     return run

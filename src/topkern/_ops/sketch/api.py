@@ -119,7 +119,7 @@ _UPDATE = Operation(
     UpdateArgs,
     _describe_update,
     updates=("sketch",),
-    kernels=("torch_sketch_update",),
+    kernels=("triton_sketch_update", "cpu_sketch_update", "torch_sketch_update"),
     audit=_audit,
 )
 _TOPK = Operation(
@@ -127,7 +127,7 @@ _TOPK = Operation(
     TopkArgs,
     _describe_topk,
     results=("indices",),
-    kernels=("torch_sketch_topk",),
+    kernels=("triton_sketch_topk", "cpu_sketch_topk", "torch_sketch_topk"),
     audit=_audit,
 )
 

@@ -91,7 +91,7 @@ _GQA = Operation(
     GqaArgs,
     _describe,
     results=("out", "lse"),
-    kernels=("cpu_gqa", "torch_gqa"),
+    kernels=("triton_gqa", "cpu_gqa", "torch_gqa"),
     audit=_audit,
 )
 
