@@ -73,7 +73,7 @@ def main(arguments: list[str] | None = None) -> int:
     for text, tokens in texts.items():
         if len(tokens) < options.tokens:
             parser.error(f"the text {text} has {len(tokens)} tokens in this Python, and {options.tokens} are needed")
-    model = load_weights(options.model)
+    model = load_weights(options.model, dtype=torch.float32)
     if any(weight.element_size() == 1 for weight in model.parameters()):
         parser.error(f"{options.model} is quantised already")
     versions = ", ".join(f"{package.__name__} {package.__version__}" for package in (topkern, torch, transformers))

@@ -1,7 +1,7 @@
-"""How close Quest stays to dense attention on a real model, through `topkern.transformers.patch`.
+"""How close sparse decoding stays to dense attention on a real model, through `topkern.transformers.patch`.
 
 Each text gives a prefix, with four five-digit pass keys planted in it, that is prefilled densely. Its next tokens,
-and a question for each key, then run one at a time with Quest, teacher-forced, and are compared with the unpatched
+and a question for each key, then run one at a time, teacher-forced, and are compared with the unpatched
 model's. A key is found when all its tokens are the likeliest. Exits with 1 if a bar is missed.
 """
 
@@ -24,7 +24,7 @@ from topkern.transformers import patch, unpatch
 TEXTS = ("specialnames", "compound", "types", "string-methods", "formatstrings", "typesseq", "debugger")
 DEPTHS = (0.1, 0.35, 0.6, 0.85)
 COLOURS = ("red", "blue", "green", "black", "white", "gold")
-MOST_KL, LEAST_TOP1, LEAST_SHARE_OF_KEYS = 0.05, 0.88, 0.5
+MOST_KL, LEAST_TOP1, LEAST_SHARE_OF_KEYS = 0.012, 0.88, 22 / 28
 
 
 class Question(NamedTuple):
@@ -73,8 +73,8 @@ def run(model: Any, cache: Any, tokens: list[int], questions: list[Question], sp
     return follow(model, cache, tokens, one_by_one=sparse), found
 
 
-def measure(model: Any, body: list[int], questions: list[Question], prefix: int, steps: int, budget: int) -> Result:
-    cache, tokens = prefill(patch(model, quest_budget=budget), body[:prefix]), body[prefix : prefix + steps]
+def measure(model: Any, body: list[int], questions: list[Question], prefix: int, steps: int, **sparsity: Any) -> Result:
+    cache, tokens = prefill(patch(model, **sparsity), body[:prefix]), body[prefix : prefix + steps]
     sparse, keys = run(model, cache, tokens, questions, sparse=True)
     dense, dense_keys = run(unpatch(model), cache, tokens, questions, sparse=False)
     top1 = (sparse.argmax(-1) == dense.argmax(-1)).float().mean().item()
@@ -85,7 +85,7 @@ def missed_bars(total: Result, planted: int) -> list[str]:
     bars = {
         f"mean KL at most {MOST_KL}": total.kl <= MOST_KL,
         f"top-1 at least {LEAST_TOP1}": total.top1 >= LEAST_TOP1,
-        f"at least {LEAST_SHARE_OF_KEYS:.0%} of the keys": total.keys >= LEAST_SHARE_OF_KEYS * planted,
+        f"at least {LEAST_SHARE_OF_KEYS:.0%} of the keys": total.keys / planted >= LEAST_SHARE_OF_KEYS,
     }
     return [bar for bar, is_met in bars.items() if not is_met]
 
@@ -102,6 +102,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("--prefix", type=int, default=4096, help="tokens prefilled")
     parser.add_argument("--steps", type=int, default=64, help="tokens compared")
     parser.add_argument("--budget", type=int, help="tokens; an eighth of the prefix by default")
+    parser.add_argument("--selection", choices=["tokens", "pages"], default="tokens")
     options = parser.parse_args(arguments)
     prefix, steps = options.prefix, options.steps
     budget = prefix // 8 if options.budget is None else options.budget
@@ -113,14 +114,14 @@ def main(arguments: list[str] | None = None) -> int:
     for text, (body, _) in texts.items():
         if len(body) < prefix + steps:
             parser.error(f"the text {text} has {len(body)} tokens in this Python, and {prefix + steps} are needed")
-    model = load_weights(options.model)
+    model = load_weights(options.model, dtype=torch.float32)
     versions = ", ".join(f"{package.__name__} {package.__version__}" for package in (topkern, torch, transformers))
     print(f"{options.model}, {model.dtype} on {model.device}; prefix {prefix}, budget {budget}, {steps} steps")
     print(f"Python {platform.python_version()}, {versions}")
     print(f"{'text':16}{'KL':>8}{'top-1':>8}{'keys':>10}{'dense':>7}")
     results = []
     for text, (body, questions) in texts.items():
-        results.append(measure(model, body, questions, prefix, steps, budget))
+        results.append(measure(model, body, questions, prefix, steps, quest_budget=budget, selection=options.selection))
         show(text, results[-1], len(questions))
     kl, top1, keys, dense_keys = (sum(column) for column in zip(*results, strict=True))
     total, planted = Result(kl / len(texts), top1 / len(texts), keys, dense_keys), len(DEPTHS) * len(texts)

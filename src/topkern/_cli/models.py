@@ -62,7 +62,7 @@ def load_weights(name: str, **changes: Any) -> Any:
     if torch.cuda.is_available():
         placement = {"device_map": "auto", "dtype": "auto"}
     try:
-        return load_keeping_fp8(name, trust_remote_code=False, **placement, **changes)
+        return load_keeping_fp8(name, trust_remote_code=False, **placement | changes)
     except (OSError, SafetensorError) as error:
         raise OSError(f"cannot load the weights of {name}: {_first_line(error)}") from error
 
