@@ -163,6 +163,7 @@ class Attention:
         for t in loop(0, now.size, len(rows)):
             for r in rows:
                 prefetch_row(row_at(now.values[t + r], self.v_cache), self.sizes.d_v)
+                prefetch_row(row_at(now.keys[t + len(rows) + r], self.k_cache), self.heads.d, level=1)
             dots = Dots(self.heads)
             dots.add(queries, [row_at(now.keys[t + r], self.k_cache) for r in rows])
             for h, logits in enumerate(dots.totals()):

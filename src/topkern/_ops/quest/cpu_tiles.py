@@ -79,11 +79,11 @@ def row_at(address: Value, cache: Array) -> Array:
     return Rows(Pointer.at(address, cache.pointer.kind), cache.dtype, cache.shape[-1:], cache.strides[-1:])
 
 
-def prefetch_row(row: Array, size: int) -> None:
+def prefetch_row(row: Array, size: int, level: int = 2) -> None:
     if row.is_dense:
         nbytes = size * row.dtype.itemsize
         for offset in [*range(0, nbytes, LINE), *([nbytes - 1] if nbytes % LINE else [])]:
-            (row.pointer.view("i8") + offset).prefetch()
+            (row.pointer.view("i8") + offset).prefetch(level)
 
 
 class Dots:

@@ -69,12 +69,13 @@ def sparse_gqa(
             lengths[row] = _List(indices, (first + row) // h_kv, (first + row) % h_kv, k_cache, v_cache).measure()
 
         for item in claim(count * splits):
-            row, split = item // splits, item % splits
+            row, split = item % count, item // count  # a query's heads in turn, since their tokens share memory pages
             i, head, size = (first + row) // h_kv, (first + row) % h_kv, split_size(lengths[row], most_splits)
             start, stop = split * size, minimum((split + 1) * size, lengths[row])
             with when(start < stop):
                 tokens = _List(indices, i, head, k_cache, v_cache).tokens
-                attention.split(q.at(i), logit_scale, head, tokens, start, stop, states + item * sizes.state)
+                state = states + (row * splits + split) * sizes.state
+                attention.split(q.at(i), logit_scale, head, tokens, start, stop, state)
 
         for row in claim(count):
             i, size = (first + row) // h_kv, split_size(lengths[row], most_splits)

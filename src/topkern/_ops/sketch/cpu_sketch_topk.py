@@ -1,7 +1,7 @@
 """Choosing tokens on a CPU, for a wave of rows at a time. A row is one KV head of one request.
 
-1. Threads share each request's pages, and score one for each of the wave's heads (`cpu_score`) while they prefetch a
-   later one. A request that `topk` covers is not scored.
+1. Threads share each request's pages, and score a block of them for one KV head after another (`cpu_score`).
+   Meanwhile they prefetch the next block. A request that `topk` covers is not scored.
 2. Each row's best tokens are listed by one thread.
 
 Scratch is 4 bytes for each token that the table has room for, in each row of a wave: at most `WAVE_BYTES`, or one
@@ -25,13 +25,13 @@ WAVE_BYTES = 16 << 20
 
 
 class Tactic(NamedTuple):
-    ahead: int = 2  # pages between the one that is scored and the one that is prefetched
+    block: int = 4  # pages that are scored for one head before the next, while its queries stay in the first cache
 
 
 @Kernel
 def sketch_topk(
     q: Rows, sketch: Rows, block_table: Indices, seq_lens: Indices, indices: Array, *, first_tokens: Int,
-    recent_tokens: Int, wave: Int, ahead: Int, scores: Pointer, weights: Pointer, shape: Shape,
+    recent_tokens: Int, wave: Int, block: Int, scores: Pointer, weights: Pointer, shape: Shape,
 ) -> None:  # fmt: skip
     (b, h_kv, topk), page_size = indices.shape, const(shape.page_size, "i64")
     capacity, threads, scorer = block_table.shape[1] * page_size, thread()[1], Scorer(shape, weights)
@@ -39,6 +39,17 @@ def sketch_topk(
 
     def request_of(i: Value) -> Request:
         return Request(block_table, seq_lens, i, page_size, sketch.shape[0])
+
+    def score(request: Request, i: Value, head: Value, start: Value, stop: Value, row: Pointer) -> None:
+        for position in loop(start, stop):
+            page, exists = request.page(position)
+            soon = request.page(minimum(position + block, request.pages - 1))[0]  # any address may be prefetched
+            for is_there in branch(exists, likely=True):
+                if is_there:
+                    rows = sketch.at(page, head), sketch.at(soon, head).pointer
+                    scorer.score(q.at(i), head, *rows, row + position * page_size)
+                else:
+                    scorer.clear(row + position * page_size)
 
     for first in loop(0, b * h_kv, wave):
         last = minimum(first + wave, b * h_kv) - 1
@@ -50,15 +61,10 @@ def sketch_topk(
                 with when((request.length > topk) & (start < stop)):
                     for head in loop(*heads):
                         scorer.pack(q.at(i), head)
-                    for position in loop(start, stop):
-                        page, exists = request.page(position)
-                        soon = request.page(minimum(position + ahead, stop - 1))[0]  # any address may be prefetched
+                    for edge in loop(start, stop, block):
                         for head in loop(*heads):
-                            own = scores + ((i * h_kv + head - first) * capacity + position * page_size)
-                            with when(~exists, likely=False):
-                                scorer.clear(own)
-                            with when(exists, likely=True):
-                                scorer.score(q.at(i), head, sketch.at(page, head), sketch.at(soon, head).pointer, own)
+                            own = scores + (i * h_kv + head - first) * capacity
+                            score(request, i, head, edge, minimum(edge + block, stop), own)
 
         for row in claim(last + 1 - first):
             i, head = (first + row) // h_kv, (first + row) % h_kv
@@ -92,7 +98,7 @@ def why_not(problem: TopkProblem) -> str | None:
 
 
 def tactics(problem: TopkProblem) -> list[Tactic]:
-    return [Tactic(), Tactic(1), Tactic(8)]
+    return [Tactic(), Tactic(1), Tactic(16)]
 
 
 def binding(problem: TopkProblem, tactic: Tactic) -> dict[str, Any]:
@@ -102,7 +108,7 @@ def binding(problem: TopkProblem, tactic: Tactic) -> dict[str, Any]:
     wave = max(min(WAVE_BYTES // max(4 * scored, 1), rows), 1)
     return {
         "work": rows * (scored * problem.group * problem.d + problem.topk), "first_tokens": problem.first_tokens,
-        "recent_tokens": problem.recent_tokens, "wave": wave, "ahead": tactic.ahead, "shape": shape,
+        "recent_tokens": problem.recent_tokens, "wave": wave, "block": tactic.block, "shape": shape,
         "scores": Scratch("f32", wave * scored), "weights": shape.workspace(problem.h_kv),
     }  # fmt: skip
 
