@@ -127,6 +127,7 @@ def _histogram(self: Any, values: Any, bins: int, mask: Any) -> Any:
 # The interpreter applies a combining function of our own element by element, which takes minutes.
 _REDUCTIONS: dict[str, tuple[np.ufunc, ...]] = {
     "_xor_combine": (np.bitwise_xor,),
+    "_elementwise_max": (np.fmax,),  # Triton's own way warns where all are NaN
     "join_ranges": (np.fmin, np.fmax),
 }
 

@@ -81,11 +81,11 @@ def _row_span(row: tl.tuple, low: tl.tensor, high: tl.tensor):
 
 
 @triton.jit
-def _sample(row: tl.tuple):
-    """SAMPLES values, evenly spread over a row of 1024 columns or more, and the columns that each stands for."""
+def _sample(row: tl.tuple, COUNT: tl.constexpr):
+    """COUNT values, evenly spread over a row of 1024 columns or more, and the columns that each stands for."""
     row_ptr, stride, start, end, _ = row
-    spacing = (end - start - 2 * RUN) / SAMPLES
-    run = (start + (tl.arange(0, SAMPLES // RUN) * (RUN * spacing)).to(tl.int32)) // RUN + 1
+    spacing = (end - start - 2 * RUN) / COUNT
+    run = (start + (tl.arange(0, COUNT // RUN) * (RUN * spacing)).to(tl.int32)) // RUN + 1
     return tl.load(row_ptr + (run[:, None] * RUN + tl.arange(0, RUN)[None, :]) * stride).to(tl.float32), spacing
 
 
@@ -149,14 +149,14 @@ def _rank_row(
 
 
 @triton.jit
-def guess_threshold(row: tl.tuple, k: tl.tensor, ROOM: tl.constexpr):
-    """A value that between k and ROOM columns probably reach."""
+def guess_threshold(row: tl.tuple, k: tl.tensor, ROOM: tl.constexpr, COUNT: tl.constexpr):
+    """A value that between k and ROOM columns probably reach, from COUNT samples."""
     _, _, start, end, _ = row
     threshold = LOWEST
     if end - start > ROOM:
-        sample, spacing = _sample(row)
+        sample, spacing = _sample(row, COUNT)
         rank = ((0.65 * k + 0.35 * ROOM) / spacing).to(tl.int32) + 1
-        threshold, _at_least, _above = tile_cut(sample, rank, rank // 8, SAMPLES, False)
+        threshold, _at_least, _above = tile_cut(sample, rank, rank // 8, COUNT, False)
     return threshold
 
 
@@ -179,7 +179,7 @@ def select_sampled(
         found = _rank_row(row, k, low, high, population, out_ptr, bitmap_ptr, bitmap_words, TILE)
     else:
         if threshold is None:
-            threshold = guess_threshold(row, k, ROOM)
+            threshold = guess_threshold(row, k, ROOM, SAMPLES)
             mark(row, threshold, bitmap_ptr, TILE)
         listed = _list(row, bitmap_ptr, None, False, k, scratch_ptr, ROOM)
         tl.debug_barrier()

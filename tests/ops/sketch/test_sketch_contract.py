@@ -102,6 +102,21 @@ def test_little_scratch_gives_the_same_bits(function, limit, layout, monkeypatch
         assert same_bits(function(**inputs | {"q": inputs["q"].repeat(1, 1, 2)[..., : layout.d]}), want)
 
 
+@pytest.mark.parametrize(
+    ("length", "topk", "equal"), [(17000, 600, False), (9000, 600, True), (6000, 4200, False)], ids=str
+)
+def test_triton_ranks_a_row_that_is_too_long_for_registers(length, topk, equal):
+    """Several programs mark it, or all its scores tie, or so many are wanted that nothing is sampled."""
+    layout = Layout([length], h_kv=1, group=1, d=8, page_size=256, padding=128, ragged=False)
+    inputs = arguments(sketch_topk, layout, tokens=topk)
+    inputs["block_table"][0, [0, 5]] = -1
+    inputs["q"] *= not equal
+    with running_on("triton"):
+        slots = sketch_topk(**inputs)
+    with running_on("torch"):
+        assert same_bits(slots, sketch_topk(**inputs))
+
+
 @on_all
 def test_offsets_beyond_32_bits(backend):
     with running_on(backend):  # skips one that cannot run here

@@ -120,7 +120,7 @@ def _name(table: tl.tuple, out_ptr, k: tl.tensor, PAGE: tl.constexpr):
 def _mark_share(
     lens_ptr, scores_ptr, scratch_ptr, lens_stride: tl.tensor, capacity: tl.tensor, topk: tl.tensor,
     first_tokens: tl.tensor, recent_tokens: tl.tensor, first_row: tl.tensor, width: tl.tensor, row_words: tl.tensor,
-    H_KV: tl.constexpr, ROOM: tl.constexpr, TILE: tl.constexpr, DEPENDENT: tl.constexpr,
+    H_KV: tl.constexpr, ROOM: tl.constexpr, TILE: tl.constexpr, SAMPLES: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """Every program of a row draws the same sample, so they agree on the threshold, which ends the row's scratch."""
     i, share = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -131,7 +131,8 @@ def _mark_share(
     wait_for_producer(DEPENDENT)
     release_dependents(DEPENDENT)
     if share * span < end:
-        threshold = guess_threshold((scores_ptr, stride, start, end, width), topk - first_tokens - recent_tokens, ROOM)
+        row = scores_ptr, stride, start, end, width
+        threshold = guess_threshold(row, topk - first_tokens - recent_tokens, ROOM, SAMPLES)
         tl.store(scratch_ptr + row_words - 1, threshold.to(tl.int32, bitcast=True), share == 0)
         own = scores_ptr, stride, share * span, tl.minimum(share * span + span, end), width
         mark(own, threshold, scratch_ptr + ROOM, TILE)
@@ -186,6 +187,8 @@ def prepare(problem: TopkProblem, tactic: Tactic, example: TopkArgs) -> Run:
         "TOKENS": tactic.tokens, "WARPS": WARPS, "PTX": device.takes_ptx, "num_warps": WARPS,
         "num_stages": tactic.stages,
     }  # fmt: skip
+    # With 2,048 samples of a million scores, one row in 25 would take the top-k's slow way.
+    sampling = {"SAMPLES": 2048 if problem.capacity <= 2**18 else 8192, "num_warps": sizes["num_warps"]}
     ranking = {name: x for name, x in sizes.items() if name in ("num_warps", "maxnreg")}
 
     def launches(first_row: int) -> list[Launch]:
@@ -196,7 +199,7 @@ def prepare(problem: TopkProblem, tactic: Tactic, example: TopkArgs) -> Run:
             Launch(kernel, grid, **{x: given[x] for x in kernel.arg_names if x in given} | more, **dependent(device))
             for kernel, grid, more in (
                 (score, (count * shares,), scoring | {"shares": shares}),
-                (_mark_share, (count, marking), {"num_warps": sizes["num_warps"]}),
+                (_mark_share, (count, marking), sampling),
                 (rank, (count,), ranking),
             )
         ]
