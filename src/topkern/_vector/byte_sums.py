@@ -1,18 +1,18 @@
 """Sums of signed bytes, each taken or left by a flag, with the best instruction that the unit has."""
 
 from topkern._vector.control import Var
-from topkern._vector.maths import _x86, dot_pairs, sum_groups, zeros
-from topkern._vector.values import Value, call, const, unit
+from topkern._vector.maths import _x86, dot_pairs, joined, zeros
+from topkern._vector.values import Value, call, const, type_of, unit
 
 MOST_STEPS = 128  # 16 bits hold the sums of so many
+_DOT_PRODUCTS = {4: "dotprod", 8: "avxvnni", 16: "avx512vnni"}  # by lanes: features that sum straight into 32 bits
 
 
 class ByteSums(Var):
     """Each i32 lane adds up its own four bytes, for at most `MOST_STEPS` steps."""
 
     def __init__(self) -> None:
-        has_vnni = unit().has("avx512vnni") and unit().has("avx512bw") if unit().lanes == 16 else unit().has("avxvnni")
-        self.is_wide = has_vnni or unit().has("dotprod")
+        self.is_wide = unit().has(_DOT_PRODUCTS[unit().lanes])
         super().__init__(zeros("i32") if self.is_wide else zeros("i32").view("i16"))
 
     def add(self, flags: Value, weights: Value) -> None:
@@ -23,10 +23,11 @@ class ByteSums(Var):
             self.value = Value(call(name, total.node.type, total.node, flags.node, weights.node))
         elif self.is_wide:
             self.value = Value(call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.node.type, total.node, a.node, b.node))
-        elif unit().is_x86 and unit().lanes > 4:
+        elif unit().is_x86:
             self.value = total + _x86("pmadd.ub.sw", "pmaddubs.w", "i16", a, b)
         else:
-            self.value = total + sum_groups([(a * b).to("i16")], 2)[0]
+            pairs = (call("llvm.aarch64.neon.saddlp.v8i16.v16i8", type_of("i16", 8), x.node) for x in (a * b).split(16))
+            self.value = total + joined([Value(x) for x in pairs])
 
     def totals(self) -> Value:
         return self.value if self.is_wide else dot_pairs(self.value, const(1, "i16", self.lanes))

@@ -163,7 +163,7 @@ class Scorer:
 
     def _add_up(self, sketch: Array, soon: Pointer, bases: Value, steps: Value, scores: _Scores) -> None:
         lanes = unit().lanes
-        for first, count in vectors(self.layout.page_size, tokens := max(2 * lanes, 16)):
+        for first, count in vectors(self.layout.page_size, tokens := 2 * lanes):
             size = _known(count, tokens)
             pieces = [(first + at, min(size - at, lanes)) for at in range(0, size, lanes)]
             for (token, filled), sums in zip(pieces, self._sums(sketch, soon, pieces), strict=True):
