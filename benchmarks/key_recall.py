@@ -1,7 +1,7 @@
 """How many of the pass keys that dense attention finds are also found by choosing tokens, and by choosing pages.
 
-Each document is a stretch of Python's manual with many five-digit keys in it, in sentences that differ by one word.
-Every five keys share their first three digits. The document is read densely. Each question and its key are then
+Each document is a stretch of Python's manual with five-digit keys in it. They come in families of five that look
+alike: their sentences differ by one word, and their numbers begin with the same digit. The document is read densely. Each question and its key are then
 teacher-forced, and a key is found when all its tokens are the likeliest. Exits with 1 if a bar is missed.
 
 Every token of a question chooses for itself, as a decode step of a patched model does, but all in one pass: each is a
@@ -9,6 +9,7 @@ request of its own length. That is the same choice, since the page that later to
 """
 
 import argparse
+import itertools
 import random
 import sys
 from collections import defaultdict
@@ -27,11 +28,14 @@ from topkern.transformers import patch
 from topkern.transformers._selection import SELECTIONS
 
 MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
-NAMES = (
-    *("red", "blue", "green", "black", "white", "gold", "silver", "purple", "orange", "yellow", "brown", "pink"),
-    *("north", "south", "east", "west", "spring", "summer", "autumn", "winter", "iron", "copper", "glass", "stone"),
-    "river",
-)
+FAMILIES = {
+    "pass key": ("red", "blue", "green", "black", "white"),
+    "door code": ("north", "south", "east", "west", "garden"),
+    "ticket number": ("train", "bus", "ferry", "cinema", "museum"),
+    "order total": ("coffee", "sugar", "flour", "butter", "honey"),
+    "mine depth": ("iron", "copper", "gold", "silver", "coal"),
+}
+NAMES = [f"{word} {family}" for family, words in FAMILIES.items() for word in words]
 DEFAULT_BUDGET = 2048
 BUDGETS = {"1/32": lambda n: max(n // 32, 48), "1/8": lambda n: max(n // 8, 48), "default": lambda n: DEFAULT_BUDGET}
 LEAST_RECALL = {"1/8": 0.90, "default": 0.97}
@@ -47,6 +51,9 @@ class Question(NamedTuple):
 class Answer(NamedTuple):
     is_found: bool
     share_read: float  # of the bytes that dense attention reads, in a 16-bit cache
+
+
+Answers = dict[tuple[str, str], list[Answer]]  # by selection and budget
 
 
 class Reader:
@@ -105,15 +112,14 @@ def write_document(tokenizer: Any, seed: int, context: int, keys: int) -> tuple[
 
     rng, prose = random.Random(seed), " ".join(" ".join(topics[name] for name in sorted(topics)).split())
     body = encode(prose[rng.randrange(len(prose) - 8 * context) :][: 8 * context])
-    stems = rng.sample(range(100, 1000), -(-keys // 5))
-    numbers = [100 * stem + end for stem in stems for end in rng.sample(range(100), 5)]
+    numbers = [10000 * first + rest for first in rng.sample(range(1, 10), 5) for rest in rng.sample(range(10000), 5)]
     questions, at = [], 0
-    for i, (name, key) in enumerate(zip(rng.sample(NAMES, keys), rng.sample(numbers, keys), strict=True)):
+    for i, (name, key) in enumerate(rng.sample(list(zip(NAMES, numbers, strict=True))[:keys], keys)):
         at = max(at, int(context * (0.03 + 0.9 * i / keys)))
         at = next((j for j in range(at, at + context // 64) if tokenizer.decode(body[j - 1]).endswith(".")), at)
-        body[at:at] = planted = encode(f" The {name} pass key is {key}. Remember it. {key} is the {name} pass key.")
+        body[at:at] = planted = encode(f" The {name} is {key}. Remember it. {key} is the {name}.")
         at += len(planted)
-        tokens = encode(f"\nWhat is the {name} pass key? The {name} pass key is {key}")
+        tokens = encode(f"\nWhat is the {name}? The {name} is {key}")
         digits = next(n for n in range(1, len(tokens)) if str(key) in tokenizer.decode(tokens[-n:]))
         questions.append(Question(tokens, digits))
     if at > context:
@@ -121,37 +127,39 @@ def write_document(tokenizer: Any, seed: int, context: int, keys: int) -> tuple[
     return body[:context], questions
 
 
-def ask(reader: Reader, questions: list[Question]) -> dict[tuple[str, str], list[Answer]]:
-    ways = {DENSE: reader.held} | {(way, name): BUDGETS[name](reader.held) for way in SELECTIONS for name in BUDGETS}
-    answers = defaultdict(list)
-    for (selection, name), budget in ways.items():
+def ask(reader: Reader, questions: list[Question]) -> Answers:
+    """To the questions that dense attention gets right."""
+
+    def is_found(question: Question, selection: str, budget: int) -> bool:
+        tokens, digits = question
+        return reader.logits(tokens[:-1], selection, budget, digits).argmax(1).tolist() == tokens[-digits:]
+
+    found = [question for question in questions if is_found(question, "dense", 0)]
+    answers = {DENSE: [Answer(True, 1.0)] * len(found)}
+    for selection, (name, budget_for) in itertools.product(SELECTIONS, BUDGETS.items()):
+        budget = budget_for(reader.held)
         share = 1.0 if budget >= reader.held else budget / reader.held + 1 / 16
-        for tokens, digits in questions:
-            guesses = reader.logits(tokens[:-1], selection, budget, digits).argmax(1).tolist()
-            answers[selection, name].append(Answer(guesses == tokens[-digits:], share))
+        answers[selection, name] = [Answer(is_found(question, selection, budget), share) for question in found]
     return answers
 
 
-def shared(answers: list[Answer], dense: list[Answer]) -> int:
-    return sum(ours.is_found and theirs.is_found for ours, theirs in zip(answers, dense, strict=True))
+def count(answers: list[Answer]) -> int:
+    return sum(answer.is_found for answer in answers)
 
 
-def show(title: str, answers: dict[tuple[str, str], list[Answer]]) -> None:
-    """A cell is the keys that dense attention finds too, and in brackets all that were found."""
-    dense = answers[DENSE]
-    cells = (f"{shared(each, dense)} ({sum(answer.is_found for answer in each)})" for each in answers.values())
-    print(f"{title:24}{len(dense):6}", *(f"{cell:>14}" for cell in cells), sep="", flush=True)
+def show(title: str, asked: int, answers: Answers) -> None:
+    print(f"{title:24}{asked:6}", *(f"{count(each):16}" for each in answers.values()), sep="", flush=True)
 
 
-def plot(path: Path, answers: dict[tuple[str, str], list[Answer]]) -> None:
+def plot(path: Path, answers: Answers) -> None:
     from matplotlib.figure import Figure
 
-    dense, figure = answers[DENSE], Figure(figsize=(6, 3.6), layout="constrained")
-    axes, found = figure.subplots(), shared(dense, dense)
+    figure = Figure(figsize=(6, 3.6), layout="constrained")
+    axes, found = figure.subplots(), max(len(answers[DENSE]), 1)
     for selection in (*SELECTIONS, "dense"):
         runs = [each for (way, _), each in answers.items() if way == selection]
-        shares = [100 * sum(answer.share_read for answer in each) / len(each) for each in runs]
-        axes.plot(shares, [100 * shared(each, dense) / max(found, 1) for each in runs], "o-", label=selection)
+        shares = [100 * sum(answer.share_read for answer in each) / found for each in runs]
+        axes.plot(shares, [100 * count(each) / found for each in runs], "o-", label=selection)
     axes.set(xlabel="share of the cache that a step reads, summaries included (%)", xlim=(0, 103))
     axes.set(ylabel=f"recall of dense attention's {found} keys (%)", ylim=(0, 103))
     axes.legend(loc="lower right")
@@ -169,22 +177,23 @@ def main(arguments: list[str] | None = None) -> int:
         check_writable("--plot", options.plot)
     print(", ".join(f"{package.__name__} {package.__version__}" for package in (topkern, torch, transformers)))
     ways = ["dense", *(f"{way} {name}" for way in SELECTIONS for name in BUDGETS)]
-    print(f"{'':24}{'keys':>6}", *(f"{way:>14}"[-14:] for way in ways), sep="")
-    total: dict[tuple[str, str], list[Answer]] = defaultdict(list)
+    print(f"{'':24}{'keys':>6}", *(f"{way:>16}" for way in ways), sep="")
+    total: Answers = defaultdict(list)
     for name in options.models:
         tokenizer, model = load_description(name).tokenizer, patch(load_weights(name))
         for seed, context in enumerate(options.contexts):
             document, questions = write_document(tokenizer, seed, context, options.keys)
             with torch.no_grad():
                 answers = ask(Reader(model, document), questions)
-            show(f"{Path(name).name[:16]} {context}", answers)
+            show(f"{Path(name).name[:16]} {context}", len(questions), answers)
             for way, each in answers.items():
                 total[way] += each
-    show("all", total)
+    show("all", len(options.models) * len(options.contexts) * options.keys, total)
     if options.plot:
         plot(options.plot, total)
-    found = shared(total[DENSE], total[DENSE])
-    missed = [name for name, bar in LEAST_RECALL.items() if shared(total["tokens", name], total[DENSE]) < bar * found]
+    missed = [
+        name for name, bar in LEAST_RECALL.items() if count(total["tokens", name]) < bar * max(len(total[DENSE]), 1)
+    ]
     print(f"Missed the least recall at: {', '.join(missed)}" if missed else "Every bar is met.")
     return 1 if missed else 0
 

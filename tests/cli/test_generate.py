@@ -8,12 +8,14 @@ import torch
 import transformers
 from hypothesis import example, given, settings
 
+from support import tiny_models
 from support.backends import DEVICE
 from support.documents import ANY_FILE
 from support.tiny_models import (
     BUDGET,
     QWEN_MOE,
     assert_close,
+    build,
     feed,
     make_fp8,
     new_cache,
@@ -235,7 +237,7 @@ def test_a_bad_model_gets_one_line_before_the_weights(refusal, tmp_path):
     assert "cannot load the model" in refusal(tmp_path / "no" / "such")
     assert "holds no model" in refusal(tmp_path)
     assert "a document goes after --file" in refusal(tmp_path / "doc.txt")
-    assert "sliding window" in refusal(save_with_tokenizer(tmp_path / "mistral", "mistral"))
+    assert "sliding window" in refusal(save_with_tokenizer(tmp_path / "mistral", "mistral", sliding_window=24))
     transformers.ViTConfig().save_pretrained(tmp_path / "vit")
     assert "does not generate text" in refusal(tmp_path / "vit")
     transformers.LlamaConfig(num_hidden_layers=1).save_pretrained(tmp_path / "bare")
@@ -263,8 +265,39 @@ def test_the_quality_script_fails_a_model_that_finds_no_keys(folder, capsys, pyt
     assert script["main"](options) == 1
     *_, total, verdict = capsys.readouterr().out.splitlines()
     assert total.split() == ["all", "0.0000", "1.000", "0", "of", "4", "0"]
-    assert verdict == "Missed: at least 50% of the keys"
-    assert len(script["missed_bars"](script["Result"](0.051, 0.87, 14, 24), 28)) == 2
+    assert verdict == "Missed: at least 79% of the keys"
+    assert len(script["missed_bars"](script["Result"](0.013, 0.87, 22, 24), 28)) == 2
+
+
+@pytest.mark.parametrize("selection", ["tokens", "pages"])
+@torch.no_grad()
+def test_the_recall_script_s_one_pass_equals_a_patched_model_s_steps(pytestconfig, selection):
+    script = runpy.run_path(str(pytestconfig.rootpath / "benchmarks" / "key_recall.py"))
+    ids, model = tiny_models.tokens(1, 145), patch(build(), quest_budget=BUDGET, selection=selection)
+    reader = script["Reader"](build(), ids[0, :120].tolist())
+    reader.logits(ids[0, :30].tolist(), selection, BUDGET)  # an earlier question leaves no trace
+    steps = feed(model, new_cache(model), ids, [120] + [1] * 25)[0, 1:]
+    assert_close(reader.logits(ids[0, 120:].tolist(), selection, BUDGET), steps)
+
+
+def test_the_recall_script_fails_a_model_that_finds_no_keys(folder, capsys, pytestconfig, tmp_path):
+    main = runpy.run_path(str(pytestconfig.rootpath / "benchmarks" / "key_recall.py"))["main"]
+    assert main(["--models", str(folder), "--contexts", "400", "--keys", "2", "--plot", str(tmp_path / "a.png")]) == 1
+    assert re.search(r"(?m)^all +2( +0){7}$", capsys.readouterr().out) and (tmp_path / "a.png").exists()
+
+
+@pytest.mark.slow
+def test_generate_s_defaults_find_the_keys_that_dense_attention_finds(run, pytestconfig):
+    name, plant = "HuggingFaceTB/SmolLM2-135M-Instruct", pytestconfig.rootpath / "benchmarks" / "quest_quality.py"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    body, questions = runpy.run_path(str(plant))["plant_keys"](tokenizer, "string-methods", 4096)
+    found = []
+    for question in questions:
+        asked, key = re.fullmatch(r"\n(.*\?).* (\d+)", tokenizer.decode(question.tokens)).groups()
+        out = run(name, "--max-new-tokens", 24, "--compare", text=tokenizer.decode(body), ask=asked)[1]
+        found.append([key in rows_of(out)[f"{way} answer"] for way in ("Dense", "Quest")])
+    print(found)
+    assert any(dense for dense, _ in found) and all(sparse for dense, sparse in found if dense)
 
 
 @pytest.mark.slow

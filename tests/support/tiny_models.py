@@ -95,7 +95,7 @@ def with_plain_quest(model, selection="tokens"):
 def _plain_quest(choose, module, q, k, v, mask, **options):
     t, n, group, window = q.shape[2], k.shape[2], q.shape[1] // k.shape[1], options.get("sliding_window") or math.inf
     mask = torch.ones(len(q), 1, t, n, dtype=torch.bool, device=q.device).tril(n - t) if mask is None else mask
-    if t == 1 and n < window:
+    if t == 1 and n < window and not getattr(module, "store_full_length_kv", False):
         live, mask = mask.expand(len(q), 1, 1, n), mask.new_zeros(*q.shape[:3], n)
         for b in range(len(q)):
             columns = live[b, 0, 0].nonzero()[:, 0]
@@ -105,7 +105,7 @@ def _plain_quest(choose, module, q, k, v, mask, **options):
     k, v = (x.repeat_interleave(group, 1) for x in (k, v))
     logits = (q @ k.mT * options["scaling"]).masked_fill(~mask, -1e30)
     sinks = options.get("s_aux", torch.tensor(-math.inf, device=q.device)).view(-1, 1, 1)
-    weights = torch.cat([logits, sinks.expand(*logits.shape[:3], 1)], 3).softmax(3)[..., :n]
+    weights = torch.cat([logits, sinks.expand(*logits.shape[:3], 1)], 3).softmax(3)[..., :n] * mask
     return (weights @ v).transpose(1, 2), None
 
 

@@ -304,7 +304,7 @@ def test_static_decode_steps_compile_to_one_graph(model):
     config._compile_all_devices = True
     actual = generated(copy.deepcopy(model), IDS[:, :126], 6, compile_config=config, **options)
     assert_close(actual, generated(model, IDS[:, :126], 6, disable_compile=True, **options))
-    assert len(graphs) == 1 and "topkern.quest_decode" in str(graphs[0].graph)
+    assert len(graphs) == 1 and ("sketch_topk" if ON_GPU else "_sketch_decode") in str(graphs[0].graph)
 
 
 @needs_gpu

@@ -272,7 +272,7 @@ def test_triton_kernels_take_the_cache():
     mask[1, :7] = 0
     with running_on("triton"):
         actual = feed(patch(model, quest_budget=BUDGET), new_cache(model, "static", 112), IDS, [100, 1], mask)
-    assert_close(actual, feed(plain, new_cache(plain), IDS, [100, 1], mask))
+        assert_close(actual, feed(plain, new_cache(plain), IDS, [100, 1], mask))
 
 
 @pytest.mark.parametrize(

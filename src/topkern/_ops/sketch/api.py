@@ -66,7 +66,8 @@ def check_paging(args: Any, shapes: Shapes, dtype: torch.dtype) -> dict[str, Any
     if shapes["bytes"] != (nbytes := Layout(page_size, d).nbytes):
         raise ValueError(
             f"sketch must come from new_sketch, which gives {nbytes} bytes for pages of {page_size} tokens and heads "
-            f"of size {d}; got {shapes['bytes']}"
+            f"of size {d} as in {' and '.join(sorted({shapes.sources[size] for size in ('page_size', 'd')}))}; "
+            f"got {shapes['bytes']}"
         )
     check_range("the number of pages in sketch times page_size", shapes["pages"] * page_size, 0)
     check_range("block_table's width times page_size", shapes["max_pages"] * page_size, 0, MOST_TOKENS)
