@@ -23,10 +23,12 @@ if TYPE_CHECKING:
 MOST_SPLITS = 16
 
 
-def fits(problem: "DecodeProblem | GqaProblem", tokens: int, stages: int) -> bool:
+def fits(problem: "DecodeProblem | GqaProblem", tokens: int, stages: int, is_fp8: bool = False) -> bool:
+    """FP8 tiles wait as bytes, and one passes through shared memory again once it is decoded."""
     d, d_v, heads = padded(problem.d), padded(problem.d_v), head_tile(problem)
-    elements = max(stages - 1, 1) * tokens * (d + d_v) + heads * (d + tokens)
-    return elements * problem.dtype.itemsize + SPARE_BYTES <= problem.device.shared_bytes
+    size, waiting = problem.dtype.itemsize, max(stages - 1, 1)
+    tiles = (waiting + size if is_fp8 else waiting * size) * tokens * (d + d_v)
+    return tiles + heads * (d + tokens) * size + SPARE_BYTES <= problem.device.shared_bytes
 
 
 @triton.jit

@@ -55,7 +55,7 @@ def why_not(problem: GqaProblem) -> str | None:
 def tactics(problem: GqaProblem) -> list[Tactic]:
     splits = _splits(problem)
     shapes = [*((tokens, stages) for tokens in (128, 64, 32, 16) for stages in (3, 2)), (16, 1)]
-    fitting = [Tactic(splits, *shape) for shape in shapes if fits(problem, *shape)]
+    fitting = [Tactic(splits, *shape) for shape in shapes if fits(problem, *shape, problem.cache_dtype == FP8)]
     if not fitting:
         return []
     changes: list[dict[str, int]] = [{"warps": 4}, {"warps": 4, "tokens": min(fitting[0].tokens, 64)}]
