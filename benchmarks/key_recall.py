@@ -1,8 +1,9 @@
 """How many of the pass keys that dense attention finds are also found by choosing tokens, and by choosing pages.
 
 Each document is a stretch of Python's manual with five-digit keys in it. They come in families of five that look
-alike: their sentences differ by one word, and their numbers begin with the same digit. The document is read densely. Each question and its key are then
-teacher-forced, and a key is found when all its tokens are the likeliest. Exits with 1 if a bar is missed.
+alike: their sentences differ by one word, and their numbers begin with the same digit. The document is read
+densely. Each question and its key are then teacher-forced, and a key is found when all its tokens are the likeliest.
+Exits with 1 if a bar is missed.
 
 Every token of a question chooses for itself, as a decode step of a patched model does, but all in one pass: each is a
 request of its own length. That is the same choice, since the page that later tokens change is always kept.

@@ -1,6 +1,6 @@
 """The speed of whole models on a CPU, on real text: Python's documentation.
 
-    python benchmarks/model_speed.py decode    a step with Quest and FP8 experts, against transformers and llama.cpp
+    python benchmarks/model_speed.py decode    a sparse step with FP8 experts, against transformers and llama.cpp
     python benchmarks/model_speed.py parity    patched without FP8 experts against stock, in prefill and in decode
 
 The context is read once, by stock transformers in FP32, and every contender continues from a copy of that cache.
@@ -34,7 +34,7 @@ from topkern.transformers import patch
 
 GRANITE, SMOLLM2 = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 DTYPES = {"FP32": torch.float32, "BF16": torch.bfloat16, "FP16": torch.float16}
-OURS, EXACT = "topkern, Quest and FP8 experts", "transformers FP32, dynamic cache"
+OURS, EXACT = "topkern, sparse, FP8 experts", "transformers FP32, dynamic cache"
 
 WARM_UPS, LEAST_ROUNDS = 2, 3  # a patched model's first two steps may each compile
 PREFILL_AT_ONCE = 8192
@@ -245,7 +245,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         own.add_argument("--models", nargs="+", default=models, help="on the hub, or folders")
         own.add_argument("--contexts", nargs="+", type=count, default=contexts, help="tokens in the cache")
         own.add_argument("--steps", type=count, default=steps, help="the most that are timed")
-        own.add_argument("--budget", type=count, default=2048, help="Quest's")
+        own.add_argument("--budget", type=count, default=2048, help="tokens that a sparse step reads")
         own.add_argument("--threads", type=count, default=torch.get_num_threads(), help="of every contender")
         if mode is parity:
             own.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES), help="of the model")

@@ -139,7 +139,10 @@ def verdict(row: dict[str, Any]) -> str:
     target, ratio = target_of(row["case"]), row["ratio"]
     if not target or ratio is None:
         return ""
-    least = f"least {target['least']} {'met' if ratio >= target['least'] else 'MISSED'}"
+    if named := [peer for peer in row.get("peers", ()) if peer["name"] == target.get("against") and peer["us"]]:
+        ratio = named[0]["us"] / row["ours"]["us"]
+    against = f"{ratio:.2f}x {target['against']}, " if named else ""
+    least = f"{against}least {target['least']} {'met' if ratio >= target['least'] else 'MISSED'}"
     if target["goal"] != "read":
         return f"{least}; goal {target['goal']} {'met' if ratio >= target['goal'] else 'missed'}"
     if not row["read_us"]:

@@ -97,6 +97,8 @@ def test_verdicts(script):
     assert verdict("MB-1-fp8", 1.8) == "least 1.85 MISSED; 1.05 plain reads, goal 1.1 met"
     assert verdict("moe-large-1", 2) == "least 1.15 met; 1.05 plain reads, most 1.3 met, goal 1.05 met"
     assert verdict("SP1-fp8", None) == verdict("TK1-fp32", 2) == ""
+    row = {"case": "sketch", "ratio": 3, "ours": {"us": 10}, "peers": [{"name": "PyTorch", "us": 60}]}
+    assert script["verdict"](row) == "6.00x PyTorch, least 5 met; goal 8 missed"
 
 
 def test_every_case_of_a_cpu_has_a_target(script):
