@@ -30,13 +30,16 @@ def load_pages(table_ptr, entry_stride: tl.tensor, entry: tl.tensor, wanted: tl.
 
 
 @triton.jit
-def _pair_masks(words: tl.tensor, pair: tl.tensor, PTX: tl.constexpr):
-    """The bits of channels 2 * pair and 2 * pair + 1, each spread over its half of a word."""
-    if PTX:  # prmt spreads the top bit of any byte
+def _pick_pairs(words: tl.tensor, pair: tl.tensor, low: tl.tensor, high: tl.tensor, PTX: tl.constexpr):
+    """The levels that the bits of channels 2 * pair and 2 * pair + 1 stand for, in the halves of a word."""
+    if PTX:  # prmt spreads the top bit of any byte, and lop3 selects by a mask
         top, selector = words << (7 - pair // 2), 0xAA88 + pair % 2 * 0x1111
-        return tl.inline_asm_elementwise("prmt.b32 $0, $1, 0, $2;", "=r,r,r", [top, selector], tl.uint32, True, 1)
+        mask = tl.inline_asm_elementwise("prmt.b32 $0, $1, 0, $2;", "=r,r,r", [top, selector], tl.uint32, True, 1)
+        operands = [high, low, mask]
+        return tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xE4;", "=r,r,r,r", operands, tl.uint32, True, 1)
     else:
-        return (words >> (pair // 2 + pair % 2 * 8) & 0x00010001) * 0xFFFF
+        mask = (words >> (pair // 2 + pair % 2 * 8) & 0x00010001) * 0xFFFF
+        return low ^ ((low ^ high) & mask)
 
 
 @triton.jit
@@ -65,8 +68,7 @@ def _estimated_keys(
     low = _load_by_word(at, exists, 16, 16, 4, USED, WORDS)[:, None, :, :]
     high = _load_by_word(at + 16 * USED, exists, 16, 16, 4, USED, WORDS)[:, None, :, :]
     words = _load_by_word(at + 32 * USED + offset, exists, PAGE, RUN, min(RUN, 8), USED, WORDS)
-    mask = _pair_masks(words[:, :, None, :], tl.arange(0, 16).to(tl.uint32)[None, None, :, None], PTX)
-    pairs = high & mask | low & ~mask
+    pairs = _pick_pairs(words[:, :, None, :], tl.arange(0, 16).to(tl.uint32)[None, None, :, None], low, high, PTX)
     return tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
 
 
