@@ -31,6 +31,9 @@ def release_dependents(DEPENDENT: tl.constexpr):
 
 @triton.jit
 def wait_for_producer(DEPENDENT: tl.constexpr):
-    """Wait until the kernel before this one has ended and its writes are visible."""
+    """Wait until the kernel before this one has ended and its writes are visible.
+
+    A loop around this must be a `tl.range` with `num_stages=1`: Triton's pipeliner moves loads above the wait.
+    """
     if DEPENDENT:
         gdc_wait()

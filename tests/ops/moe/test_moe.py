@@ -223,6 +223,12 @@ def test_out_may_be_x():
     assert same_bits(fused_moe(**inputs, out=inputs["x"]), want)
 
 
+@only("triton_few")
+def test_a_down_product_of_one_step_waits_for_its_activations():
+    """With one turn of the inner loop, Triton would pipeline the outer one."""
+    assert Layer(tokens=20, experts=8, hidden=1408, inter=128, top_k=2).named("").run(DEVICE) > 0
+
+
 @only("gluon_grouped", "triton_grouped")
 def test_more_slots_than_one_program_sorts():
     layer = replace(SMALL, tokens=17, top_k=64, routed=64, experts=5, inter=64)

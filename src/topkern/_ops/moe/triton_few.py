@@ -211,7 +211,7 @@ def _few_down(
     expert = tl.program_id(1)
     seen, count = _scan(ids_ptr, slots, tl.cast(expert_offset, tl.int64) + expert, SLOTS)
     rows, lane = tl.arange(0, ROWS)[:, None], tl.arange(0, STEP)[None, :]
-    for first in range(0, count, AT_ONCE):
+    for first in tl.range(0, count, AT_ONCE, num_stages=1):
         nth = first + tl.arange(0, AT_ONCE)
         slot, live = _nth_hits(seen, nth), nth < count
         act = act_ptr + as_index(slot, P)[:, None] * P.a_stride + lane

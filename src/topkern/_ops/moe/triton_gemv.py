@@ -173,7 +173,7 @@ def _vector_down(
     ids_ptr += token * TOP_K
     _, _, local = _nth_local(ids_ptr, token, expert_offset, EXPERTS, TOP_K)
     total = tl.zeros(rows.shape, tl.float32)
-    for first in range(0, local * GROUPS, COLUMNS // 8):
+    for first in tl.range(0, local * GROUPS, COLUMNS // 8, num_stages=1):
         group = first + _along(GROUP_AXIS, COLUMNS // 8)
         live, column = group < local * GROUPS, group % GROUPS * 8
         choice, expert, _count = _nth_local(ids_ptr, group // GROUPS, expert_offset, EXPERTS, TOP_K)
