@@ -141,6 +141,16 @@ def test_strides_are_honoured(backend):
             assert same_bits(function(**strided, columns=100, clean=True), want)
 
 
+@on("torch", "cpu", "triton")
+@pytest.mark.parametrize("step", [0, 2], ids=["expanded", "strided"])
+def test_starts_may_step_by_any_stride_beside_bf16_keys(step):
+    """Then none of the kernel's scalar steps after those of the keys is 1, which Triton would make a constant."""
+    inputs = Prefill(t=5, n=100, heads=8, dtype=torch.bfloat16).inputs(Sampler(DEVICE)) | {"topk": 9}
+    starts = torch.full((10,), 3, dtype=torch.int32).as_strided((5,), (step,))
+    want = dsa_prefill_topk(**inputs | {"starts": starts.contiguous()})
+    assert (want >= 0).any() and same_bits(dsa_prefill_topk(**inputs | {"starts": starts}), want)
+
+
 def test_a_row_has_the_same_bits_in_any_batch_and_a_nan_harms_no_other():
     inputs = Prefill(t=6, n=100, exact=False).inputs(Sampler(DEVICE))
     inputs["q"][2, 0, 0] = inputs["weights"][0, 0] = math.nan

@@ -97,10 +97,8 @@ def _steps(problem: IndexerProblem, x: Operands) -> Steps:
     keys = (x.keys.stride(0), problem.d, 1) if problem.packed else (*lead, *x.keys.stride())
     ends = (x.ends.stride(0), 0) if problem.causal else (*lead, *x.ends.stride())
     starts, scales, table = (0 if y is None else y.stride(-1) for y in (x.starts, x.scales, x.table))
-    return Steps(
-        (*lead, *x.q.stride()), (*lead, *x.weights.stride()), keys, ends, starts, scales, table, int(problem.causal),
-        int(problem.shifted),
-    )  # fmt: skip
+    q, weights = (*lead, *x.q.stride()), (*lead, *x.weights.stride())
+    return Steps._make((*q, *weights, *keys, *ends, starts, scales, table, int(problem.causal), int(problem.shifted)))
 
 
 def _form(problem: IndexerProblem, tactic: Tactic, keys: Tensor) -> Form:

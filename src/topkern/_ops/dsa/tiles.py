@@ -48,12 +48,23 @@ class Form:
 
 
 class Steps(NamedTuple):
-    """Strides in elements, and two flags that are 0 or 1. Kernels specialise on them."""
+    """Strides in elements, and two flags that are 0 or 1. Kernels specialise on them.
 
-    q: tuple[int, ...]  # request, query, head, column
-    weights: tuple[int, ...]  # request, query, head
-    keys: tuple[int, ...]  # page, token, column
-    ends: tuple[int, ...]  # request, query
+    It is flat, since Triton 3.6 loses the constants of a tuple within a tuple.
+    """
+
+    q_request: int
+    q_query: int
+    q_head: int
+    q_column: int
+    weights_request: int
+    weights_query: int
+    weights_head: int
+    keys_page: int
+    keys_token: int
+    keys_column: int
+    ends_request: int
+    ends_query: int
     starts: int
     scales: int
     table: int  # between a request's pages
@@ -64,7 +75,7 @@ class Steps(NamedTuple):
 @triton.jit
 def key_range(starts_ptr, ends_ptr, request: tl.tensor, j: tl.tensor, s_q: tl.tensor, n: tl.tensor, steps: Steps):
     """The keys of a request's query j, with 0 <= start <= end <= n."""
-    end = load_clamped(ends_ptr + request.to(tl.int64) * steps.ends[0] + j.to(tl.int64) * steps.ends[1], 0, n)
+    end = load_clamped(ends_ptr + request.to(tl.int64) * steps.ends_request + j.to(tl.int64) * steps.ends_query, 0, n)
     end = tl.maximum(end - (s_q - 1 - j) * steps.causal, 0)
     if starts_ptr is None:
         return end * 0, end
@@ -123,8 +134,8 @@ def load_q(
 ):  # fmt: skip
     """[columns, channels], with zeros for padding."""
     j, head = _owners(column, first, part, s_q, RUN, FORM)
-    row_ptr = q_ptr + request.to(tl.int64) * steps.q[0] + j * steps.q[1] + head * steps.q[2]
-    at = row_ptr[:, None] + channel.to(tl.int64)[None, :] * steps.q[3]
+    row_ptr = q_ptr + request.to(tl.int64) * steps.q_request + j * steps.q_query + head * steps.q_head
+    at = row_ptr[:, None] + channel.to(tl.int64)[None, :] * steps.q_column
     if FORM.heads % FORM.part_heads == 0 and FORM.d == FORM.padded_d:
         return tl.load(at)
     else:
@@ -137,7 +148,8 @@ def load_weights(
     steps: Steps, RUN: tl.constexpr, FORM: tl.constexpr,
 ):  # fmt: skip
     j, head = _owners(column, first, part, s_q, RUN, FORM)
-    at = weights_ptr + request.to(tl.int64) * steps.weights[0] + j * steps.weights[1] + head * steps.weights[2]
+    request_ptr = weights_ptr + request.to(tl.int64) * steps.weights_request
+    at = request_ptr + j * steps.weights_query + head * steps.weights_head
     if FORM.heads % FORM.part_heads == 0:
         return tl.load(at).to(tl.float32)
     else:

@@ -86,7 +86,7 @@ def tactics(problem: IndexerProblem) -> list[Tactic]:
 def _load_keys(first_ptr, live: tl.tensor, steps: Steps, FORM: tl.constexpr):
     """[keys, channels] from pointers [keys, 1] to their first elements."""
     channel = tl.arange(0, FORM.padded_d)[None, :]
-    at = first_ptr + channel.to(tl.int64) * steps.keys[2]
+    at = first_ptr + channel.to(tl.int64) * steps.keys_column
     return tl.load(at, live if FORM.d == FORM.padded_d else live & (channel < FORM.d), other=0.0)
 
 
@@ -95,7 +95,7 @@ def _plain_tile(keys_ptr, scales_ptr, base: tl.tensor, n: tl.tensor, steps: Step
     """Keys [keys, channels] and their scales."""
     token, first = tl.arange(0, FORM.keys), tl.cast(base, tl.int64)
     live = token < n - base
-    first_ptr = keys_ptr + first * steps.keys[1] + token.to(tl.int64)[:, None] * steps.keys[1]
+    first_ptr = keys_ptr + first * steps.keys_token + token.to(tl.int64)[:, None] * steps.keys_token
     keys = _load_keys(first_ptr, live[:, None], steps, FORM)
     if scales_ptr is None:
         return keys, tl.full([FORM.keys], 1, tl.float32)
@@ -118,8 +118,8 @@ def _paged_tile(
         size = FORM.page_size if FORM.page_size > 0 else page_size
         page = page_of(load_entry(table_ptr, (base + token) // size, base + token < n, steps), pages)
         offset = ((base + token) % size).to(tl.int64)
-    live, page_start = tl.broadcast_to(page >= 0, [FORM.keys]), page.to(tl.int64) * steps.keys[0]
-    first_ptr = cache_ptr.to(tl.pointer_type(STORED)) + page_start + offset * steps.keys[1]
+    live, page_start = tl.broadcast_to(page >= 0, [FORM.keys]), page.to(tl.int64) * steps.keys_page
+    first_ptr = cache_ptr.to(tl.pointer_type(STORED)) + page_start + offset * steps.keys_token
     keys = _load_keys(first_ptr[:, None], live[:, None], steps, FORM)
     if STORED.primitive_bitwidth == 8:
         codes = tl.cast(FORM.page_size if FORM.page_size > 0 else page_size, tl.int64) * FORM.d
