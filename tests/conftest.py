@@ -1,4 +1,7 @@
-"""With no GPU, Triton kernels run in the interpreter, which must be chosen before Triton is imported."""
+"""With no GPU, Triton kernels run in the interpreter, and with `-m ptx` their compiled code runs in the executor.
+
+The interpreter must be chosen before Triton is imported, so one process cannot do both.
+"""
 
 import importlib.util
 import os
@@ -18,12 +21,6 @@ _code_folder = Path(__file__).parents[1] / ".pytest_cache" / "cpu"
 _code_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 Path(_cache_folder.name, "cpu").symlink_to(_code_folder)
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-    if importlib.util.find_spec("triton"):
-        from support import strict_interpreter
-
-        strict_interpreter.install()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -35,14 +32,45 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "vectors: replays a peer's recorded call, on the GPU if there is one")
+    if torch.cuda.is_available():
+        return
+    if config.option.markexpr.split()[:1] == ["ptx"]:
+        os.environ.pop("TRITON_INTERPRET", None)
+        os.environ.setdefault("TRITON_DISABLE_LINE_INFO", "1")  # compiling takes a fifth less time
+    else:
+        os.environ["TRITON_INTERPRET"] = "1"
+        if importlib.util.find_spec("triton"):
+            from support import strict_interpreter
+
+            strict_interpreter.install()
 
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
 
 
+def _names_gpu_kernels(item):
+    """Whether a parameter is a back end that Triton compiles, or one of its kernels."""
+    values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return any(isinstance(value, str) and value.partition("_")[0] in ("triton", "gluon") for value in values)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
+    for item in filter(_names_gpu_kernels, items):
+        item.add_marker(pytest.mark.ptx)
     if not config.getoption("--slow"):
         for item in items:
             if item.get_closest_marker("slow"):
                 item.add_marker(pytest.mark.skip(reason="takes minutes; run with --slow"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """A test that the interpreter leaves to the executor must not be left out there too."""
+    from support.backends import NOT_INTERPRETED
+
+    report = yield
+    if report.skipped and NOT_INTERPRETED in str(report.longrepr) and not item.get_closest_marker("ptx"):
+        report.outcome, report.longrepr = "failed", "this test runs Gluon, so it needs @pytest.mark.ptx"
+    return report

@@ -105,6 +105,7 @@ def test_a_recorded_layer(name, backend):
     assert got.dtype == BF16 and relative_error(got, want.double()) < FP8_NOISE
 
 
+@pytest.mark.ptx
 def test_forcing_gluon_leaves_the_router_in_triton():
     logits, given = Sampler(DEVICE).normal(3, 4), layer(local=1) | {"top_k": 4}
     with running_on("gluon"):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support.backends import DEVICE, ON_GPU, device_for, running_on
+from support.backends import DEVICE, IN_EXECUTOR, ON_GPU, device_for, running_on
 from topkern import _ops, explain
 from topkern._core.case import Sampler
 from topkern._core.checks import FP8
@@ -15,6 +15,8 @@ from topkern._core.settings import override
 def _archs(backend, has_fp8):
     if backend == "cpu":
         return "host", "avx2", "avx512", "neon"
+    if backend == "triton" and IN_EXECUTOR:
+        return "sm90", "sm80", "sm89", "sm120"
     # Before sm89, kernels read FP8 as bytes: another path.
     return ("sm90", "sm80") if has_fp8 and backend == "triton" and not ON_GPU else ("sm90",)
 
@@ -40,7 +42,7 @@ def test_kernel_matches_the_reference(case, kernel, arch):
         assert case.run(DEVICE) >= 0  # `run` raises WrongResult past the case's limits
 
 
-@pytest.mark.skipif(ON_GPU or bool(why_not_triton()), reason="only the interpreter and the emulator reach every kernel")
+@pytest.mark.skipif(ON_GPU or bool(why_not_triton()), reason="only posed GPUs reach every kernel")
 def test_every_kernel_has_a_case():
     covered = {(pair.values[0].operation.name, pair.values[1]) for pair in PAIRS}
     assert covered == {(name, kernel.name) for name, operation in OPERATIONS.items() for kernel in operation.kernels}

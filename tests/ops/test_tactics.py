@@ -41,6 +41,7 @@ def test_every_tactic_matches_the_reference(kernel, case):
             assert case.run(DEVICE) >= 0  # `run` raises WrongResult past the case's limits
 
 
+@pytest.mark.ptx
 def test_more_headroom_still_keeps_small_probabilities():
     q, kv = torch.zeros(1, 64, 576), torch.ones(2048, 576)
     q[..., -1], kv[0], kv[1:, -1] = 1, 0, -7

@@ -1,4 +1,4 @@
-"""Running a test on each back end: on the GPU if there is one, else in the interpreter and the emulator."""
+"""Running a test on each back end: on the GPU if there is one, else in the interpreter or the executor."""
 
 import contextlib
 
@@ -6,21 +6,24 @@ import pytest
 import torch
 
 from topkern._core.backends import BACKENDS, why_not_triton
-from topkern._core.device import TARGETS, describe_device
+from topkern._core.device import TARGETS, describe_device, interpreter_is_on
 from topkern._core.processor import UNITS, host_unit, why_not_vectors
 from topkern._core.settings import override
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ON_GPU = DEVICE.type == "cuda"
+IN_EXECUTOR = not ON_GPU and not interpreter_is_on()
+NOT_INTERPRETED = "needs compiled code; `pytest -m ptx` runs it"
 
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU, and this machine has none")
 needs_triton = pytest.mark.skipif(why_not_triton() is not None, reason=str(why_not_triton()))
 needs_vectors = pytest.mark.skipif(why_not_vectors() is not None, reason=str(why_not_vectors()))
+executor_only = [pytest.mark.ptx, pytest.mark.skipif(interpreter_is_on(), reason=NOT_INTERPRETED)]
 
 
 def posed(arch):
-    """A GPU's facts for the interpreter, with few processors so that small inputs fill it."""
-    return TARGETS[arch]._replace(processors=4, interpreted=True)
+    """A GPU's facts, with few processors so that small inputs fill it."""
+    return TARGETS[arch]._replace(processors=4, interpreted=interpreter_is_on())
 
 
 def vector_units():
@@ -47,11 +50,13 @@ def running_on(name, tactic=None, arch="sm90"):
         pytest.skip("the tests' tensors are on the GPU; hide it to test the CPU's kernels")
     if reason := BACKENDS[backend].why_not(device):
         pytest.skip(reason)
+    if backend == "gluon" and device.interpreted:
+        pytest.skip(NOT_INTERPRETED)
     with contextlib.ExitStack() as stack:
-        if backend == "gluon" and not ON_GPU:
-            from support.emulator import emulating
+        if BACKENDS[backend].is_for_gpus and IN_EXECUTOR:
+            from support.executor.calls import executing_calls
 
-            stack.enter_context(emulating())
+            stack.enter_context(executing_calls(device))
         if backend == "cpu":
             from support.guard_pages import guarded_launches
 

@@ -1,13 +1,10 @@
 """Caches of over 2**31 bytes. It runs in a process of its own, since a wrapped offset may crash one."""
 
 import sys
-from pathlib import Path
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).parents[2]))
-
-from support.backends import DEVICE, ON_GPU, device_for, running_on
+from support.backends import DEVICE, running_on
 from topkern import dsa_cache_append, dsa_decode_topk, dsa_prefill_topk, mla_cache_append, mla_cache_gather
 
 FP8 = torch.float8_e4m3fn
@@ -42,10 +39,9 @@ def check_indexer(backend):
 
 
 if __name__ == "__main__":
-    for backend in ("torch", "cpu", "triton", "gluon"):
-        if {"gluon": device_for(backend).arch == "sm90", "cpu": not ON_GPU}.get(backend, True):
-            with running_on(backend), torch.device(DEVICE):
-                if backend in ("torch", "triton"):
-                    check_caches()
-                check_indexer(backend)
+    for backend in sys.argv[1:]:
+        with running_on(backend), torch.device(DEVICE):
+            if backend in ("torch", "triton"):
+                check_caches()
+            check_indexer(backend)
         print(backend)

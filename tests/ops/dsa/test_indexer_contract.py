@@ -54,14 +54,10 @@ def test_a_captured_graph_follows_new_lengths(backend):
     assert same_bits(result, want)
 
 
-@needs_triton
-def test_offsets_beyond_32_bits():
-    assert printed_by(Path(__file__).with_name("far_slots.py"), interpreted=True).split() == [
-        "torch",
-        "cpu",
-        "triton",
-        "gluon",
-    ]
+@pytest.mark.parametrize("backend", ["torch", "cpu", "triton", "gluon"])
+def test_offsets_beyond_32_bits(backend):
+    with running_on(backend):  # skips one that cannot run here
+        assert printed_by(Path(__file__).with_name("far_slots.py"), backend, interpreted=True).split() == [backend]
 
 
 @needs_triton

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from support.backends import DEVICE, ON_GPU, needs_gpu, needs_triton, needs_vectors, running_on
+from support.backends import DEVICE, ON_GPU, device_for, needs_gpu, needs_triton, needs_vectors, running_on
 from topkern import dsa_prefill_topk, explain
 from topkern._core.case import Sampler
 from topkern._core.checks import FP8
@@ -42,7 +42,7 @@ def measured(function, inputs):
 @on_all
 def test_a_limit_of_one_mib_holds_and_changes_nothing(backend, shape, monkeypatch):
     case = replace(shape, heads=2, exact=False).choosing("", 64)
-    inputs, is_skipped = case.inputs(Sampler(DEVICE)), backend != "torch" and not ON_GPU
+    inputs, is_skipped = case.inputs(Sampler(DEVICE)), backend != "torch" and device_for(backend).interpreted
     if is_skipped:  # the interpreter would take minutes; the next test has it run several passes
         monkeypatch.setattr(Launch, "__call__", lambda *args: None)
     with running_on(backend):

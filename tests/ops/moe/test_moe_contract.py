@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from support.allocations import allocations
-from support.backends import DEVICE, ON_GPU, device_for, needs_gpu, needs_triton, running_on, same_bits
+from support.backends import DEVICE, device_for, needs_gpu, needs_triton, running_on, same_bits
 from support.processes import printed_by
 from topkern import UnsupportedError, batch_invariant, explain, fp8_linear, fused_moe
 from topkern._core.case import Sampler
@@ -163,15 +163,13 @@ def _default(case, field):
     return case.operation.arguments._field_defaults.get(field.name)
 
 
-@pytest.mark.skipif(ON_GPU, reason="the emulator chooses the schedule")
+@pytest.mark.ptx
 def test_the_hopper_kernel_s_bits_do_not_depend_on_the_schedule():
-    from support.emulator import emulating
-
-    inputs = replace(SMALL, experts=3, hidden=640, inter=256).inputs(Sampler("cpu"))
+    inputs = replace(SMALL, experts=3, hidden=640, inter=256).inputs(Sampler(DEVICE))
     with running_on("gluon"):
         want = fused_moe(**inputs)
         # One program takes every tile, so its ring turns from tile to tile.
-        with emulating(seed=1), override(device=device_for("gluon")._replace(processors=1)):
+        with override(device=device_for("gluon")._replace(processors=1)):
             assert same_bits(fused_moe(**inputs), want)
 
 

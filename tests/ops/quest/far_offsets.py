@@ -4,10 +4,10 @@ import sys
 
 import torch
 
+from support.backends import DEVICE, running_on
 from topkern import quest_decode, quest_select, quest_update, topk_indices, use_backend
 from topkern._ops.quest.pooled_api import _quest_pooled_bounds, _quest_pooled_scores
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MEMORY = torch.empty(2**31 + 2**16, dtype=torch.bfloat16, device=DEVICE)  # on a CPU, only what is touched is real
 
 
@@ -48,7 +48,7 @@ def check_pooled():
 
 if __name__ == "__main__":
     for backend in sys.argv[1:]:
-        with use_backend(backend), torch.device(DEVICE):
+        with (running_on if backend == "triton" else use_backend)(backend), torch.device(DEVICE):
             check()
             if backend != "cpu":  # it has no kernels for the pool
                 check_pooled()

@@ -1,4 +1,4 @@
-"""A small warp-specialised kernel with planted mistakes: the emulator must catch each, on every schedule.
+"""A small warp-specialised kernel with planted mistakes: the executor must catch each, on every schedule.
 
 out = bf16(q @ k.T) @ k over gathered rows k. A producer fills a ring of two slots, and a consumer multiplies:
 
@@ -8,7 +8,7 @@ out = bf16(q @ k.T) @ k over gathered rows k. A producer fills a ring of two slo
 import pytest
 import torch
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", reason="needs Triton")
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -22,12 +22,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from support.emulator import SyncError, emulating
+from support.backends import executor_only
+from support.executor import Executor, Finding, executing
+from topkern._core.device import TARGETS
+from topkern._lang.hopper import barrier, copy_async, tma_load, tma_store
 
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-cp_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
-tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+pytestmark = executor_only
 
 COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
@@ -35,10 +35,14 @@ SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 SEEDS = range(4)
 
 
+def on_hopper(seed=0):
+    return executing(Executor(TARGETS["sm90"], seed))
+
+
 @gluon.jit
 def _gather(target, kv_ptr, index_ptr):
     rows = gl.load(index_ptr + gl.arange(0, 64, gl.SliceLayout(1, COPY)))[:, None]
-    cp_async(target, kv_ptr + rows * 64 + gl.arange(0, 64, gl.SliceLayout(0, COPY))[None, :], rows >= 0)
+    copy_async(target, kv_ptr + rows * 64 + gl.arange(0, 64, gl.SliceLayout(0, COPY))[None, :], rows >= 0)
 
 
 @gluon.jit
@@ -125,8 +129,8 @@ def run_demo(mistake, seed):
     indices = torch.randint(-20, 500, (5 * 64,), generator=generator, dtype=torch.int32)
     out = torch.full((64, 64), 7, dtype=torch.bfloat16)
     q_desc, out_desc = (TensorDescriptor.from_tensor(x, [64, 64], SWIZZLED.value) for x in (q, out[:40]))
-    with emulating(seed):
-        assert _demo[(1,)](q_desc, kv, indices, out_desc, 5, mistake, num_warps=4, maxnreg=168, launch_pdl=True) is None
+    with on_hopper(seed):
+        _demo[(1,)](q_desc, kv, indices, out_desc, 5, mistake, num_warps=4, maxnreg=168)
     keys = kv[indices[indices >= 0]].double()
     return out.double(), (q.double() @ keys.T).bfloat16().double() @ keys
 
@@ -161,7 +165,7 @@ def test_the_correct_kernel_gives_the_right_numbers(seed):
 )
 def test_a_planted_mistake_is_caught_on_every_schedule(mistake, complaint):
     for seed in SEEDS:
-        with pytest.raises(SyncError, match=complaint):
+        with pytest.raises(Finding, match=complaint):
             run_demo(mistake, seed)
 
 
@@ -195,9 +199,9 @@ def _ping_pong(MISTAKE: gl.constexpr):
 @pytest.mark.parametrize("mistake", ["no reply awaited", "one warp replies for all", "a phase skipped"])
 def test_a_possible_hang_is_caught_though_no_data_is_at_stake(mistake):
     for seed in range(12):
-        with emulating(seed):
+        with on_hopper(seed):
             _ping_pong[(1,)]("")
-            with pytest.raises(SyncError, match="a whole phase ahead"):
+            with pytest.raises(Finding, match="a whole phase ahead"):
                 _ping_pong[(1,)](mistake)
 
 
@@ -224,14 +228,14 @@ def _one_warpgroup(kv_ptr, index_ptr, out_ptr, MISTAKE: gl.constexpr):
     ("mistake", "error", "complaint"),
     [
         ("misaligned rows", ValueError, "aligned to 16 bytes"),
-        ("too many groups left in flight", SyncError, "race: wgmma"),
-        ("no barrier after wait_group", SyncError, r"gl\.barrier"),
+        ("too many groups left in flight", Finding, "race: wgmma"),
+        ("no barrier after wait_group", Finding, r"gl\.barrier"),
         ("accumulator read early", TypeError, "wgmma in flight"),
     ],
 )
 def test_mistakes_within_one_warpgroup(mistake, error, complaint):
     kv, indices, out = torch.ones(65, 64).bfloat16(), torch.arange(-1, 63).int(), torch.empty(1)
-    with emulating():
+    with on_hopper():
         _one_warpgroup[(1,)](kv, indices, out, "")
         assert out.item() == 2 * 63 * 63 * 64  # the masked row is zeros
         with pytest.raises(error, match=complaint):
@@ -245,5 +249,5 @@ def _spin(flag_ptr):
 
 
 def test_an_endless_loop_raises():
-    with emulating(), pytest.raises(SyncError, match="hang"):
+    with on_hopper(), pytest.raises(Finding, match="hang"):
         _spin[(1,)](torch.zeros(1))
