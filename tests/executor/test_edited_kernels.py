@@ -21,6 +21,7 @@ pytestmark = executor_only
 CASES = {case.name: case for case in _ops.checks()}
 WIDE_FP8, WIDE = ("prefill-wide-fp8", "gluon_wide_fp8"), ("prefill-narrow-bf16", "gluon_wide")
 NARROW = "prefill-narrow-bf16", "gluon_narrow"
+GRID_WAIT = r"griddepcontrol\.wait[^;]*;"
 PROXY_FENCE = r"fence\.proxy[^;]*;"
 
 
@@ -53,11 +54,11 @@ def test_a_wrong_layout_gives_wrong_values(run, old, new):
         pytest.param(WIDE, r"(mbarrier.init.*), 129", r"\1, 130", "deadlock", id="one arrival too few"),
         pytest.param(NARROW, r"cp\.async\.wait_group[^;]*;", "", "race", id="cp.async not awaited"),
         pytest.param(
-            ("indexer-decode-fp8", "gluon_decode"), r"griddepcontrol\.wait;", "", "race between grids",
+            ("indexer-decode-fp8", "gluon_decode"), GRID_WAIT, "", "race between grids",
             id="no wait for the grid before",
         ),
         pytest.param(
-            ("topk-long-rows", "triton_topk"), r"griddepcontrol\.wait;", "", "before griddepcontrol.wait",
+            ("route-softmax", "triton_route"), GRID_WAIT, "", "before griddepcontrol.wait",
             id="no wait for the caller's kernel",
         ),
         pytest.param(

@@ -5,11 +5,16 @@ out = bf16(q @ k.T) @ k over gathered rows k. A producer fills a ring of two slo
     producer --full--> consumer --free--> producer
 """
 
+import contextlib
+import linecache
+import re
+
 import pytest
 import torch
 
 pytest.importorskip("triton", reason="needs Triton")
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -33,10 +38,29 @@ COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
 MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 SEEDS = range(4)
+REPAIRS = {  # an instruction, and the source lines that did not ask for it
+    r"bar(rier)?\.sync": r"warpgroup_mma|mbarrier\.(arrive|wait)|wait_group|fence_async_shared",
+    r"fence\.proxy": "warpgroup_mma",
+}
 
 
+def without_repairs(ptx):
+    """Triton adds barriers and proxy fences of its own around some operations, which would mend some mistakes."""
+    kept, source = [], ""
+    for line in ptx.splitlines():
+        if line.lstrip().startswith(".loc"):
+            here = re.search(r"// test_synchronisation.py:(\d+)", line)
+            source = linecache.getline(__file__, int(here[1])) if here else ""
+        if not any(re.search(repair, line) and re.search(cause, source) for repair, cause in REPAIRS.items()):
+            kept.append(line)
+    return "\n".join(kept)
+
+
+@contextlib.contextmanager
 def on_hopper(seed=0):
-    return executing(Executor(TARGETS["sm90"], seed))
+    with executing(Executor(TARGETS["sm90"], seed, without_repairs)), triton.knobs.compilation.scope():
+        triton.knobs.compilation.disable_line_info = False
+        yield
 
 
 @gluon.jit
@@ -73,14 +97,14 @@ def _consume(q_desc, blocks, q, p, ring, full, free, MISTAKE: gl.constexpr):
         mbarrier.wait(full.index(i % 2), 0 if MISTAKE == "phase never flips" else i // 2 & 1)
         if MISTAKE != "no proxy fence after cp.async":
             fence_async_shared()
-        s = warpgroup_mma(q, k.permute([1, 0]), gl.zeros([64, 64], gl.float32, MMA))
+        s = warpgroup_mma(k, q.permute([1, 0]), gl.zeros([64, 64], gl.float32, MMA))
         if MISTAKE != "weights never stored":
             p.store(s.to(gl.bfloat16))
         if MISTAKE != "no proxy fence":
             fence_async_shared()
         if MISTAKE != "no barrier after the store":
             barrier()
-        pending = warpgroup_mma(p, k, acc, is_async=True)
+        pending = warpgroup_mma(p.permute([1, 0]), k, acc, is_async=True)  # each warp reads what all have stored
         if MISTAKE == "slot freed before the wgmma ends":
             barrier()
             mbarrier.arrive(free.index(i % 2))
@@ -91,7 +115,7 @@ def _consume(q_desc, blocks, q, p, ring, full, free, MISTAKE: gl.constexpr):
             mbarrier.arrive(free.index(i % 2))
         barrier()
     if MISTAKE == "a wgmma that nobody awaits":
-        warpgroup_mma(p, p, acc, is_async=True)
+        warpgroup_mma_wait(1, deps=[warpgroup_mma(p, p, gl.zeros_like(acc), is_async=True)])
     return (acc,)
 
 
@@ -145,22 +169,22 @@ def test_the_correct_kernel_gives_the_right_numbers(seed):
 @pytest.mark.parametrize(
     ("mistake", "complaint"),
     [
-        ("no wait for a free slot", "race: cp.async"),
+        ("no wait for a free slot", r"race: cp\.async|phase"),
         ("producer starts on phase 0", "deadlock"),
-        ("plain arrival after cp.async", "race: wgmma .* after cp.async"),
-        ("a copy that nobody awaits", "ends with cp.async .* in flight"),
+        ("plain arrival after cp.async", r"race: wgmma.* AFTER cp\.async\.cg"),
+        ("a copy that nobody awaits", r"in flight .*: cp\.async\.cg"),
         ("wrong byte count", "deadlock"),
-        ("no wait for the TMA load", "race: wgmma .* after TMA load"),
+        ("no wait for the TMA load", r"race: wgmma.* AFTER cp\.async\.bulk|race: cp\.async\.bulk.* AFTER wgmma"),
         ("phase never flips", "race|phase|deadlock"),
         ("weights never stored", "unwritten shared memory"),
-        ("no proxy fence", "needs fence_async_shared.* after store"),
-        ("no proxy fence after cp.async", "needs fence_async_shared.* after cp.async"),
-        ("no barrier after the store", r"race: wgmma .* after store .* gl\.barrier"),
-        ("slot freed before the wgmma ends", "race: cp.async .* after wgmma"),
-        ("no barrier before the arrival", "race: cp.async .* after wgmma"),
-        ("a wgmma that nobody awaits", "ends with wgmma .* in flight"),
-        ("wrong arrival count", "more arrivals than the count of 1"),
-        ("no wait for the TMA store", "ends with TMA store .* in flight"),
+        ("no proxy fence", "no proxy fence: wgmma.* AFTER st"),
+        ("no proxy fence after cp.async", r"no proxy fence after cp\.async: wgmma"),
+        ("no barrier after the store", "race: wgmma.* AFTER st|race: st.* AFTER wgmma"),
+        ("slot freed before the wgmma ends", r"race: cp\.async.* AFTER wgmma"),
+        ("no barrier before the arrival", r"race: cp\.async.* AFTER wgmma"),
+        ("a wgmma that nobody awaits", "in flight .*: wgmma"),
+        ("wrong arrival count", "more arrivals than an mbarrier expects"),
+        ("no wait for the TMA store", r"in flight .*: cp\.async\.bulk"),
     ],
 )
 def test_a_planted_mistake_is_caught_on_every_schedule(mistake, complaint):
@@ -198,18 +222,23 @@ def _ping_pong(MISTAKE: gl.constexpr):
 
 @pytest.mark.parametrize("mistake", ["no reply awaited", "one warp replies for all", "a phase skipped"])
 def test_a_possible_hang_is_caught_though_no_data_is_at_stake(mistake):
+    found = []
     for seed in range(12):
         with on_hopper(seed):
             _ping_pong[(1,)]("")
-            with pytest.raises(Finding, match="a whole phase ahead"):
+            with pytest.raises(Finding, match=r"phase|deadlock") as caught:
                 _ping_pong[(1,)](mistake)
+            found.append(str(caught.value))
+    assert any("phase" in text for text in found)
 
 
 @gluon.jit
 def _one_warpgroup(kv_ptr, index_ptr, out_ptr, MISTAKE: gl.constexpr):
     ring = gl.allocate_shared_memory(gl.bfloat16, [2, 64, 64], SWIZZLED)
+    if MISTAKE == "misaligned rows":
+        kv_ptr += gl.multiple_of(gl.load(index_ptr + 5), 8)  # it is 4
     for i in gl.static_range(2):
-        _gather(ring.index(i), kv_ptr + (4 if MISTAKE == "misaligned rows" else 0), index_ptr)
+        _gather(ring.index(i), kv_ptr, index_ptr)
         async_copy.commit_group()
     async_copy.wait_group(2 if MISTAKE == "too many groups left in flight" else 1)
     fence_async_shared()
@@ -217,37 +246,39 @@ def _one_warpgroup(kv_ptr, index_ptr, out_ptr, MISTAKE: gl.constexpr):
         barrier()
     zero, k = gl.zeros([64, 64], gl.float32, MMA), ring.index(0)
     first = warpgroup_mma(k, k.permute([1, 0]), zero, is_async=True)
-    second = warpgroup_mma(k, k.permute([1, 0]), zero, is_async=True)
+    second = warpgroup_mma(k, k, zero, is_async=True)
     total = zero + warpgroup_mma_wait(2 if MISTAKE == "accumulator read early" else 1, deps=[first])
     total += warpgroup_mma_wait(0, deps=[second])
     async_copy.wait_group(0)
+    barrier()  # the sum takes over the ring's memory
     gl.store(out_ptr, gl.sum(gl.sum(total, 1), 0))
 
 
 @pytest.mark.parametrize(
-    ("mistake", "error", "complaint"),
+    ("mistake", "complaint"),
     [
-        ("misaligned rows", ValueError, "aligned to 16 bytes"),
-        ("too many groups left in flight", Finding, "race: wgmma"),
-        ("no barrier after wait_group", Finding, r"gl\.barrier"),
-        ("accumulator read early", TypeError, "wgmma in flight"),
+        ("misaligned rows", "misaligned address"),
+        ("too many groups left in flight", "race: wgmma"),
+        ("no barrier after wait_group", "race: wgmma"),
+        ("accumulator read early", "reads an unfinished accumulator"),
     ],
 )
-def test_mistakes_within_one_warpgroup(mistake, error, complaint):
+def test_mistakes_within_one_warpgroup(mistake, complaint):
     kv, indices, out = torch.ones(65, 64).bfloat16(), torch.arange(-1, 63).int(), torch.empty(1)
     with on_hopper():
         _one_warpgroup[(1,)](kv, indices, out, "")
         assert out.item() == 2 * 63 * 63 * 64  # the masked row is zeros
-        with pytest.raises(error, match=complaint):
+        with pytest.raises(Finding, match=complaint):
             _one_warpgroup[(1,)](kv, indices, out, mistake)
 
 
 @gluon.jit
 def _spin(flag_ptr):
-    while flag_ptr is not None:
+    while gl.atomic_add(flag_ptr, 0) == 0:
         pass
 
 
-def test_an_endless_loop_raises():
-    with on_hopper(), pytest.raises(Finding, match="hang"):
-        _spin[(1,)](torch.zeros(1))
+def test_an_endless_loop_raises(monkeypatch):
+    monkeypatch.setattr("support.executor.launch.MOST_STEPS", 10_000)
+    with on_hopper(), pytest.raises(Finding, match="loop for ever"):
+        _spin[(1,)](torch.zeros(1, dtype=torch.int32))

@@ -8,11 +8,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.backends import DEVICE, ON_GPU, backend_fixture, device_for, running_on, same_bits
+from support.backends import DEVICE, backend_fixture, device_for, running_on, same_bits
 from topkern import UnsupportedError, dsa_cache_append, dsa_decode_topk, dsa_prefill_topk, explain
 from topkern._core.case import Sampler
 from topkern._core.checks import FP8
-from topkern._core.settings import override
+from topkern._core.settings import current, override
 from topkern._ops.cache.formats.views import field_views, typed
 from topkern._ops.cache.index_format import index_format
 from topkern._ops.dsa.cases import Decode, Prefill
@@ -76,7 +76,8 @@ def test_long_rows_of_one_bit_steps_and_of_ties():
     """Too long for registers, so the top-k samples, and its positions become slots afterwards."""
     inputs, slots = paged(torch.stack([1 + torch.arange(36864) * 2.0**-23, torch.ones(36864)]), 256)
     inputs |= {"seq_lens": torch.tensor([20000, 5000]), "topk": 2100}
-    with changed_tactic(dsa_decode_topk, inputs, **({} if ON_GPU else {"keys": 2048})):  # to spare the interpreter
+    quicker = {"keys": 2048} if current().device.interpreted else {}
+    with changed_tactic(dsa_decode_topk, inputs, **quicker):
         got = dsa_decode_topk(**inputs)[:, 0]
     assert torch.equal(got[0], slots[0, 17900:20000]) and torch.equal(got[1], slots[1, :2100])
 

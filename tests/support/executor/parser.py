@@ -66,7 +66,7 @@ def _parse_body(body):
         elif text.startswith(".reg"):
             if scopes:
                 scopes[0].update({name: f"%{i}{name}" for name in _declared_registers(text)})
-        elif not text.startswith((".pragma", ";")):
+        elif not text.startswith((".pragma", ".local", ";")):  # an operand in local memory raises later
             raise NotImplementedError(f"the executor does not know the directive {text}")
     return statements, labels, tables
 
