@@ -29,7 +29,7 @@ def _pairs():
             for arch in _archs(kernel.backend, has_fp8):
                 with override(kernel=kernel.name, device=device_for(kernel.backend, arch)):
                     if explain(case.function, **inputs).kernel:
-                        label = f"{case.name}-{kernel.name}" + ("" if arch == "sm90" else f"-{arch}")
+                        label = f"{case.name}-{kernel.name}" + (f"-{arch}" if kernel.traits.is_compiled else "")
                         yield pytest.param(case, kernel.name, arch, id=label)
 
 

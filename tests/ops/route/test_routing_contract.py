@@ -83,7 +83,8 @@ def test_every_tactic_passes_the_tuner_s_trial(case, backend):
         if case.name == "route-softmax" and getattr(choice.tactic, "rows", None) == 1:
             continue  # 35 programs are slow in the interpreter, and the other cases have this tactic
         inputs = made.inputs(Sampler(DEVICE))
-        assert made.verify(inputs, trials.Trial(choice, outline, made, inputs, poisoned=True)()) < 4e-3
+        with running_on(backend):
+            assert made.verify(inputs, trials.Trial(choice, outline, made, inputs, poisoned=True)()) < 4e-3
 
 
 @pytest.mark.filterwarnings("error:topkern")
