@@ -40,6 +40,7 @@ SERVED = {
     "granitemoeshared": {**EXPERTS, "num_local_experts": 4, "attention_multiplier": 0.1},
     "ministral": MIXED,
     "olmo2": {},
+    "exaone4": MIXED,  # its full layers hold the window too
     "glm4_moe": {**EXPERTS, "n_routed_experts": 4, "moe_intermediate_size": 32},
     "minimax_m2": {**EXPERTS, "num_local_experts": 4},
     "gpt_oss": {**MIXED, **EXPERTS, "num_local_experts": 4, "implementation": "eager"},
@@ -50,6 +51,7 @@ SERVED = {
 SKIPPED = {
     "mistral": ({"sliding_window": 24}, {"sliding window"}),
     "gemma2": (MIXED, {"sliding window", "soft-capping"}),
+    "falcon_h1": ({"mamba_d_ssm": 32, "mamba_n_heads": 2, "mamba_d_state": 8, "mamba_chunk_size": 16}, {"recurrent"}),
     "diffllama": ({}, {"DiffLlamaAttention does"}),
     "doge": ({}, {"DogeAttention does more with its cached keys and values"}),
     "minicpm3": ({"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16}, {"MLA", "not one of the latent"}),
@@ -102,6 +104,47 @@ def test_a_layer_is_sparse_until_its_window_is_full(cache):
     assert_close(feed(patch(model, quest_budget=BUDGET), held, IDS, sizes), expected)
     assert (expected - dense)[:, 1].abs().max() > 1e-2 and "until its window of 110 is full" in str(report(model))
     assert cache != "dynamic" or held.layers[0].keys.shape[2] == 109
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("changes", [{"sliding_window": None}, {"sliding_window": 500}])
+def test_a_window_that_only_the_cache_knows_is_kept(cache, changes):
+    model, other, sizes = build("mistral", **changes), build("mistral", sliding_window=24), [21, 1, 1, 1, 1, 1]
+    expected = feed(model, new_cache(other, cache), IDS, sizes)
+    assert_close(feed(patch(model, quest_budget=BUDGET), new_cache(other, cache), IDS, sizes), expected)
+
+
+def test_a_window_that_only_the_layer_types_name_is_reported():
+    model = build("smollm3", **MIXED)
+    expected = generated(model, IDS)
+    assert_close(generated(patch(model, quest_budget=200), IDS), expected)
+    assert "sliding window" in report(model).skipped["model.layers.0.self_attn"]
+
+
+def test_a_windowed_cache_is_cropped_copied_and_reset():
+    stock, sizes = build("mistral", sliding_window=110), [100, 1, 1, 6, 1, 1, 4, 1]
+    model, expected = patch(copy.deepcopy(stock), quest_budget=109), feed(stock, new_cache(stock), IDS, sizes)
+    (cache := new_cache(stock)).activate_past_recording()
+    for rejected in (3, 14):  # short of the window, then beyond it
+        feed(model, cache, IDS, [100, 1])
+        feed(model, cache, IDS.flip(1), [rejected])
+        cache.crop(-rejected)
+        assert_close(feed(model, copy.deepcopy(cache), IDS, sizes[2:]), expected[:, 2:])
+        cache.reset()
+
+
+def test_beams_go_on_across_the_budget_and_the_window():
+    model, mask = build("mistral", sliding_window=68), torch.ones_like(IDS[:, :62])
+    mask[1, :2] = 0
+    options = {"attention_mask": mask, "num_beams": 2}
+    expected = generated(with_plain_quest(model), IDS[:, :62], 9, **options)
+    assert_close(generated(patch(model, quest_budget=BUDGET), IDS[:, :62], 9, **options), expected)
+
+
+def test_a_forward_that_is_no_def_is_skipped(monkeypatch):
+    forward = (kind := type((model := build()).model.layers[0].self_attn)).forward
+    monkeypatch.setattr(kind, "forward", lambda *args, **kwargs: forward(*args, **kwargs))
+    assert "source of LlamaAttention cannot be read" in str(report(patch(model)))
 
 
 def test_a_windowed_cache_goes_on_in_a_stock_model():

@@ -1,5 +1,6 @@
 """Cache layers that keep their tokens in `Pages`, and behave as transformers' own to everyone else."""
 
+import math
 from typing import Any
 
 import torch
@@ -296,9 +297,12 @@ def plain_layer(cache: Cache, index: int) -> Any:
     return cache.layers[index]
 
 
-def fits_window(layer: Any, tokens: int, window: int) -> bool:
-    """Whether the window hides nothing in this step, nor in any that a static layer has room for."""
-    return (layer.max_cache_len if isinstance(layer, StaticLayer) else layer.get_seq_length() + tokens) < window
+def fits_window(layer: Any, tokens: int, window: int | None) -> bool:
+    """Whether neither this window nor the layer's own hides a token: in this step, or in any of a static layer."""
+    if isinstance(layer, StaticLayer):  # a sliding one that is made for more tokens than its window is not croppable
+        return window is not None and layer.max_cache_len < window and getattr(layer, "_is_croppable", True)
+    own = getattr(layer, "sliding_window", None)
+    return layer.get_seq_length() + tokens < min(window or math.inf, own or math.inf)
 
 
 _PAGED_KINDS: dict[type, Any] = {

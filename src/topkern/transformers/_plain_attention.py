@@ -28,7 +28,9 @@ def why_not_plain_attention(module: Any) -> str | None:
         return f"{kind.__name__} is not one of transformers' own classes"
     try:
         forward = _parsed(kind.forward)
-    except (OSError, TypeError):
+    except (OSError, TypeError, SyntaxError):
+        forward = None
+    if not isinstance(forward, ast.FunctionDef):
         return f"the source of {kind.__name__} cannot be read"
     reason = _why_not_forward(list(_taken(forward.body, module)), forward) or _why_not_eager(module)
     return reason and f"{kind.__name__} {reason}"

@@ -42,13 +42,15 @@ def why_not(module: nn.Module, options: Options) -> str | None:
         return "latent attention (MLA) has no keys per head to summarise"
     if not getattr(module, "is_causal", True) or not getattr(config, "is_causal", True):
         return "attention that is not causal has no decode step"
-    window, context = _window(module), getattr(config, "max_position_embeddings", math.inf)
+    window, context = _window(module), getattr(config, "max_position_embeddings", None) or math.inf
     if window and window < context and window <= (options.quest_budget or window):
         return f"a sliding window already limits it to {window} tokens"
     if getattr(module, "attn_logit_softcapping", None):
         return "the kernels have no soft-capping of logits"
     if getattr(module, "is_kv_shared_layer", False):
         return "it reads another layer's keys and values"
+    if _layer_type(module).startswith("hybrid"):
+        return "its layer of the cache holds a recurrent state too"
     if reason := why_not_plain_attention(module):
         return reason
     if getattr(config, "_attn_implementation", None) in ("flex_attention", "paged|eager"):
@@ -80,7 +82,8 @@ class Quest(NewForward):
         module, name = self.module, next((name for name in CACHE_NAMES if name in kwargs), "")
         if not isinstance(cache := kwargs.get(name), Cache) or (module.training and torch.is_grad_enabled()):
             return self.stock(*args, **kwargs)
-        if self.window and (layer := plain_layer(cache, module.layer_idx)) is not None:
+        layer = plain_layer(cache, module.layer_idx)
+        if layer is not None and (self.window or getattr(layer, "is_sliding", False)):
             hidden = args[0] if args else kwargs["hidden_states"]
             if not fits_window(layer, hidden.shape[1], self.window):
                 return self.stock(*args, **kwargs)
@@ -131,13 +134,18 @@ AttentionInterface.register(IMPLEMENTATION, attention)
 
 def _window(module: Any) -> int | None:
     """Some modules hold their window, some only their config does, and some configs name one for other layers."""
-    config = getattr(module, "config", None)
-    if hasattr(module, "sliding_window"):
-        return module.sliding_window
-    layer_types, index = getattr(config, "layer_types", None), getattr(module, "layer_idx", None)
-    if layer_types and index is not None and layer_types[index] != "sliding_attention":
+    layer_type, own = _layer_type(module), getattr(module, "sliding_window", None)
+    if own and getattr(module, "is_sliding", True):
+        return own
+    if layer_type and "sliding" not in layer_type:
         return None
-    return getattr(config, "sliding_window", None)
+    return getattr(getattr(module, "config", None), "sliding_window", None)  # the cache goes by this
+
+
+def _layer_type(module: Any) -> str:
+    layer_types = getattr(getattr(module, "config", None), "layer_types", None) or ()
+    index = getattr(module, "layer_idx", None)
+    return layer_types[index] if index is not None and index < len(layer_types) else ""
 
 
 def _warn_dense(reason: str) -> None:
