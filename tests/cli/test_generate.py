@@ -93,7 +93,7 @@ def test_answers_and_figures_match_plain_quest(run, folder):
     kl = (dense.exp() * (dense - sparse)).sum(-1).mean().item()
     assert float(rows["KL from dense"].split()[0]) == pytest.approx(kl, abs=1e-4)
     assert re.fullmatch(r"Quest [\d.]+, dense [\d.]+", rows["Tokens a second"])
-    assert re.search(r"(sketch_decode|triton_gqa).* on ", rows["Kernel"])
+    assert re.search(r"((cpu|torch)_sketch|triton_gqa).* on ", rows["Kernel"])
     assert err.count("Prefill:   0%") == 1
     place = next(
         i for i, pair in enumerate(zip(tokens, greedy(stock, prompt, 6)[0], strict=True)) if len(set(pair)) > 1

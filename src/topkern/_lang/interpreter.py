@@ -41,6 +41,7 @@ def repair() -> None:
     Builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
     Builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
     Builder.create_histogram = _histogram
+    tl.constexpr.__rmod__ = lambda self, other: other % self.value  # a loop's variable is a plain int here
     patch_tensor = interpreter._patch_lang_tensor
 
     def allow_run_time_bounds(tensor: Any, scope: Any) -> None:  # Triton 3.6 with NumPy 2.4

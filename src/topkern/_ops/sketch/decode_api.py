@@ -99,7 +99,7 @@ _DECODE = Operation(
     _describe,
     updates=("sketch",),
     results=("out", "lse", "indices"),
-    kernels=("triton_sketch_decode", "cpu_sketch_decode", "torch_sketch_decode"),
+    kernels=("triton_sketch", "cpu_sketch", "torch_sketch"),
     tunable=False,
 )
 
