@@ -192,6 +192,12 @@ def test_longrope_in_chunks_equals_one_pass(run, tmp_path, monkeypatch, switch):
     assert_close(steps[-1][1], step(models.load_weights(folder), None, prompt))
 
 
+def test_a_hybrid_model_s_steps_go_on_from_the_cache_s_position():
+    mamba = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
+    model, prompt = build("bamba", attn_layer_indices=[1], **mamba), tiny_models.tokens(1, 30)[0].tolist()
+    assert_close(answer.step(model, answer.prefill(model, prompt[:-1]), prompt[-1:]), answer.step(model, None, prompt))
+
+
 @pytest.mark.parametrize(("longest", "expected"), [(40960, 131072), (163840, 163840)])
 def test_yarn_lengthens_the_context(longest, expected):
     rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
@@ -238,6 +244,8 @@ def test_a_bad_model_gets_one_line_before_the_weights(refusal, tmp_path):
     assert "holds no model" in refusal(tmp_path)
     assert "a document goes after --file" in refusal(tmp_path / "doc.txt")
     assert "sliding window" in refusal(save_with_tokenizer(tmp_path / "mistral", "mistral", sliding_window=24))
+    transformers.JambaConfig().save_pretrained(tmp_path / "jamba")
+    assert "cannot be prefilled in chunks" in refusal(tmp_path / "jamba")
     transformers.ViTConfig().save_pretrained(tmp_path / "vit")
     assert "does not generate text" in refusal(tmp_path / "vit")
     transformers.LlamaConfig(num_hidden_layers=1).save_pretrained(tmp_path / "bare")

@@ -96,7 +96,10 @@ def answer(
 def step(model: Any, cache: Any, tokens: list[int], keep: int = 1) -> Tensor:
     """The FP32 logits of the last `keep` tokens (0 for all), [keep, vocabulary]."""
     ids = torch.tensor([tokens], device=model.device)
-    return model(ids, use_cache=True, logits_to_keep=keep, **cache_argument(model, cache)).logits[0].float()
+    held = 0 if cache is None else cache.get_seq_length()
+    positions = torch.arange(len(tokens), device=model.device)[None] + held  # or some hybrid models count from 0
+    options = {"position_ids": positions, "use_cache": True, "logits_to_keep": keep}
+    return model(ids, **options, **cache_argument(model, cache)).logits[0].float()
 
 
 def cache_argument(model: Any, cache: Any) -> dict[str, Any]:

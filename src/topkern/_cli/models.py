@@ -39,6 +39,8 @@ def load_description(name: str, *, fp8_experts: bool = False) -> Description:
             raise OSError(_why_no_config(name, error)) from error
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise ValueError(f"{name} is a {config.model_type} model, which does not generate text")
+        if config.model_type in ("jamba", "minimax", "recurrent_gemma"):  # a longer step drops or refuses their state
+            raise ValueError(f"{name} is a {config.model_type} model, which cannot be prefilled in chunks")
         with torch.device("meta"):
             skeleton = patch(AutoModelForCausalLM.from_config(config), quest_budget=2048)
         has_quest = bool(served_by(skeleton, Quest))
