@@ -6,6 +6,7 @@ from topkern import UnsupportedError, explain, mla_decode, sparse_mla_decode, sp
 from topkern._core.backends import why_not_triton
 from topkern._core.case import Sampler
 from topkern._core.checks import FP8
+from topkern._core.device import TARGETS
 from topkern._core.settings import override
 from topkern._ops.mla.cases import Decode, Prefill, SparseDecode
 
@@ -92,10 +93,12 @@ class TestOnHopper:
         with override(device=posed("sm90")):
             yield
 
-    def test_gluon_is_not_the_default_before_it_has_passed_on_a_gpu(self):
-        choice = explain(mla_decode, **inputs_of(mla_decode))
-        assert choice.kernel == "triton_attend"
-        assert "has not passed on a GPU" in choice.declined["gluon_narrow"]
+    def test_gluon_is_the_default_unless_it_is_avoided(self, monkeypatch):
+        with override(device=TARGETS["sm90"]):
+            inputs = Decode(lengths=(5,), heads=16).inputs(Sampler("meta"))
+            assert explain(mla_decode, **inputs).kernel == "gluon_narrow"
+            monkeypatch.setenv("TOPKERN_AVOID", "gluon")
+            assert explain(mla_decode, **inputs).kernel == "triton_attend"
 
     @pytest.mark.parametrize(
         ("heads", "dtype", "kernel"),

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import triton
 import triton.language as tl
 
-from topkern._core.launch import Launch, cdiv, dependent
+from topkern._core.launch import Launch, cdiv, dependent, next_power_of_2
 from topkern._core.memory import strides
 from topkern._lang.basics import wait_for_producer
 from topkern._lang.softmax import FLOOR, LN_2, NEG_INF, merge_parts, sink_share
@@ -100,10 +100,10 @@ def finish(
 def _merge(
     scratch_ptr, out_ptr, lse_ptr, sink_ptr, out_strides: tl.tuple, sink_stride: tl.tensor, parts_at: tl.tensor,
     lses_at: tl.tensor, splits: tl.tensor, H_Q: tl.constexpr, D_V: tl.constexpr, V_CHANNELS: tl.constexpr,
-    PARTS: tl.constexpr, DEPENDENT: tl.constexpr,
+    SPLITS: tl.constexpr, PARTS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     program, channel = tl.program_id(0), tl.arange(0, V_CHANNELS)
-    count = PARTS if splits is None else splits
+    count = SPLITS if splits is None else splits
     first = program.to(tl.int64) * count
     wait_for_producer(DEPENDENT)
     values_ptr = scratch_ptr + parts_at + first * D_V + channel
@@ -120,7 +120,7 @@ def splitting(
     """An attending kernel's arguments for `finish`, `merge(scratch, out, lse, sink)`, and the size of the scratch.
 
     From element `lses_at` on it holds the splits' lses, then their values. With `splits_vary`, one compiled merge
-    serves any number of splits. Otherwise that is a power of 2, and a constant.
+    serves any number of splits. Otherwise that is a constant.
     """
     h_q = problem.h_kv * problem.group
     parts = requests * h_q * splits if splits > 1 else 0
@@ -130,6 +130,7 @@ def splitting(
         "parts_at": parts_at, "lses_at": lses_at, "D_V": problem.d_v, "V_CHANNELS": padded(problem.d_v),
         "DEPENDENT": problem.device.dependent_launch, **dependent(problem.device),
     }  # fmt: skip
-    counts = {"splits": splits, "PARTS": MOST_SPLITS} if splits_vary else {"splits": None, "PARTS": splits}
+    most = MOST_SPLITS if splits_vary else splits
+    counts = {"splits": splits if splits_vary else None, "SPLITS": most, "PARTS": next_power_of_2(most)}
     merge = Launch(_merge, (parts // splits,), H_Q=h_q, **counts, **shared, num_warps=1)
     return shared, merge, parts_at + parts * problem.d_v
