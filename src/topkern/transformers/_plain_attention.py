@@ -79,7 +79,7 @@ def _updated_by(statement: ast.stmt) -> list[str]:
     """[k, v] for `if cache is not None: k, v = cache.update(k, v, self.layer_idx, ...)`."""
     if not isinstance(statement, ast.If) or statement.orelse or len(statement.body) != 1:
         return []
-    test = ast.unparse(statement.test).removesuffix(" and not self.is_kv_shared_layer")  # those never come here
+    test = ast.unparse(statement.test).removesuffix(" and (not self.is_kv_shared_layer)")  # those never come here
     cache, (update,) = test.removesuffix(" is not None"), statement.body
     if cache not in CACHE_NAMES or not isinstance(update, ast.Assign) or not _calls(update.value, f"{cache}.update"):
         return []
