@@ -4,7 +4,8 @@ import sys
 
 import torch
 
-from topkern import new_sketch, sketch_topk, sketch_update, sparse_gqa, use_backend
+from support.backends import running_on
+from topkern import new_sketch, sketch_topk, sketch_update, sparse_gqa
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MEMORY = torch.empty(2**31 + 2**16, dtype=torch.bfloat16, device=DEVICE)  # on a CPU, only what is touched is real
@@ -41,7 +42,7 @@ def check_slots():
 
 if __name__ == "__main__":
     for backend in sys.argv[1:]:
-        with use_backend(backend), torch.device(DEVICE):
+        with running_on(backend), torch.device(DEVICE):
             check_strides()
             check_slots()
         print(backend)
