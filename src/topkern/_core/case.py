@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from topkern._core.errors import WrongResult
-from topkern._core.fp8 import narrow
 from topkern._core.operation import OPERATIONS, Operation
+from topkern._ops.fp8 import narrow
 
 Inputs = dict[str, Any]
 

@@ -3,7 +3,7 @@
 import math
 
 from topkern._core.checks import FP32_MAX
-from topkern._core.fp8 import FP8_MAX
+from topkern._ops.fp8 import FP8_MAX
 from topkern._vector.arrays import Array, vectors
 from topkern._vector.control import Var
 from topkern._vector.maths import absolute, clamp, fold, maximum, where, zeros
@@ -20,7 +20,7 @@ def largest_magnitude(row: Array, first: Index, count: Index, finite: bool = Fal
 
 
 def block_scale(largest: Value, pow2: Value) -> tuple[Value, Value]:
-    """As `_core.fp8.block_scale`."""
+    """As `_ops.fp8.block_scale`."""
     largest = clamp(largest, 1e-10, FP32_MAX)
     exponent = ((largest.view("i32") + 0x1FFFFF) >> 23) - 8
     scale, factor = ((x << 23).view("f32") for x in (exponent, 254 - exponent))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from topkern._core.checks import FP8, dtype_name
-from topkern._core.fp8 import widen
+from topkern._ops.fp8 import widen
 
 BLOCK = 128
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from topkern._core.checks import FP8
 from topkern._core.dispatch import NoTactic
-from topkern._core.fp8 import narrow
 from topkern._core.plan import Run, skip
 from topkern._ops.cache.api import AppendArgs, CacheProblem, IndexAppendArgs
 from topkern._ops.cache.formats.views import field_views, pack_rows
+from topkern._ops.fp8 import narrow
 
 
 def why_not(problem: CacheProblem) -> str | None:

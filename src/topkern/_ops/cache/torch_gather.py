@@ -5,10 +5,10 @@ from torch import Tensor
 
 from topkern._core.checks import FP8
 from topkern._core.dispatch import NoTactic
-from topkern._core.fp8 import widen
 from topkern._core.plan import Run
 from topkern._ops.cache.api import GatherArgs, GatherProblem
 from topkern._ops.cache.formats.views import read_rows
+from topkern._ops.fp8 import widen
 
 
 def why_not(problem: GatherProblem) -> str | None:

@@ -7,7 +7,6 @@ again, so no two programs write the same bytes; then it quantises and stores the
 import triton
 import triton.language as tl
 
-from topkern._core.fp8 import for_kernel
 from topkern._core.launch import Launch, cdiv
 from topkern._core.memory import strides
 from topkern._core.plan import Run, skip
@@ -26,6 +25,7 @@ from topkern._ops.cache.addresses import (
     why_not_cache,
 )
 from topkern._ops.cache.api import AppendArgs, CacheProblem, IndexAppendArgs
+from topkern._ops.fp8 import for_kernel
 
 LAUNCH_ROWS = 8192  # the search for repeated slots grows with the square of this; a later launch overwrites an earlier
 SEARCHED = tl.constexpr(512)  # slots in one step

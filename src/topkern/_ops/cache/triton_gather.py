@@ -3,7 +3,6 @@
 import triton
 import triton.language as tl
 
-from topkern._core.fp8 import for_kernel
 from topkern._core.launch import Launch, cdiv
 from topkern._core.plan import Run
 from topkern._lang.basics import load_scale
@@ -21,6 +20,7 @@ from topkern._ops.cache.addresses import (
     why_not_cache,
 )
 from topkern._ops.cache.api import GatherArgs, GatherProblem
+from topkern._ops.fp8 import for_kernel
 
 why_not, tactics = why_not_cache, row_tactics
 

@@ -13,7 +13,6 @@ import triton
 import triton.language as tl
 
 from topkern._core.checks import FP8
-from topkern._core.fp8 import for_kernel
 from topkern._core.launch import next_power_of_2
 from topkern._core.plan import Run
 from topkern._lang.fp8 import as_operand
@@ -32,6 +31,7 @@ from topkern._ops.dsa.tiles import (
     share_of_tiles,
     sum_heads,
 )
+from topkern._ops.fp8 import for_kernel
 
 MOST_D = 256
 WARPGROUPS = (90, 100)  # the GPUs whose products read both operands from shared memory

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from topkern._core.checks import FP8, INT32_MAX
-from topkern._core.fp8 import for_kernel
 from topkern._core.launch import Launch, cdiv
 from topkern._core.memory import allocator, strides, write_back
 from topkern._core.plan import Run
+from topkern._ops.fp8 import for_kernel
 from topkern._ops.mla.call import Constants, Form, Source
 from topkern._ops.mla.combine import combiner
 from topkern._ops.mla.problem import MlaArgs, MlaProblem, Operands

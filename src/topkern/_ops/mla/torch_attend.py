@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from topkern._core.checks import FP8
-from topkern._core.fp8 import widen
 from topkern._core.launch import cdiv
 from topkern._core.plan import Run
 from topkern._core.signature import Scale
 from topkern._ops.cache.formats.views import read_rows
+from topkern._ops.fp8 import widen
 from topkern._ops.mla.problem import MlaArgs, MlaProblem, Operands
 
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from topkern._core.fp8 import FP8_MAX, block_scale
 from topkern._core.plan import Run
+from topkern._ops.fp8 import FP8_MAX, block_scale
 from topkern._ops.quantize.api import QuantizeArgs, QuantizeProblem
 
 Index = tuple[slice, ...]

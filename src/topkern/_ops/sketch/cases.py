@@ -9,7 +9,7 @@ from torch import Tensor
 from topkern._core.case import Case, Inputs, Sampler, require_equal, spread_out, verify_attention, within
 from topkern._core.checks import FP8
 from topkern._core.errors import WrongResult
-from topkern._core.fp8 import narrow
+from topkern._ops.fp8 import narrow
 from topkern._ops.quest.cases import VERIFIED_REQUESTS, Layout, paged_inputs
 from topkern._ops.sketch import layout as bytes_layout
 from topkern._ops.sketch import reference

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from topkern._core.checks import FP8
-from topkern._core.fp8 import block_scale, narrow, widen
 from topkern._ops.cache.formats.layout import Format
+from topkern._ops.fp8 import block_scale, narrow, widen
 
 
 def field_views(packing: Format, cache: Tensor) -> list[Tensor]:
