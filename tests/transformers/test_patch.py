@@ -110,8 +110,9 @@ def test_a_layer_is_sparse_until_its_window_is_full(cache):
 @pytest.mark.parametrize("changes", [{"sliding_window": None}, {"sliding_window": 500}])
 def test_a_window_that_only_the_cache_knows_is_kept(cache, changes):
     model, other, sizes = build("mistral", **changes), build("mistral", sliding_window=24), [21, 1, 1, 1, 1, 1]
-    expected = feed(model, new_cache(other, cache), IDS, sizes)
-    assert_close(feed(patch(model, quest_budget=BUDGET), new_cache(other, cache), IDS, sizes), expected)
+    (mask := torch.ones_like(IDS))[1, :3] = 0
+    expected = feed(model, new_cache(other, cache), IDS, sizes, mask)
+    assert_close(feed(patch(model, quest_budget=BUDGET), new_cache(other, cache), IDS, sizes, mask), expected)
 
 
 def test_a_window_that_only_the_layer_types_name_is_reported():
@@ -129,7 +130,10 @@ def test_a_windowed_cache_is_cropped_copied_and_reset():
         feed(model, cache, IDS, [100, 1])
         feed(model, cache, IDS.flip(1), [rejected])
         cache.crop(-rejected)
-        assert_close(feed(model, copy.deepcopy(cache), IDS, sizes[2:]), expected[:, 2:])
+        twin = copy.deepcopy(cache)
+        for step in range(2, len(sizes)):
+            assert_close(feed(model, twin, IDS, [sizes[step]])[:, 0], expected[:, step])
+            twin.crop(0)  # under 5.17, a stock model too needs a recording cache cropped after each step
         cache.reset()
 
 

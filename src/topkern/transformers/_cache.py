@@ -288,6 +288,36 @@ class PagedStaticLayer(PagedLayer, StaticLayer):
         return pages
 
 
+class PagedRollingLayer(PagedStaticLayer, StaticSlidingWindowLayer):
+    """A static sliding layer that may be due to roll: transformers 5.17 does not record whether its size is its window.
+
+    It counts its tokens on the host, as transformers' does, and runs transformers' code once they overflow.
+    """
+
+    cumulative_length_int: int
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if self.cumulative_length_int + key_states.shape[2] <= self.max_cache_len:
+            self.cumulative_length_int += key_states.shape[2]
+            return super().update(key_states, value_states, *args, **kwargs)
+        if self.pages is not None:
+            self.keys, self.values = self.pages.unpack(self.max_cache_len, self.cumulative_length)
+        return StaticSlidingWindowLayer.update(self, key_states, value_states, *args, **kwargs)
+
+    def append(self, key: Tensor, value: Tensor, live: Tensor | None) -> Pages:
+        length, pages = self.cumulative_length_int, super().append(key, value, live)
+        self.cumulative_length_int = length + 1
+        return pages
+
+    def count_token(self) -> None:
+        super().count_token()
+        self.cumulative_length_int += 1
+
+    def reset(self) -> None:
+        super().reset()
+        self.cumulative_length_int = 0
+
+
 def plain_layer(cache: Cache, index: int) -> Any:
     """The cache's layer, or None if the cache does more in `update` than hand tokens to it."""
     if cache.offloading or type(cache).update is not Cache.update:
@@ -299,10 +329,18 @@ def plain_layer(cache: Cache, index: int) -> Any:
 
 def fits_window(layer: Any, tokens: int, window: int | None) -> bool:
     """Whether neither this window nor the layer's own hides a token: in this step, or in any of a static layer."""
-    if isinstance(layer, StaticLayer):  # a sliding one that is made for more tokens than its window is not croppable
-        return window is not None and layer.max_cache_len < window and getattr(layer, "_is_croppable", True)
+    if isinstance(layer, StaticLayer):
+        if window is None or layer.max_cache_len >= window:
+            return False
+        if _may_roll(layer):
+            return layer.cumulative_length_int + tokens <= layer.max_cache_len
+        return getattr(layer, "_is_croppable", True)  # not one that is made for more tokens than its window
     own = getattr(layer, "sliding_window", None)
     return layer.get_seq_length() + tokens < min(window or math.inf, own or math.inf)
+
+
+def _may_roll(layer: Any) -> bool:
+    return isinstance(layer, StaticSlidingWindowLayer) and not hasattr(layer, "_is_croppable")
 
 
 _PAGED_KINDS: dict[type, Any] = {
@@ -323,8 +361,7 @@ def paged_layer(cache: Cache, index: int, selection: Selection) -> PagedLayer | 
         return layer
     if (kind := _PAGED_KINDS.get(type(layer))) is None:
         return None
-    size = [layer.max_cache_len] if kind is PagedStaticLayer else [layer.sliding_window] if layer.is_sliding else []
-    paged = cache.layers[index] = kind(*size)
+    paged = cache.layers[index] = object.__new__(PagedRollingLayer if _may_roll(layer) else kind)
     for name, value in {**vars(layer), "selection": selection, "is_sliding": layer.is_sliding}.items():
         setattr(paged, name, value)
     return paged
