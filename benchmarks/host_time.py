@@ -19,12 +19,12 @@ import triton
 
 import topkern
 from topkern import _ops
-from topkern._core.case import Case
 from topkern._core.device import interpreter_is_on
 from topkern._ops.dsa import cases as dsa
 from topkern._ops.mla.cases import FP8, Decode, Prefill, SparseDecode
 from topkern._ops.moe.cases import MODELS
 from topkern._ops.route import cases as route
+from topkern._testing.case import Case
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "launcher"))
 from mock_driver import blank_inputs, posing_as_hopper  # type: ignore[import-not-found]

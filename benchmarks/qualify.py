@@ -24,11 +24,11 @@ import topkern
 from topkern import _ops
 from topkern._cli.files import check_writable
 from topkern._core.device import Device, describe_device
-from topkern._core.files import write_atomically
 from topkern._measure import machine, peers
 from topkern._measure.bench import Bench, Entry, Runner, plan_entries
 from topkern._measure.check import Check, Source, plan_checks, run_check
 from topkern._measure.workers import OUT_OF_TIME, Failure, Pool
+from topkern._storage.files import write_atomically
 
 TARGETS = json.loads(Path(__file__).with_name("targets.json").read_text())
 FIRST = ("SP*-fp8", "DD*", "Q?-*", "MA-*")  # the headline cases, in case the time runs out

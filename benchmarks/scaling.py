@@ -13,7 +13,6 @@ from dataclasses import replace
 
 import torch
 
-from topkern._core.case import Case, Sampler
 from topkern._measure import machine
 from topkern._measure.timing import WallTimer
 from topkern._ops.cache import cases as cache
@@ -25,6 +24,7 @@ from topkern._ops.quantize import cases as quantize
 from topkern._ops.quest import cases as quest
 from topkern._ops.route import cases as route
 from topkern._ops.topk import cases as topk
+from topkern._testing.case import Case, Sampler
 
 CPU = torch.device("cpu")
 PACKED = mla.SparseDecode(batch=1, heads=64, topk=512, context=1024, cache_format="dsv32")

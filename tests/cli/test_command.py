@@ -15,7 +15,6 @@ from support.backends import needs_triton, needs_vectors
 from topkern import _ops, explain, merge_attention, use_backend
 from topkern._cli import bench, info, main
 from topkern._cli.output import count
-from topkern._core import files
 from topkern._core.device import TARGETS, describe_device
 from topkern._core.operation import OPERATIONS
 from topkern._core.processor import why_not_vectors
@@ -23,6 +22,7 @@ from topkern._measure import machine
 from topkern._measure.bench import Bench, Row, Runner, Side
 from topkern._measure.roofline import Ceilings
 from topkern._ops.merge import torch_merge
+from topkern._storage import files
 
 CPU = torch.device("cpu")
 

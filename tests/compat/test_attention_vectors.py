@@ -7,7 +7,7 @@ import torch
 
 from support.backends import backend_fixture
 from support.vectors import each_vector, load_vector
-from topkern._core.case import ATTENTION_LIMITS, largest_gap, relative_error, worst_row_error
+from topkern._testing.case import ATTENTION_LIMITS, largest_gap, relative_error, worst_row_error
 from topkern.compat import flash_mla, sglang, vllm
 
 backend = backend_fixture("torch", "cpu", "triton", "gluon")

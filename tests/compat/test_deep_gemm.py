@@ -9,9 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from support.backends import DEVICE, backend_fixture, same_bits
 from support.vectors import each_vector, load_vector
 from topkern import UnsupportedError, dsa_decode_topk, dsa_prefill_topk, topk_indices
-from topkern._core.case import Sampler, worst_row_error
 from topkern._ops.dsa import reference
 from topkern._ops.dsa.cases import Decode, Prefill
+from topkern._testing.case import Sampler, worst_row_error
 from topkern.compat import deep_gemm
 from topkern.engines._takeover import plain_signature
 

@@ -12,11 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import topkern
 from support.backends import DEVICE, same_bits
 from topkern import _ops
-from topkern._core.case import Sampler
 from topkern._core.device import TARGETS
 from topkern._core.operation import OPERATIONS
 from topkern._core.settings import override
 from topkern._measure.tensors import tensors_in
+from topkern._testing.case import Sampler
 
 FIRST_CASES = {case.operation.name: case for case in reversed(_ops.checks())}
 every_operation = pytest.mark.parametrize("name", sorted(OPERATIONS))

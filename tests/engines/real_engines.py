@@ -11,7 +11,7 @@ from engines import calls
 
 from support.peer_signatures import QUEST_ALGORITHM, SGLANG, VLLM
 from support.sglang_pools import pages_of, quest_over, summarise
-from topkern._core.case import Sampler
+from topkern._testing.case import Sampler
 from topkern.compat.sglang import QuestAlgorithm
 from topkern.engines._takeover import plain_signature
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.backends import DEVICE
-from topkern._core.case import relative_error
+from topkern._testing.case import relative_error
 
 example = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / "v32_layer.py")))
 

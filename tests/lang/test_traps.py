@@ -6,10 +6,10 @@ from pathlib import Path
 import topkern
 from support.backends import needs_triton
 from topkern import _ops
-from topkern._core.case import Sampler
 from topkern._core.device import TARGETS
 from topkern._core.launch import Launch
 from topkern._core.settings import override
+from topkern._testing.case import Sampler
 
 WAITS = {"wait_for_producer", "gdc_wait"}
 

@@ -6,10 +6,10 @@ import torch
 from support.backends import DEVICE, IN_EXECUTOR, ON_GPU, device_for, running_on
 from topkern import _ops, explain
 from topkern._core.backends import why_not_triton
-from topkern._core.case import Sampler
 from topkern._core.checks import FP8
 from topkern._core.operation import OPERATIONS
 from topkern._core.settings import override
+from topkern._testing.case import Sampler
 
 
 def _archs(backend, has_fp8):

@@ -2,10 +2,10 @@
 
 import triton
 
-from topkern._core.case import Sampler
 from topkern._core.device import TARGETS
 from topkern._core.settings import override
 from topkern._measure.offline import compile_only
+from topkern._testing.case import Sampler
 
 
 def keys_of_call(function, inputs):

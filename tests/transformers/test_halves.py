@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 import topkern
 from support.backends import ON_GPU, needs_vectors, same_bits
 from support.tiny_models import QWEN_MOE, build, tokens
-from topkern._core.case import relative_error
+from topkern._testing.case import relative_error
 from topkern.transformers import _halves, patch, report, unpatch
 
 pytestmark = [needs_vectors, pytest.mark.skipif(ON_GPU, reason="the tiny models are on the GPU")]

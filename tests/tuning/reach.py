@@ -14,9 +14,9 @@ import torch
 from triton.runtime.jit import JITFunction
 
 from topkern import UnsupportedError, _ops, use_backend, warmup
-from topkern._core.case import Sampler
 from topkern._core.device import TARGETS
 from topkern._measure.offline import compile_only
+from topkern._testing.case import Sampler
 from topkern._tuning.outlines import resized
 
 asked = set()

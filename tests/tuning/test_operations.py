@@ -13,13 +13,13 @@ import topkern
 from support.backends import DEVICE, needs_triton, running_on
 from support.tuning import entries_in
 from topkern import UnsupportedError, _ops, autotune, explain, merge_attention, mla_decode
-from topkern._core.case import Sampler
 from topkern._core.device import TARGETS, describe_device
 from topkern._core.operation import OPERATIONS
 from topkern._core.settings import override
 from topkern._core.tuning import key_of
 from topkern._measure.timing import Timing
 from topkern._ops.mla.cases import SparseDecode
+from topkern._testing.case import Sampler
 from topkern._tuning import search, trials
 from topkern._tuning.outlines import batch_of, from_record, has_work, to_record, with_batch
 from topkern._tuning.session import Session

@@ -11,11 +11,11 @@ from tuning.bump.api import BUMP, bump
 from support.backends import needs_triton, needs_vectors
 from support.processes import printed_by
 from topkern import _ops, explain, topk_indices, warmup
-from topkern._core.case import Sampler
 from topkern._core.device import TARGETS
 from topkern._core.memory import restrided
 from topkern._core.operation import OPERATIONS
 from topkern._core.settings import override
+from topkern._testing.case import Sampler
 
 
 def reported_by(module, *args):

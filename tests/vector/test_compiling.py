@@ -9,9 +9,9 @@ import topkern
 from support.backends import device_for, needs_vectors
 from topkern import _ops
 from topkern._core import processor
-from topkern._core.case import Sampler
 from topkern._core.operation import OPERATIONS
 from topkern._core.settings import override
+from topkern._testing.case import Sampler
 from topkern._tuning import warming
 from topkern._vector import compiler
 

@@ -19,16 +19,16 @@ from topkern._cli.figures import duration, figure, rate_of, say_ceilings
 from topkern._cli.files import check_writable
 from topkern._cli.output import CommandFailed, Table, count, progress, say
 from topkern._core.backends import BACKENDS
-from topkern._core.case import Case
 from topkern._core.device import Device, describe_device
 from topkern._core.errors import UnsupportedError
-from topkern._core.files import write_atomically
 from topkern._measure import machine, plot
 from topkern._measure.bench import Bench, Entry, Row, Runner, plan_entries, select
 from topkern._measure.cpu.run import CpuBench
 from topkern._measure.cpu.workloads import Workload, workloads
 from topkern._measure.peers import check_bundle
 from topkern._measure.roofline import Ceilings
+from topkern._storage.files import write_atomically
+from topkern._testing.case import Case
 
 Backend = enum.Enum("Backend", {name: name for name in reversed(BACKENDS)}, type=str)  # type: ignore[misc]
 

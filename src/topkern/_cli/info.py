@@ -3,10 +3,10 @@
 from topkern import _ops
 from topkern._cli.output import say
 from topkern._core import settings
-from topkern._core.case import Case
 from topkern._core.device import Device, describe_device
 from topkern._core.operation import OPERATIONS
 from topkern._measure import machine
+from topkern._testing.case import Case
 
 
 def info() -> None:

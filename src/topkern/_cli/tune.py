@@ -14,7 +14,6 @@ from topkern._cli.bench import Backend, no_kernel_for
 from topkern._cli.figures import duration
 from topkern._cli.output import CommandFailed, Table, count, progress, say
 from topkern._core import settings, tuning_file
-from topkern._core.case import Case, Sampler
 from topkern._core.device import describe_device
 from topkern._core.tuning import Outline, device_key, key_of
 from topkern._core.tuning_file import Entry, UnusableFile, text_of
@@ -23,6 +22,7 @@ from topkern._measure.bench import plan_entries, select
 from topkern._measure.cpu.workloads import workloads
 from topkern._measure.timing import timer_for
 from topkern._measure.workers import Failure, attempt
+from topkern._testing.case import Case, Sampler
 from topkern._tuning.outlines import batch_of, from_record
 from topkern._tuning.session import Session, file_for, seconds_of
 

@@ -33,6 +33,12 @@ class Kernel(NamedTuple):
     def module(self) -> ModuleType:
         return importlib.import_module(f"{self.package}.{self.name}")
 
+    def why_not(self, problem: Problem) -> str | None:
+        return self.module.why_not(problem) if hasattr(self.module, "why_not") else None
+
+    def tactics(self, problem: Problem) -> list[Any]:
+        return self.module.tactics(problem) if hasattr(self.module, "tactics") else [NoTactic()]
+
 
 class Choice(NamedTuple):
     kernel: Kernel
@@ -58,7 +64,7 @@ def choices(
         elif settings.tactic is not None:
             yield Choice(kernel, settings.tactic, "forced")
         else:
-            for tactic in kernel.module.tactics(problem):
+            for tactic in kernel.tactics(problem):
                 yield Choice(kernel, tactic, RULE)
 
 
@@ -75,7 +81,7 @@ def why_not(kernel: Kernel, problem: Problem, settings: Settings) -> str | None:
         return reason
     if backend.is_for_gpus and not device.is_gpu and not forced:
         return f'the interpreter is for tests; use_backend("{backend.name}") selects it'
-    return kernel.module.why_not(problem)
+    return kernel.why_not(problem)
 
 
 def did_not_fit(error: Exception) -> bool:

@@ -18,11 +18,11 @@ from topkern._core.checks import INDICES
 from topkern._core.device import Device
 from topkern._core.dispatch import Choice, Kernel
 from topkern._core.launch import next_power_of_2
-from topkern._core.sources import sources_of
 from topkern._core.tuning_file import Entry, plain
+from topkern._storage.sources import sources_of
 
 if TYPE_CHECKING:
-    from topkern._core.case import Case
+    from topkern._testing.case import Case
 
 
 class Form(NamedTuple):
@@ -142,7 +142,7 @@ def stored_choice(outline: Outline, known: list[tables.Table]) -> Choice | str:
             kernel = next(kernel for kernel in outline.kernels if kernel.name == entry["kernel"])
             # Only what the kernel itself offers for this very call ever runs. A field that is newer than the entry
             # takes the value that the kernel lists first.
-            for tactic in kernel.module.tactics(outline.problem):
+            for tactic in kernel.tactics(outline.problem):
                 if entry["tactic"].items() <= plain(tactic).items():
                     return Choice(kernel, tactic, origin)
         refusals.append(f"the stored entry is ignored, as {reason or 'its tactic does not suit this call'}")

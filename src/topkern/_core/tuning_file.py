@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from topkern._core.checks import dtype_name
-from topkern._core.files import write_atomically
+from topkern._storage.files import write_atomically
 
 FORMAT, VERSION = "topkern-tuning", 1
 MOST_BYTES = 64 << 20

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 
 from topkern._core import settings
-from topkern._core.case import Case, Inputs, Sampler
 from topkern._core.device import Device
 from topkern._core.errors import WrongResult
 from topkern._core.explain import explain
@@ -24,6 +23,7 @@ from topkern._measure.roofline import Ceilings, measure_ceilings
 from topkern._measure.tensors import poison
 from topkern._measure.timing import Captured, Timer, timer_for
 from topkern._measure.workers import DEADLINE_SECONDS, Failure, Worker, attempt, one_line, run_in_parallel
+from topkern._testing.case import Case, Inputs, Sampler
 
 
 class Entry(NamedTuple):

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from topkern._core.backends import BACKENDS, backend_of
-from topkern._core.case import Case, Inputs, Sampler
 from topkern._core.device import Device
 from topkern._core.errors import WrongResult
 from topkern._core.settings import override
@@ -19,6 +18,7 @@ from topkern._measure.soak import soak_case
 from topkern._measure.tensors import bits, memory, poison, refill, tensors_in
 from topkern._measure.timing import Timer, WallTimer, timer_for
 from topkern._measure.workers import DEADLINE_SECONDS, Failure, attempt, hangs_after, run_in_parallel
+from topkern._testing.case import Case, Inputs, Sampler
 
 HANG_SECONDS = 20.0  # for one compiled call, on a GPU that other children share
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 import topkern
-from topkern._core.case import Case, Sampler
 from topkern._core.device import Device, describe_device
 from topkern._core.dispatch import Kernel
 from topkern._core.explain import Explanation, explain
 from topkern._core.settings import override
+from topkern._testing.case import Case, Sampler
 
 
 def find_device() -> torch.device:
@@ -88,7 +88,7 @@ def tactics_of(case: Case, kernel: Kernel, device: Device) -> list[Any]:
         if explain(case.function, **(inputs := case.inputs(Sampler("meta")))).kernel is None:
             return []
         case.function(**inputs)
-    return kernel.module.tactics(problems[0]) if problems else []
+    return kernel.tactics(problems[0]) if problems else []
 
 
 def _memory(device: torch.device) -> int:

@@ -28,12 +28,12 @@ from triton.runtime.jit import JITFunction
 
 from topkern import _ops
 from topkern._core.backends import GLUON
-from topkern._core.case import Case, Sampler
 from topkern._core.device import TARGETS, Device
 from topkern._core.dispatch import Kernel
 from topkern._core.explain import explain
 from topkern._core.settings import override
 from topkern._measure.machine import tactics_of
+from topkern._testing.case import Case, Sampler
 
 _MATRIX_INSTRUCTIONS = r"wgmma\.mma_async\S+|tcgen05\.mma\S+|mma\.sync\S+|v_mfma\w+"
 _FLOAT_ATOMICS = r"\b(?:atom|red)\.\S*add\S*\.b?f(?:16|32|64)|atomic_(?:pk_)?add_b?f\d\d"

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from topkern._core.case import Case, Sampler
 from topkern._core.checks import FLOATS, FP8
 from topkern._measure.timing import Call, Timer
+from topkern._testing.case import Case, Sampler
 
 
 class Ceilings(NamedTuple):

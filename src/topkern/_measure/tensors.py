@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._core.case import Inputs
 from topkern._core.memory import fill_with_poison
+from topkern._testing.case import Inputs
 
 
 def tensors_in(result: Any) -> list[Tensor]:

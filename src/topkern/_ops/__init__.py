@@ -3,7 +3,7 @@
 import importlib
 from pathlib import Path
 
-from topkern._core.case import Case
+from topkern._testing.case import Case
 
 
 def _collect(kind: str, *args: bool) -> list[Case]:

@@ -31,7 +31,7 @@ def warn(message: str) -> None:
 
 def candidates(outline: Outline) -> list[Choice]:
     """The default first."""
-    return [Choice(k, tactic, RULE) for k in outline.kernels for tactic in k.module.tactics(outline.problem)]
+    return [Choice(k, tactic, RULE) for k in outline.kernels for tactic in k.tactics(outline.problem)]
 
 
 def finalists_of(timings: dict[int, Timing]) -> list[int]:

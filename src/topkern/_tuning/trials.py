@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._core.case import Case, Inputs, Sampler
 from topkern._core.dispatch import Choice
 from topkern._core.errors import UnsupportedError, WrongResult
 from topkern._core.memory import rows_are_aligned, twin
@@ -17,6 +16,7 @@ from topkern._core.settings import Settings, override
 from topkern._core.tuning import Form, Outline
 from topkern._core.tuning_file import text_of
 from topkern._measure.timing import Timer, Timing
+from topkern._testing.case import Case, Inputs, Sampler
 from topkern._tuning.outlines import to_record
 
 MakeTimer = Callable[[torch.device], Timer]

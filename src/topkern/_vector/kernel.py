@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from topkern._core.checks import INDICES
-from topkern._core.sources import sources_of
+from topkern._storage.sources import sources_of
 from topkern._vector.arrays import Array, Floats, Indices, Rows
 from topkern._vector.floats import STORAGE
 from topkern._vector.scratch import Scratch

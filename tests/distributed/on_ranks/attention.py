@@ -7,9 +7,9 @@ import torch
 import topkern
 from on_ranks.common import WAYS, backends, joining, same_everywhere, strided
 from support.backends import same_bits
-from topkern._core.case import verify_attention
 from topkern._core.checks import FLOATS, FP8
 from topkern._ops.merge import reference
+from topkern._testing.case import verify_attention
 from topkern.compat.deep_gemm import fp8_mqa_logits, fp8_paged_mqa_logits
 from topkern.distributed import merge_across_ranks, topk_across_ranks
 

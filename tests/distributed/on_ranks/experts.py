@@ -4,9 +4,9 @@ import torch.distributed as dist
 import topkern
 from on_ranks.common import backends, layer_for, quantised, strided
 from support.backends import same_bits
-from topkern._core.case import worst_row_error
 from topkern._core.settings import override
 from topkern._ops.moe import reference
+from topkern._testing.case import worst_row_error
 from topkern.distributed import expert_parallel_moe
 
 # Each rank's part is rounded to the dtype, and so is their sum.

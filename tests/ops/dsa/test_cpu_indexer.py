@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from support.backends import device_for, needs_vectors, running_on, same_bits
 from support.garbage import garbage
 from topkern import dsa_decode_topk, dsa_prefill_topk
-from topkern._core.case import Sampler
 from topkern._core.checks import FP8
 from topkern._core.settings import override
 from topkern._ops.dsa import cpu_indexer
@@ -22,6 +21,7 @@ from topkern._ops.dsa.cpu_scores import Query, Shape
 from topkern._ops.dsa.logits_api import _dsa_decode_logits, _dsa_prefill_logits
 from topkern._ops.dsa.problem import least_scratch
 from topkern._ops.topk.reference import topk_indices
+from topkern._testing.case import Sampler
 from topkern._vector import Array, Kernel, Launch, Pointer, Rows, Scratch, const, thread, when
 
 pytestmark = needs_vectors

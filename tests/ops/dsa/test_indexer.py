@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from support.backends import DEVICE, backend_fixture, device_for, running_on, same_bits
 from topkern import UnsupportedError, dsa_cache_append, dsa_decode_topk, dsa_prefill_topk, explain
-from topkern._core.case import Sampler
 from topkern._core.checks import FP8
 from topkern._core.settings import current, override
 from topkern._ops.cache.formats.views import field_views, typed
@@ -19,6 +18,7 @@ from topkern._ops.dsa.cases import Decode, Prefill
 from topkern._ops.dsa.logits_api import _dsa_decode_logits, _dsa_prefill_logits
 from topkern._ops.topk.cases import DISTRIBUTIONS
 from topkern._ops.topk.reference import topk_indices
+from topkern._testing.case import Sampler
 
 backend = backend_fixture("torch", "cpu", "triton", "gluon")
 
@@ -212,7 +212,7 @@ def test_every_tactic_for_scoring(backend, arch):
     with running_on(backend, arch=arch):
         with override(recorders=(outlines.append,)):
             case.run(DEVICE)
-        for tactic in outlines[0].kernels[0].module.tactics(outlines[0].problem)[1:]:
+        for tactic in outlines[0].kernels[0].tactics(outlines[0].problem)[1:]:
             with override(tactic=tactic):
                 assert case.run(DEVICE) == 0
 

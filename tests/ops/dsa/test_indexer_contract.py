@@ -8,13 +8,13 @@ import torch
 from support.backends import DEVICE, needs_gpu, needs_triton, running_on, same_bits
 from support.processes import printed_by
 from topkern import dsa_decode_topk
-from topkern._core.case import Sampler
 from topkern._core.device import TARGETS
 from topkern._core.settings import override
 from topkern._ops.cache.cases import Shape
 from topkern._ops.cache.formats import FORMATS
 from topkern._ops.cache.index_format import index_format
 from topkern._ops.dsa.cases import Decode, Prefill
+from topkern._testing.case import Sampler
 
 CASES = {
     "append": lambda n: Shape(packing=FORMATS["dsv32"], tokens=n).append(""),

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from support.backends import DEVICE, backend_fixture, same_bits
 from topkern import batch_invariant, merge_attention
-from topkern._core.case import Sampler, verify_attention
 from topkern._ops.merge import reference
+from topkern._testing.case import Sampler, verify_attention
 
 backend = backend_fixture("torch", "cpu", "triton")
 

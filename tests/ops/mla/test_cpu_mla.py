@@ -12,11 +12,11 @@ from support import guard_pages
 from support.backends import device_for, needs_vectors, running_on, same_bits
 from support.garbage import garbage
 from topkern import mla_decode, sparse_mla_decode, sparse_mla_prefill
-from topkern._core.case import Sampler
 from topkern._core.checks import FP8
 from topkern._core.settings import override
 from topkern._ops.mla import cpu_attend, reference
 from topkern._ops.mla.cases import Decode, Prefill, SparseDecode
+from topkern._testing.case import Sampler
 from topkern._vector import Launch
 
 pytestmark = needs_vectors

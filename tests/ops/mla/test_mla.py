@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from support.backends import DEVICE, assert_all, backend_fixture, needs_gpu, same_bits
 from topkern import batch_invariant, merge_attention, mla_decode, sparse_mla_prefill, use_backend
-from topkern._core.case import Sampler
 from topkern._core.checks import FP8
 from topkern._ops.mla.cases import Decode, Prefill
+from topkern._testing.case import Sampler
 
 backend = backend_fixture("torch", "cpu", "triton", "gluon")
 

@@ -1,8 +1,8 @@
 import pytest
 
-from topkern._core.case import Sampler
 from topkern._ops.mla import reference
 from topkern._ops.mla.cases import SparseDecode
+from topkern._testing.case import Sampler
 
 
 def test_an_unknown_format_is_not_read_as_a_known_one():

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from support.backends import DEVICE, assert_all, backend_fixture, same_bits
 from topkern import batch_invariant, sparse_mla_decode
-from topkern._core.case import Sampler
 from topkern._core.checks import FP8
 from topkern._ops.mla.cases import SparseDecode
+from topkern._testing.case import Sampler
 
 backend = backend_fixture("torch", "cpu", "triton", "gluon")
 

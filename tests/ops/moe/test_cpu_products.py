@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from support.backends import running_on, same_bits
 from topkern import batch_invariant, fp8_linear, fused_moe
-from topkern._core.case import Sampler, worst_row_error
 from topkern._core.checks import FP8
 from topkern._core.launch import cdiv
 from topkern._core.settings import override
 from topkern._ops.moe import api, cases, reference
 from topkern._ops.moe.cases import BF16, FP16, FP32, LIMITS, Layer, Linear, judge
+from topkern._testing.case import Sampler, worst_row_error
 from topkern._vector import scratch
 
 few_and_many = pytest.mark.parametrize("tokens", [1, 3, 9])

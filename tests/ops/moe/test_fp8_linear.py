@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from support.backends import DEVICE, ON_GPU, backend_fixture, running_on, same_bits
 from topkern import batch_invariant, explain, fp8_linear
-from topkern._core.case import Sampler
 from topkern._core.checks import FP8
 from topkern._core.settings import current
 from topkern._ops.moe import api, operands, reference
 from topkern._ops.moe.cases import BF16, FP16, FP32, LIMITS, LINEAR_LIMITS, Linear, judge
+from topkern._testing.case import Sampler
 
 backend = backend_fixture("torch", "cpu", "triton")
 

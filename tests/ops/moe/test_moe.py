@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from support.backends import DEVICE, ON_GPU, running_on, same_bits
 from support.vectors import each_vector, load_vector
 from topkern import batch_invariant, explain, fused_moe
-from topkern._core.case import Sampler, relative_error
 from topkern._core.checks import FP8
 from topkern._core.settings import current
 from topkern._ops.moe import api, cases, operands, reference
 from topkern._ops.moe.cases import BF16, FP16, FP32, Layer
+from topkern._testing.case import Sampler, relative_error
 
 KERNELS = [kernel.name for kernel in api.FUSED_MOE.kernels]
 SMALL = Layer(tokens=3, experts=3, hidden=128, inter=128, top_k=2)

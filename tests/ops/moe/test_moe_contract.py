@@ -11,7 +11,6 @@ from support.allocations import allocations
 from support.backends import DEVICE, device_for, needs_gpu, needs_triton, running_on, same_bits
 from support.processes import printed_by
 from topkern import UnsupportedError, batch_invariant, explain, fp8_linear, fused_moe
-from topkern._core.case import Sampler
 from topkern._core.checks import FP8
 from topkern._core.device import TARGETS
 from topkern._core.dispatch import Kernel
@@ -19,6 +18,7 @@ from topkern._core.settings import override
 from topkern._ops.moe import api, cases, product, torch_moe
 from topkern._ops.moe.cases import BF16, MODELS, Layer, Linear
 from topkern._ops.moe.problem import CHUNK_TOKENS
+from topkern._testing.case import Sampler
 
 SMALL, LINEAR = Layer(tokens=3, experts=2, hidden=128, inter=128, top_k=2), Linear((3,), 128, 256, bias=True)
 
@@ -151,7 +151,7 @@ def test_every_tactic(kernel, shape):
     ]
     with running_on(kernel):
         # A real card's tactics: the interpreter is offered taller tiles.
-        tactics = module.module.tactics(replace(problem, device=device_for(module.backend)._replace(interpreted=False)))
+        tactics = module.tactics(replace(problem, device=device_for(module.backend)._replace(interpreted=False)))
     assert len(set(tactics)) == len(tactics) > 1
     for tactic in tactics:
         with running_on(kernel, tactic):

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from support.backends import DEVICE, ON_GPU, backend_fixture, running_on, same_bits
 from support.vectors import load_vector
 from topkern import quantize_fp8
-from topkern._core.case import Sampler
 from topkern._core.checks import FLOATS, FP8
 from topkern._ops.quantize import cases, reference, torch_quantize
+from topkern._testing.case import Sampler
 
 backend = backend_fixture("torch", "cpu", "triton")
 

@@ -2,11 +2,11 @@
 
 from support.kernel_keys import keys_of_call
 from topkern import quest_decode, quest_select, quest_update, topk_indices
-from topkern._core.case import Sampler
 from topkern._core.checks import FLOATS
 from topkern._ops.quest import pooled_cases
 from topkern._ops.quest.cases import Layout, for_select, for_update, paged_inputs
 from topkern._ops.quest.pooled_api import _quest_pooled_bounds, _quest_pooled_scores
+from topkern._testing.case import Sampler
 
 
 def arguments(b, length):

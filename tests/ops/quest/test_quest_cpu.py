@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from support.backends import backend_fixture, device_for, running_on, same_bits
 from topkern import quest_decode, quest_select, quest_update, use_backend
-from topkern._core.case import Sampler, verify_attention
 from topkern._core.checks import FP8
 from topkern._core.operation import OPERATIONS
 from topkern._ops.quest import cases
 from topkern._ops.quest.append_api import _append_token
 from topkern._ops.quest.cases import Layout, for_select, for_update, paged_inputs
+from topkern._testing.case import Sampler, verify_attention
 
 pytest.importorskip("llvmlite")
 

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 
 from support.backends import DEVICE, backend_fixture, same_bits
 from topkern import batch_invariant, explain, quest_decode, quest_select, quest_update
-from topkern._core.case import Sampler, verify_attention
 from topkern._core.settings import override
 from topkern._ops.quest import reference
 from topkern._ops.quest.cases import Layout, for_select, for_update, paged_inputs, verify_decode
+from topkern._testing.case import Sampler, verify_attention
 
 backend = backend_fixture("torch", "cpu", "triton")
 

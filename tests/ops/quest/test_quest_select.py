@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from support.backends import DEVICE, backend_fixture
 from topkern import quest_select, quest_update
-from topkern._core.case import Sampler
 from topkern._core.settings import override
 from topkern._ops.quest import reference
 from topkern._ops.quest.cases import Layout, for_select, for_update, paged_inputs, verify_select, verify_update
+from topkern._testing.case import Sampler
 
 backend = backend_fixture("torch", "cpu", "triton")
 

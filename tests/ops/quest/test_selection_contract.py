@@ -9,12 +9,12 @@ from support.allocations import allocations
 from support.backends import DEVICE, needs_gpu, needs_triton, running_on, same_bits
 from support.processes import printed_by
 from topkern import batch_invariant, quest_decode, quest_select, quest_update, topk_indices
-from topkern._core.case import Sampler
 from topkern._core.device import TARGETS
 from topkern._core.settings import override
 from topkern._ops.quest import cases
 from topkern._ops.quest.cases import Layout, for_select, for_update, paged_inputs
 from topkern._ops.topk import cases as topk_cases
+from topkern._testing.case import Sampler
 
 FUNCTIONS = [topk_indices, quest_update, quest_select, quest_decode]
 on_both = pytest.mark.parametrize("backend", ["torch", "triton"])

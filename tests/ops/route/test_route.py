@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from support.backends import DEVICE, ON_GPU, backend_fixture, running_on, same_bits
 from support.vectors import each_vector, load_vector
 from topkern import moe_route
-from topkern._core.case import Sampler
 from topkern._core.checks import FLOATS
 from topkern._ops.route import cases, torch_route
 from topkern._ops.route.api import SCORINGS
+from topkern._testing.case import Sampler
 
 backend = backend_fixture("torch", "cpu", "triton")
 NAN, INF = math.nan, math.inf

@@ -9,12 +9,12 @@ from support.allocations import allocations
 from support.backends import DEVICE, needs_triton, running_on, same_bits
 from topkern import autotune, explain, moe_route, quantize_fp8
 from topkern._core import tables
-from topkern._core.case import Sampler
 from topkern._core.device import TARGETS
 from topkern._core.errors import WrongResult
 from topkern._core.settings import override
 from topkern._ops.quantize import cases as quantize_cases
 from topkern._ops.route import cases as route_cases
+from topkern._testing.case import Sampler
 from topkern._tuning import trials
 from topkern._tuning.search import candidates
 

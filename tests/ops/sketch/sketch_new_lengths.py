@@ -1,9 +1,9 @@
 """Names the functions for which new lengths, batches and cache sizes compile nothing. The interpreter must be off."""
 
 from support.kernel_keys import keys_of_call
-from topkern._core.case import Sampler
 from topkern._ops.quest.cases import Layout
 from topkern._ops.sketch import cases
+from topkern._testing.case import Sampler
 
 
 def keys(b, length):

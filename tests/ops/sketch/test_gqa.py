@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from support.backends import DEVICE, assert_all, backend_fixture, same_bits
 from support.garbage import garbage
 from topkern import batch_invariant, sparse_gqa
-from topkern._core.case import Sampler
 from topkern._core.checks import FLOATS, FP8
 from topkern._ops.quest.cases import Layout
 from topkern._ops.sketch import cases
+from topkern._testing.case import Sampler
 
 backend = backend_fixture("torch", "cpu", "triton")
 

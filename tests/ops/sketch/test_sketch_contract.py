@@ -9,11 +9,11 @@ from support.allocations import allocations
 from support.backends import DEVICE, needs_gpu, needs_triton, running_on, same_bits
 from support.processes import printed_by
 from topkern import batch_invariant, sketch_topk, sketch_update, sparse_gqa
-from topkern._core.case import Sampler
 from topkern._core.device import TARGETS
 from topkern._core.settings import override
 from topkern._ops.quest.cases import Layout
 from topkern._ops.sketch import cases
+from topkern._testing.case import Sampler
 
 FUNCTIONS = [sketch_update, sketch_topk, sparse_gqa]
 on_both = pytest.mark.parametrize("backend", ["torch", "triton"])

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from support.backends import backend_fixture, device_for, running_on, same_bits
-from topkern._core.case import Sampler
 from topkern._core.checks import FP8
 from topkern._core.operation import OPERATIONS
 from topkern._core.processor import UNITS
@@ -17,6 +16,7 @@ from topkern._ops.sketch import cases
 from topkern._ops.sketch.api import new_sketch, sketch_topk, sketch_update
 from topkern._ops.sketch.decode_api import _sketch_decode
 from topkern._ops.sketch.gqa_api import sparse_gqa
+from topkern._testing.case import Sampler
 
 pytest.importorskip("llvmlite")
 

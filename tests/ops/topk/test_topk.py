@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from support.backends import DEVICE, backend_fixture
 from topkern import topk_indices
-from topkern._core.case import Sampler
 from topkern._core.settings import override
 from topkern._ops.topk import reference, torch_topk
 from topkern._ops.topk.cases import DISTRIBUTIONS
+from topkern._testing.case import Sampler
 
 backend = backend_fixture("torch", "cpu", "triton")
 NAN, INF = math.nan, math.inf

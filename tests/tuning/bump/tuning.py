@@ -1,7 +1,7 @@
 from tuning.bump.api import bump
 
-from topkern._core.case import Case, require_equal
 from topkern._core.tuning import Tuning
+from topkern._testing.case import Case, require_equal
 
 
 def _case(outline, ragged):

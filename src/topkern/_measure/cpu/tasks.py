@@ -13,12 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._core.case import Sampler, relative_error, spread_out
 from topkern._measure.timing import Call
 from topkern._ops.moe import reference
 from topkern._ops.moe.cases import Layer
 from topkern._ops.moe.problem import BLOCK
 from topkern._ops.moe.product import decode
+from topkern._testing.case import Sampler, relative_error, spread_out
 
 Routes = dict[str, Callable[[], Call]]
 """By name, functions that make a call ready to be timed."""

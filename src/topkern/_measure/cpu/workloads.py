@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from topkern._core.case import Case, Inputs, Sampler
 from topkern._core.checks import FP8
 from topkern._measure.cpu.tasks import Attention, Experts, Indexer, Task, Weights
 from topkern._ops.cache.formats import FORMATS
@@ -18,6 +17,7 @@ from topkern._ops.mla import cases as mla
 from topkern._ops.moe import cases as moe
 from topkern._ops.quest import cases as quest
 from topkern._ops.sketch import cases as sketch
+from topkern._testing.case import Case, Inputs, Sampler
 
 LAYERS = {"small": moe.Layer(256, 128, 2048, 768), "large": moe.Layer(256, 16, 7168, 2048)}
 TOKENS = 1, 16, 256

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._core.case import Case, Inputs
+from topkern._testing.case import Case, Inputs
 
 
 class Rival(NamedTuple):

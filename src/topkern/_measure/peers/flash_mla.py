@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from topkern._core.case import Case, Inputs
 from topkern._core.checks import FP8
 from topkern._measure.peers.common import Prefill, Rival, descale, installed, our_lse, pad, padded_heads, prefill_judge
+from topkern._testing.case import Case, Inputs
 
 NAME = "FlashMLA"
 FILES = {"sgl_flash_mla.py": "sgl_kernel/flash_mla.py", "sgl_flashmla_ops.so.xz": "sgl_kernel/flashmla_ops.abi3.so"}

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._core.case import Case, Inputs
 from topkern._core.checks import FP8
 from topkern._measure.peers.common import Prefill, Rival, descale, pad, prefill_judge
+from topkern._testing.case import Case, Inputs
 
 NAME = "q8kv8"
 FILES = ("q8kv8.so",)

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._core.case import Case, Inputs
 from topkern._core.checks import FP8
 from topkern._measure.peers import sglang
 from topkern._measure.peers.common import Rival
 from topkern._measure.timing import timer_for
+from topkern._testing.case import Case, Inputs
 
 NAME = "SGLang"
 FILES = (sglang.ARCHIVE,)

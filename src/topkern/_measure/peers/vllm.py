@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from topkern._core.case import Case, Inputs
 from topkern._measure.peers.common import Prefill, Rival, installed, prefill_judge
+from topkern._testing.case import Case, Inputs
 
 NAME = "vLLM"
 FILES = {"vllm_flashmla.so.xz": "_flashmla_C.abi3.so"}

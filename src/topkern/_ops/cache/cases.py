@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._core.case import Case, Inputs, Sampler, require_equal
 from topkern._core.checks import FP8
 from topkern._core.errors import WrongResult
 from topkern._ops.cache import reference
@@ -16,6 +15,7 @@ from topkern._ops.cache.formats import FORMATS
 from topkern._ops.cache.formats.layout import Format
 from topkern._ops.cache.formats.views import field_views, pack_rows
 from topkern._ops.cache.index_format import index_format
+from topkern._testing.case import Case, Inputs, Sampler, require_equal
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 UNUSED = 255  # the byte that fills unused memory: NaN in every float format

@@ -58,14 +58,6 @@ def _pack(row: Rows, cache: Rows, packing: Format, slot: Value) -> None:
         tail.write_stored(c * 2, to_storage(row.read(c + packing.codes), torch.bfloat16).view("i8"))
 
 
-def why_not(problem: CacheProblem) -> str | None:
-    return None
-
-
-def tactics(problem: CacheProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: CacheProblem, tactic: NoTactic, example: AppendArgs | IndexAppendArgs) -> Run:
     work = 4 * problem.tokens * problem.width
     launch = Launch(append, problem.device, example.operands(), work=work, packing=problem.packing)

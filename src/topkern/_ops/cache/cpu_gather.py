@@ -52,14 +52,6 @@ def _unpack(cache: Rows, packing: Format, slot: Value, row: Rows) -> None:
         row.write(c + packing.codes, from_storage(tail.read_stored(c * 2, lanes=2 * lanes).view("i16"), torch.bfloat16))
 
 
-def why_not(problem: GatherProblem) -> str | None:
-    return None
-
-
-def tactics(problem: GatherProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: GatherProblem, tactic: NoTactic, example: GatherArgs) -> Run:
     operands = example.kv_cache, example.slots, example.kv_scale, example.kv
     launch = Launch(gather, problem.device, operands, work=4 * problem.tokens * problem.width, packing=problem.packing)

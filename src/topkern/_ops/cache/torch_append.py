@@ -17,14 +17,6 @@ from topkern._ops.cache.formats.views import field_views, pack_rows
 from topkern._ops.fp8 import narrow
 
 
-def why_not(problem: CacheProblem) -> str | None:
-    return None
-
-
-def tactics(problem: CacheProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def _writers(slots: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
     """Rows and their slots. Skipped entries repeat the write to the highest slot; if all are skipped, slots are -1."""
     slots = slots.long()

@@ -11,14 +11,6 @@ from topkern._ops.cache.formats.views import read_rows
 from topkern._ops.fp8 import widen
 
 
-def why_not(problem: GatherProblem) -> str | None:
-    return None
-
-
-def tactics(problem: GatherProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def _read(args: GatherArgs, problem: GatherProblem, page: Tensor, offset: Tensor) -> Tensor:
     if problem.packing is not None:
         return read_rows(problem.packing, args.kv_cache, page, offset)

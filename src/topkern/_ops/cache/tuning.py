@@ -1,9 +1,9 @@
 """Tuning the cache operations."""
 
 from topkern._core.launch import cdiv
-from topkern._core.made_up import most_tokens
 from topkern._core.tuning import Outline, Tuning
 from topkern._ops.cache.cases import Shape
+from topkern._testing.trials import most_tokens
 
 
 def _shape(outline: Outline, ragged: bool) -> Shape:

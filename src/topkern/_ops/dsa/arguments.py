@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._core.audits import audit_block_table, audit_lengths
 from topkern._core.checks import FLOATS, FP8, INDICES, Shapes, check_dtype, check_range
 from topkern._core.signature import require_scale
+from topkern._ops.audits import audit_block_table, audit_lengths
 from topkern._ops.cache.formats import BYTES
 from topkern._ops.cache.index_format import check_index_cache
 from topkern._ops.topk.api import MOST_COLUMNS

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._core.case import Case, Inputs, Sampler, relative_error, require_equal, sized_by_device, spread_out, within
 from topkern._core.checks import FP8
 from topkern._core.errors import WrongResult
 from topkern._core.launch import cdiv
@@ -21,6 +20,16 @@ from topkern._ops.dsa import reference
 from topkern._ops.dsa.api import SCRATCH_BYTES, dsa_decode_topk, dsa_prefill_topk
 from topkern._ops.dsa.logits_api import _dsa_decode_logits, _dsa_prefill_logits
 from topkern._ops.topk.reference import topk_indices
+from topkern._testing.case import (
+    Case,
+    Inputs,
+    Sampler,
+    relative_error,
+    require_equal,
+    sized_by_device,
+    spread_out,
+    within,
+)
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 JUDGED_ROWS, JUDGED_PRODUCTS = 64, 1 << 24

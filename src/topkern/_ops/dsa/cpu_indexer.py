@@ -44,10 +44,6 @@ class Tactic(NamedTuple):
     crossed: bool  # by Winograd's inner product, which pays unless one instruction both multiplies and adds
 
 
-def why_not(problem: IndexerProblem) -> str | None:
-    return None
-
-
 def tactics(problem: IndexerProblem) -> list[Tactic]:
     can_bound = problem.topk is not None and problem.dtype == FP8 and max(problem.heads, problem.d) <= MOST_BOUNDED
     vector_unit = problem.device.vector_unit

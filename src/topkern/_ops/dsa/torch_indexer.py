@@ -33,14 +33,6 @@ class Sizes(NamedTuple):
     span: int  # keys ranked at once
 
 
-def why_not(problem: IndexerProblem) -> str | None:
-    return None
-
-
-def tactics(problem: IndexerProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def _sizes(problem: IndexerProblem) -> Sizes:
     """Half the scratch is for the queries and the ranking, and half for a tile of keys and its products."""
     on_cpu, half = problem.device.arch == "cpu", (problem.scratch_bytes or LOGITS_SCRATCH) // 2

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from topkern._core.case import Case
-from topkern._core.made_up import lengths_for, most_tokens, with_table_of
 from topkern._core.tuning import Outline, Tuning
 from topkern._ops.dsa.cases import Decode, Indexer, Prefill
+from topkern._testing.case import Case
+from topkern._testing.trials import lengths_for, most_tokens, with_table_of
 
 
 def _common(outline: Outline, ragged: bool) -> dict[str, Any]:

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from topkern._core.case import Case, Inputs, Sampler, verify_attention
 from topkern._ops.merge import reference
 from topkern._ops.merge.api import merge_attention
+from topkern._testing.case import Case, Inputs, Sampler, verify_attention
 
 
 def _case(name: str, shape: tuple[int, ...], dtype: torch.dtype, transposed: bool = False) -> Case:

@@ -50,14 +50,6 @@ def merge(outs: Rows, lses: Array, out: Rows, lse: Array, *, weights: Pointer) -
             out.at(*index).write(start, sums.value * factor, count)
 
 
-def why_not(problem: MergeProblem) -> str | None:
-    return None
-
-
-def tactics(problem: MergeProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: MergeProblem, tactic: NoTactic, example: MergeArgs) -> Run:
     weights = Scratch("f32", problem.parts, each_thread=True)
     launch = Launch(merge, problem.device, example, work=example.outs.numel(), weights=weights)

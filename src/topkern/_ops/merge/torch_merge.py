@@ -8,14 +8,6 @@ from topkern._core.plan import Run
 from topkern._ops.merge.api import MergeArgs, MergeProblem
 
 
-def why_not(problem: MergeProblem) -> str | None:
-    return None
-
-
-def tactics(problem: MergeProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: MergeProblem, tactic: NoTactic, example: MergeArgs) -> Run:
     return _run
 

@@ -20,10 +20,6 @@ class Tactic(NamedTuple):
     warps: int
 
 
-def why_not(problem: MergeProblem) -> str | None:
-    return None
-
-
 def tactics(problem: MergeProblem) -> list[Tactic]:
     parts = 4 if problem.parts <= 8 else 32
     columns = min(next_power_of_2(problem.d_v), 2048 // parts)

@@ -1,8 +1,8 @@
 """Tuning `merge_attention`."""
 
-from topkern._core.case import Case
 from topkern._core.tuning import Outline, Tuning
 from topkern._ops.merge import cases
+from topkern._testing.case import Case
 
 
 def _case(outline: Outline, ragged: bool) -> Case:

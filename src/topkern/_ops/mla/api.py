@@ -4,10 +4,10 @@ from typing import Any, Literal, NamedTuple, overload
 
 from torch import Tensor
 
-from topkern._core.audits import audit_block_table, audit_indices
 from topkern._core.checks import FLOATS, FP8, INDICES, Shapes, check_dtype, check_range
 from topkern._core.operation import Operation
 from topkern._core.signature import Scale, descale_of, require_scale
+from topkern._ops.audits import audit_block_table, audit_indices
 from topkern._ops.mla.problem import MlaProblem, Operands
 
 MOST_KEYS = 2**30  # positions are int32 in the kernels, with room to run ahead

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._core.case import Case, Inputs, Sampler, sized_by_device, verify_attention
 from topkern._core.checks import FP8, dtype_name
 from topkern._core.launch import cdiv
 from topkern._ops.cache.formats import FORMATS
@@ -15,6 +14,7 @@ from topkern._ops.fp8 import narrow
 from topkern._ops.mla import reference
 from topkern._ops.mla.api import mla_decode, sparse_mla_prefill
 from topkern._ops.mla.sparse_api import sparse_mla_decode
+from topkern._testing.case import Case, Inputs, Sampler, sized_by_device, verify_attention
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 JUDGED_GROUPS = 16  # the FP64 reference of a whole benchmark would take minutes

@@ -52,10 +52,6 @@ class Tactic(NamedTuple):
     integers: bool  # weigh the values in 16-bit integers
 
 
-def why_not(problem: MlaProblem) -> str | None:
-    return None
-
-
 def tactics(problem: MlaProblem) -> list[Tactic]:
     vector_unit, is_wide = problem.device.vector_unit, problem.rows >= 32
     may_round = vector_unit.is_x86 and problem.out_dtype == torch.bfloat16 and problem.d_v % RUN == 0

@@ -26,10 +26,6 @@ class Tactic(NamedTuple):
     step_bytes: int  # groups join a step while its FP32 rows and logits stay below this
 
 
-def why_not(problem: MlaProblem) -> str | None:
-    return None
-
-
 def tactics(problem: MlaProblem) -> list[Tactic]:
     if problem.device.arch == "cpu":  # a step should stay in the cache
         return [Tactic(keys, 2 << 20) for keys in (1024, 512, 2048)]

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from topkern._core.case import Case, Inputs, Sampler
-from topkern._core.made_up import lengths_for, most_tokens, with_table_of
 from topkern._core.tuning import Outline, Tuning
 from topkern._ops.mla.cases import Decode, Prefill, SparseDecode
 from topkern._ops.mla.problem import MlaProblem
+from topkern._testing.case import Case, Inputs, Sampler
+from topkern._testing.trials import lengths_for, most_tokens, with_table_of
 
 
 def _heads(problem: MlaProblem, ragged: bool) -> dict[str, Any]:

@@ -8,7 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._core.case import (
+from topkern._core.checks import FP8
+from topkern._core.launch import cdiv
+from topkern._ops.moe import api, reference
+from topkern._ops.moe.problem import BLOCK, BY_TOKEN, MoeArgs
+from topkern._testing.case import (
     Case,
     Inputs,
     Sampler,
@@ -18,10 +22,6 @@ from topkern._core.case import (
     within,
     worst_row_error,
 )
-from topkern._core.checks import FP8
-from topkern._core.launch import cdiv
-from topkern._ops.moe import api, reference
-from topkern._ops.moe.problem import BLOCK, BY_TOKEN, MoeArgs
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 CODE_SPREAD = 108.0  # of made-up FP8 codes: 448 is four deviations

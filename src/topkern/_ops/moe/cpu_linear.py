@@ -55,10 +55,6 @@ def linear(
             out.at(begin + t).after(first).copy_from(y, height)
 
 
-def why_not(problem: LinearProblem) -> str | None:
-    return None
-
-
 tactics = cpu_product.tactics
 
 

@@ -172,10 +172,6 @@ def _combine(routing: _Routing, weights: Floats, results: Pointer, pitch: Value,
         out.at(t).after(first).copy_from(total, count)
 
 
-def why_not(problem: MoeProblem) -> str | None:
-    return None
-
-
 tactics = cpu_product.tactics
 
 

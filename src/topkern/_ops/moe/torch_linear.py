@@ -13,10 +13,6 @@ class Tactic(NamedTuple):
     tokens: int = CHUNK_TOKENS
 
 
-def why_not(problem: LinearProblem) -> str | None:
-    return None
-
-
 def tactics(problem: LinearProblem) -> list[Tactic]:
     sizes = (1 << 19, 1 << 17, 1 << 21) if problem.device.arch == "cpu" else (1 << 24, 1 << 22)
     return [Tactic(size) for size in sizes]

@@ -21,10 +21,6 @@ class Tactic(NamedTuple):
     tokens: int = CHUNK_TOKENS
 
 
-def why_not(problem: MoeProblem) -> str | None:
-    return None
-
-
 def tactics(problem: MoeProblem) -> list[Tactic]:
     sizes = (1 << 19, 1 << 17, 1 << 21) if problem.device.arch == "cpu" else (1 << 24, 1 << 22)
     return [*(Tactic(size) for size in sizes), Tactic(sizes[0], CHUNK_TOKENS // 4)]

@@ -59,10 +59,6 @@ class Tactic(NamedTuple):
     combine: Combine
 
 
-def why_not(problem: MoeProblem) -> str | None:
-    return None
-
-
 def tile_for(problem: ProductProblem, gated: bool) -> Tile:
     """For 64 rows."""
     device, stages = problem.device, 2 if problem.device.is_amd else 3

@@ -1,9 +1,9 @@
 """Tuning `fused_moe` and `fp8_linear`."""
 
-from topkern._core.case import Case
 from topkern._core.tuning import Outline, Tuning
 from topkern._ops.moe.cases import Layer, Linear
 from topkern._ops.moe.problem import BY_TOKEN
+from topkern._testing.case import Case
 
 _AS_IN_THE_CALL = (
     "tokens", "experts", "hidden", "inter", "top_k", "x_dtype", "w_dtype", "up_first", "shuffled", "blocked",

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from topkern._core.case import Case, Inputs, Sampler, within, worst_row_error
 from topkern._ops.norm import reference
 from topkern._ops.norm.api import _rms_norm
+from topkern._testing.case import Case, Inputs, Sampler, within, worst_row_error
 
 LIMITS = {torch.float32: 1e-6, torch.float16: 6e-4, torch.bfloat16: 5e-3}  # of the worst row, after two roundings
 

@@ -37,14 +37,6 @@ def normalise(x: Rows, weight: Rows, eps: Float, out: Rows) -> None:
             out.row(i).write(start, normed * weight.read(start, count), count)
 
 
-def why_not(problem: NormProblem) -> str | None:
-    return None
-
-
-def tactics(problem: NormProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: NormProblem, tactic: NoTactic, example: NormArgs) -> Run:
     launch = Launch(normalise, problem.device, example, work=4 * math.prod(problem.shape))
     return lambda args: launch(*args)

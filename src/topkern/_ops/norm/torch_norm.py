@@ -7,14 +7,6 @@ from topkern._core.plan import Run
 from topkern._ops.norm.api import NormArgs, NormProblem
 
 
-def why_not(problem: NormProblem) -> str | None:
-    return None
-
-
-def tactics(problem: NormProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: NormProblem, tactic: NoTactic, example: NormArgs) -> Run:
     def run(args: NormArgs) -> None:
         x = args.x.float()

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from topkern._core.case import Case, Inputs, Sampler, require_equal, within
 from topkern._ops.fp8 import FP8_MAX
 from topkern._ops.quantize import reference
 from topkern._ops.quantize.api import quantize_fp8
+from topkern._testing.case import Case, Inputs, Sampler, require_equal, within
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 

@@ -71,14 +71,6 @@ def _encode(x: Rows, x_fp8: Rows, first: Value, last: Value, left: Value | int, 
             target.write(left + start, source.read(left + start, lanes) * factor, lanes)
 
 
-def why_not(problem: QuantizeProblem) -> str | None:
-    return None
-
-
-def tactics(problem: QuantizeProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: QuantizeProblem, tactic: NoTactic, example: QuantizeArgs) -> Run:
     matrices = torch.atleast_2d(example.x, example.x_fp8, example.scales)
     common = {"work": 8 * example.x.numel(), "pow2": problem.pow2_scales}

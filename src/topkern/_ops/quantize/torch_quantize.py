@@ -19,10 +19,6 @@ class Tactic(NamedTuple):
     elements: int  # in a piece, unless one block is larger
 
 
-def why_not(problem: QuantizeProblem) -> str | None:
-    return None
-
-
 def tactics(problem: QuantizeProblem) -> list[Tactic]:
     return [Tactic(1 << bits) for bits in ((18, 16, 20) if problem.device.arch == "cpu" else (24,))]
 

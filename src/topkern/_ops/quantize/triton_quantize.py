@@ -29,10 +29,6 @@ class Tactic(NamedTuple):
     warps: int
 
 
-def why_not(problem: QuantizeProblem) -> str | None:
-    return None
-
-
 def _block(problem: QuantizeProblem) -> tuple[int, int] | None:
     """A block is cut down to the tensor's size, but only in steps, so that few sizes compile."""
     if problem.block is None:

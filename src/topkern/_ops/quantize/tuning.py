@@ -1,9 +1,9 @@
 """Tuning `quantize_fp8`."""
 
-from topkern._core.case import Case
-from topkern._core.made_up import most_tokens
 from topkern._core.tuning import Outline, Tuning
 from topkern._ops.quantize import cases
+from topkern._testing.case import Case
+from topkern._testing.trials import most_tokens
 
 JUDGE_S_ROOM = 16  # the FP64 judge takes many times the tensor's memory
 

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from topkern._core.case import Case, Inputs, Sampler, require_equal
 from topkern._ops.quest import reference
 from topkern._ops.quest.append_api import _append_token
+from topkern._testing.case import Case, Inputs, Sampler, require_equal
 
 REQUESTS, WIDTH = 6, 6
 

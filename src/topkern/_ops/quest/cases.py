@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._core.case import Case, Inputs, Sampler, require_equal, spread_out, verify_attention
 from topkern._ops.quest import append_cases, pooled_cases, reference
 from topkern._ops.quest.api import quest_decode, quest_select, quest_update
+from topkern._testing.case import Case, Inputs, Sampler, require_equal, spread_out, verify_attention
 
 VERIFIED_REQUESTS = 4
 STALE = 7.0  # what summaries hold before an update

@@ -35,14 +35,6 @@ def append_token(
         seq_lens[i] = clamp(seq_lens[i], 0, width * page_size - 1) + 1
 
 
-def why_not(problem: AppendProblem) -> str | None:
-    return None
-
-
-def tactics(problem: AppendProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: AppendProblem, tactic: NoTactic, example: AppendArgs) -> Run:
     launch = Launch(append_token, problem.device, example, work=3 * example.q.numel(), group=problem.group)
     return lambda args: launch(*args)

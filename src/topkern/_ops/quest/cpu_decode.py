@@ -101,10 +101,6 @@ def _choose(chooser: Chooser, request: Request, i: Value, head: Value, chosen: P
         chosen[0] = chooser.choose(request, i, head, write).to("i32")
 
 
-def why_not(problem: DecodeProblem) -> str | None:
-    return None
-
-
 def tactics(problem: DecodeProblem) -> list[Tactic]:
     splits = cdiv(ITEMS, problem.h_kv)
     return [Tactic(splits), Tactic(splits, 32, 16), Tactic(splits, 128, 64), Tactic(cdiv(splits, 4))]

@@ -150,10 +150,6 @@ def quest_select(
                 out[j] = -1
 
 
-def why_not(problem: SelectProblem) -> str | None:
-    return None
-
-
 def tactics(problem: SelectProblem) -> list[Tactic]:
     return [Tactic(), Tactic(16), Tactic(64)]
 

@@ -72,14 +72,6 @@ def quest_update(
         summarise(k_cache, summaries, page, head, filled)
 
 
-def why_not(problem: UpdateProblem) -> str | None:
-    return None
-
-
-def tactics(problem: UpdateProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def updater(kernel: Kernel, problem: UpdateProblem, example: Any) -> Run:
     """For a kernel whose parameters are like `quest_update`'s."""
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from topkern._core.case import Case, Inputs, Sampler, require_equal
 from topkern._core.checks import FP8
 from topkern._ops.quest import reference
 from topkern._ops.quest.pooled_api import _quest_pooled_bounds, _quest_pooled_scores
+from topkern._testing.case import Case, Inputs, Sampler, require_equal
 
 
 def _stale_pool(device: torch.device, pages: int, h_kv: int, d: int) -> Inputs:

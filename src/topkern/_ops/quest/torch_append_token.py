@@ -9,14 +9,6 @@ from topkern._ops.quest.append_api import AppendArgs, AppendProblem
 from topkern._ops.rotary.torch_rotary import rotate
 
 
-def why_not(problem: AppendProblem) -> str | None:
-    return None
-
-
-def tactics(problem: AppendProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: AppendProblem, tactic: NoTactic, example: AppendArgs) -> Run:
     def run(args: AppendArgs) -> None:
         q, k = (x.unflatten(2, (-1, problem.d)) for x in (args.q, args.k))

@@ -13,14 +13,6 @@ from topkern._ops.quest.torch_attend import Tokens, attend
 from topkern._ops.quest.torch_select import Request, choose, in_steps, requests, step_size
 
 
-def why_not(problem: DecodeProblem) -> str | None:
-    return None
-
-
-def tactics(problem: DecodeProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: DecodeProblem, tactic: NoTactic, example: DecodeArgs) -> Run:
     def run(args: DecodeArgs) -> None:
         args.out.zero_()

@@ -12,14 +12,6 @@ from topkern._ops.quest.pooled_api import BoundsArgs, BoundsProblem
 from topkern._ops.quest.torch_select import step_size
 
 
-def why_not(problem: BoundsProblem) -> str | None:
-    return None
-
-
-def tactics(problem: BoundsProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: BoundsProblem, tactic: NoTactic, example: BoundsArgs) -> Run:
     step = step_size(problem, problem.page_size * problem.h_kv * problem.d)
 

@@ -8,14 +8,6 @@ from topkern._ops.quest.pooled_api import ScoresArgs, ScoresProblem
 from topkern._ops.quest.torch_select import step_size
 
 
-def why_not(problem: ScoresProblem) -> str | None:
-    return None
-
-
-def tactics(problem: ScoresProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: ScoresProblem, tactic: NoTactic, example: ScoresArgs) -> Run:
     step = step_size(problem, 2 * problem.h_kv * problem.d)
 

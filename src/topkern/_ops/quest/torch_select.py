@@ -25,14 +25,6 @@ class Request(NamedTuple):
     length: int | Tensor
 
 
-def why_not(problem: SelectProblem) -> str | None:
-    return None
-
-
-def tactics(problem: SelectProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: SelectProblem, tactic: NoTactic, example: SelectArgs) -> Run:
     def run(args: SelectArgs) -> None:
         args.positions.fill_(-1)

@@ -14,14 +14,6 @@ from topkern._ops.quest.torch_select import step_size
 Summarise = Callable[[Tensor, Tensor, Tensor], Tensor]  # the cache, pages, and how many valid tokens each holds
 
 
-def why_not(problem: UpdateProblem) -> str | None:
-    return None
-
-
-def tactics(problem: UpdateProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: UpdateProblem, tactic: NoTactic, example: UpdateArgs) -> Run:
     return updater(problem, "summaries", _summarise)
 

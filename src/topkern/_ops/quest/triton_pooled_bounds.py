@@ -17,14 +17,6 @@ from topkern._ops.quest.pooled_api import BoundsArgs, BoundsProblem
 from topkern._ops.quest.triton_update import extremes
 
 
-def why_not(problem: BoundsProblem) -> str | None:
-    return None
-
-
-def tactics(problem: BoundsProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 @triton.jit(do_not_specialize=["requests", "capacity", "slots", "pool", "lanes"])
 def _bounds(
     k_ptr, table_ptr, reqs_ptr, lens_ptr, start_ptr, end_ptr, min_ptr, max_ptr, valid_ptr, k_strides: tl.tuple,

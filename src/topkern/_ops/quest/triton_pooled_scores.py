@@ -17,14 +17,6 @@ from topkern._ops.quest.pooled_api import ScoresArgs, ScoresProblem
 PAGES_OF_A_PROGRAM = 16
 
 
-def why_not(problem: ScoresProblem) -> str | None:
-    return None
-
-
-def tactics(problem: ScoresProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 @triton.jit(do_not_specialize=["width", "pool"])
 def _scores(
     q_ptr, min_ptr, max_ptr, valid_ptr, pages_ptr, scores_ptr, width: tl.tensor, pool: tl.tensor, ROW: tl.constexpr,

@@ -25,10 +25,6 @@ class Tactic(NamedTuple):
     warps: int
 
 
-def why_not(problem: UpdateProblem) -> str | None:
-    return None
-
-
 def tactics(problem: UpdateProblem) -> list[Tactic]:
     tokens, channels = min(next_power_of_2(problem.page_size), 16), min(next_power_of_2(problem.d), 128)
     return [Tactic(tokens, channels, warps) for warps in (2, 1, 4)]

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from topkern._core.case import Case
-from topkern._core.made_up import lengths_for, most_tokens, with_table_of
 from topkern._core.tuning import Outline, Tuning
 from topkern._ops.quest import cases
+from topkern._testing.case import Case
+from topkern._testing.trials import lengths_for, most_tokens, with_table_of
 
 
 def layout_like(outline: Outline, ragged: bool) -> cases.Layout:

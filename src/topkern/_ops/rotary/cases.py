@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from topkern._core.case import Case, Inputs, Sampler, require_equal
 from topkern._ops.rotary import reference
 from topkern._ops.rotary.api import _rotary
+from topkern._testing.case import Case, Inputs, Sampler, require_equal
 
 
 def _case(name: str, dtype: torch.dtype, d: int, r: int, rows: int, step: int = 1) -> Case:

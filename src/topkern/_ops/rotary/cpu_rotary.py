@@ -45,14 +45,6 @@ def rotate(x: Array, angles: Angles, out: Array) -> None:
         out.write_stored(2 * half + start, x.read_stored(2 * half + start, count), count)
 
 
-def why_not(problem: RotaryProblem) -> str | None:
-    return None
-
-
-def tactics(problem: RotaryProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: RotaryProblem, tactic: NoTactic, example: RotaryArgs) -> Run:
     launch = Launch(rotary, problem.device, example, work=2 * (example.q.numel() + example.k.numel()))
     return lambda args: launch(*args)

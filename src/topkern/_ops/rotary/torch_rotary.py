@@ -8,14 +8,6 @@ from topkern._core.plan import Run
 from topkern._ops.rotary.api import RotaryArgs, RotaryProblem
 
 
-def why_not(problem: RotaryProblem) -> str | None:
-    return None
-
-
-def tactics(problem: RotaryProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     r = cos.shape[2]
     crossed = torch.cat([-x[..., r // 2 : r], x[..., : r // 2]], 3)

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._core.case import Case, Inputs, Sampler, require_equal, within, worst_row_error
 from topkern._ops.route import reference
 from topkern._ops.route.api import RAW, ROUTE, RouteArgs, moe_route
+from topkern._testing.case import Case, Inputs, Sampler, require_equal, within, worst_row_error
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DEEPSEEK_V3: dict[str, Any] = {"top_k": 8, "scoring": "sigmoid", "n_groups": 8, "topk_groups": 4, "scale": 2.5}

@@ -129,14 +129,6 @@ def route(
             topk_weights[t, i], topk_ids[t, i] = 1.0, experts + i - top_k
 
 
-def why_not(problem: RouteProblem) -> str | None:
-    return None
-
-
-def tactics(problem: RouteProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: RouteProblem, tactic: NoTactic, example: RouteArgs) -> Run:
     def passed(args: RouteArgs) -> tuple[object, ...]:
         return args.logits, args.bias, args.scale, args.replay, args.topk_weights, args.topk_ids

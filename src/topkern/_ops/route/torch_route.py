@@ -15,10 +15,6 @@ class Tactic(NamedTuple):
     logits: int  # in a chunk
 
 
-def why_not(problem: RouteProblem) -> str | None:
-    return None
-
-
 def tactics(problem: RouteProblem) -> list[Tactic]:
     return [Tactic(1 << 20)]
 

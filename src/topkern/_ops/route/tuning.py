@@ -1,8 +1,8 @@
 """Tuning `moe_route`."""
 
-from topkern._core.case import Case
 from topkern._core.tuning import Outline, Tuning
 from topkern._ops.route import cases
+from topkern._testing.case import Case
 
 
 def _case(outline: Outline, ragged: bool) -> Case:

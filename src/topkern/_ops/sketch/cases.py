@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._core.case import Case, Inputs, Sampler, require_equal, spread_out, verify_attention, within
 from topkern._core.checks import FP8
 from topkern._core.errors import WrongResult
 from topkern._ops.fp8 import narrow
@@ -16,6 +15,7 @@ from topkern._ops.sketch import reference
 from topkern._ops.sketch.api import new_sketch, sketch_topk, sketch_update
 from topkern._ops.sketch.decode_api import _sketch_decode
 from topkern._ops.sketch.gqa_api import sparse_gqa
+from topkern._testing.case import Case, Inputs, Sampler, require_equal, spread_out, verify_attention, within
 
 STALE = 0xFF  # what a sketch holds before an update: its levels read as NaN
 PAGES_AT_ONCE = 256

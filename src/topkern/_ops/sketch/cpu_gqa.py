@@ -87,10 +87,6 @@ def sparse_gqa(
                     lse[i, head] = total
 
 
-def why_not(problem: GqaProblem) -> str | None:
-    return None
-
-
 def tactics(problem: GqaProblem) -> list[Tactic]:
     splits, chunks = cdiv(ITEMS, problem.h_kv), (32, 16, 128) if problem.d <= 64 else (16, 32, 128)
     return [*(Tactic(splits, chunk) for chunk in chunks), Tactic(cdiv(splits, 4), chunks[0])]

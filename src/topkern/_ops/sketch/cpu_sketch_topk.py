@@ -93,10 +93,6 @@ def _list(request: Request, scores: Pointer, first_tokens: Value, recent_tokens:
         out[j] = -1
 
 
-def why_not(problem: TopkProblem) -> str | None:
-    return None
-
-
 def tactics(problem: TopkProblem) -> list[Tactic]:
     return [Tactic(), Tactic(1), Tactic(16)]
 

@@ -59,13 +59,5 @@ def sketch_update(
         encode(k_cache, sketch, page, head, filled)
 
 
-def why_not(problem: UpdateProblem) -> str | None:
-    return None
-
-
-def tactics(problem: UpdateProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: UpdateProblem, tactic: NoTactic, example: UpdateArgs) -> Run:
     return updater(sketch_update, problem, example)

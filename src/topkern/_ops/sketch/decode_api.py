@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from topkern._core.checks import FLOATS, Shapes, check_contiguous, check_dtype
+from topkern._core.dispatch import Kernel
 from topkern._core.operation import Operation
 from topkern._core.plan import Run
 from topkern._core.problem import Outputs, Problem
@@ -52,14 +53,18 @@ class Steps(NamedTuple):
     choice: ModuleType
     attention: ModuleType
 
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [Kernel(*module.__name__.rsplit(".", 1)) for module in self]
+
     def why_not(self, problem: DecodeProblem) -> str | None:
-        reasons = (kernel.why_not(part) for kernel, part in zip(self, problem.parts, strict=True))
+        reasons = (kernel.why_not(part) for kernel, part in zip(self.kernels, problem.parts, strict=True))
         return next(filter(None, reasons), None)
 
     def prepare(self, problem: DecodeProblem, tactic: object, example: DecodeArgs) -> Run:
         update, choose, attend = (
-            kernel.prepare(part, kernel.tactics(part)[0], args)
-            for kernel, part, args in zip(self, problem.parts, _split(example), strict=True)
+            kernel.module.prepare(part, kernel.tactics(part)[0], args)
+            for kernel, part, args in zip(self.kernels, problem.parts, _split(example), strict=True)
         )
 
         def run(args: DecodeArgs) -> None:

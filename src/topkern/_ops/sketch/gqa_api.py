@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._core.audits import audit_indices
 from topkern._core.checks import FLOATS, FP8, INDICES, Shapes, check_contiguous, check_dtype, check_range
 from topkern._core.operation import Operation
 from topkern._core.problem import Outputs, Problem
 from topkern._core.signature import Scale, descale_of, require_scale
+from topkern._ops.audits import audit_indices
 from topkern._ops.quest.api import MOST_TOKENS
 from topkern._ops.sketch.api import check_keys, group_of
 

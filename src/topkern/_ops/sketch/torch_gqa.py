@@ -12,14 +12,6 @@ from topkern._ops.quest.torch_select import step_size
 from topkern._ops.sketch.gqa_api import GqaArgs, GqaProblem
 
 
-def why_not(problem: GqaProblem) -> str | None:
-    return None
-
-
-def tactics(problem: GqaProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: GqaProblem, tactic: NoTactic, example: GqaArgs) -> Run:
     def run(args: GqaArgs) -> None:
         k_scale, v_scale = (_descale(scale) for scale in (args.k_scale, args.v_scale))

@@ -12,14 +12,6 @@ from topkern._ops.sketch.layout import Layout
 from topkern._ops.topk.torch_topk import best_columns
 
 
-def why_not(problem: TopkProblem) -> str | None:
-    return None
-
-
-def tactics(problem: TopkProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: TopkProblem, tactic: NoTactic, example: TopkArgs) -> Run:
     def run(args: TopkArgs) -> None:
         args.indices.fill_(-1)

@@ -12,14 +12,6 @@ from topkern._ops.sketch.api import UpdateArgs
 from topkern._ops.sketch.layout import Layout
 
 
-def why_not(problem: UpdateProblem) -> str | None:
-    return None
-
-
-def tactics(problem: UpdateProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: UpdateProblem, tactic: NoTactic, example: UpdateArgs) -> Run:
     layout = Layout(problem.page_size, problem.d)
 

@@ -1,12 +1,12 @@
 """Tuning the sketch's operations and `sparse_gqa`."""
 
-from topkern._core.case import Case
 from topkern._core.checks import FP8
-from topkern._core.made_up import most_tokens, with_table_of
 from topkern._core.tuning import Outline, Tuning
 from topkern._ops.quest.cases import Layout
 from topkern._ops.quest.tuning import layout_like, new_lens_like
 from topkern._ops.sketch import cases
+from topkern._testing.case import Case
+from topkern._testing.trials import most_tokens, with_table_of
 
 
 def _update(outline: Outline, ragged: bool) -> Case:

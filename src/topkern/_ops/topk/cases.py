@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._core.case import Case, Inputs, Sampler, require_equal, spread_out
 from topkern._ops.topk import reference
 from topkern._ops.topk.api import topk_indices
+from topkern._testing.case import Case, Inputs, Sampler, require_equal, spread_out
 
 VERIFIED_ROWS = 32
 

@@ -25,14 +25,6 @@ def _choose(row: Rows, start: Value, out: Array) -> None:
         out[i] = -1
 
 
-def why_not(problem: TopkProblem) -> str | None:
-    return None
-
-
-def tactics(problem: TopkProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def prepare(problem: TopkProblem, tactic: NoTactic, example: TopkArgs) -> Run:
     passed = example.scores, example.starts, example.ends, example.indices
     launch = Launch(topk, problem.device, passed, work=4 * (problem.rows - 1) * problem.n)

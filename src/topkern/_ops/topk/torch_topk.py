@@ -10,14 +10,6 @@ from topkern._ops.topk.api import TopkArgs, TopkProblem
 CPU_STEP, DEVICE_STEP = 1 << 18, 1 << 22  # scores ranked at once, unless one row holds more
 
 
-def why_not(problem: TopkProblem) -> str | None:
-    return None
-
-
-def tactics(problem: TopkProblem) -> list[NoTactic]:
-    return [NoTactic()]
-
-
 def best_columns(scores: Tensor, k: int) -> Tensor:
     """int32 [rows, min(k, n)]: each row's best columns, ascending and padded with -1. Needs k and n above 0."""
     rows, n = scores.shape

@@ -33,10 +33,6 @@ class Tactic(NamedTuple):
     registers: int = 80  # its limit: three programs share a processor
 
 
-def why_not(problem: TopkProblem) -> str | None:
-    return None
-
-
 def tactics(problem: TopkProblem) -> list[Tactic]:
     resident, sampled = [Tactic(True)], [Tactic(False), Tactic(False, registers=128)]
     if problem.n > MOST_RESIDENT:

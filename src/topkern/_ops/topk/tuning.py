@@ -2,10 +2,10 @@
 
 import torch
 
-from topkern._core.case import Case, Inputs, Sampler
 from topkern._core.tuning import Outline, Tuning
 from topkern._ops.topk import cases
 from topkern._ops.topk.api import topk_indices
+from topkern._testing.case import Case, Inputs, Sampler
 
 
 def _case(outline: Outline, ragged: bool) -> Case:

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from topkern._core.case import Sampler, relative_error
 from topkern._core.memory import restrided, span, twin
 from topkern._core.settings import override
 from topkern._measure.tensors import bits, tensors_in
 from topkern._measure.timing import Captured, Timer, Timing
 from topkern._measure.workers import one_line
 from topkern._ops.fp8 import narrow
+from topkern._testing.case import Sampler, relative_error
 from topkern._tuning.search import figures, finalists_of, winner
 from topkern._tuning.trials import on_device
 from topkern.compat.flashinfer._tuner_keys import Call, has_data

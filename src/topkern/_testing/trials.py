@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from topkern._core.case import Case, Inputs, Sampler
 from topkern._core.tuning import Outline
+from topkern._testing.case import Case, Inputs, Sampler
 
 CACHE_ELEMENTS = {"cuda": 1 << 29, "cpu": 1 << 23}
 

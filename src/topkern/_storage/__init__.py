@@ -1,0 +1,1 @@
+"""What the tuning file and the cache of compiled code share."""
