@@ -29,9 +29,16 @@ def encode_fp8(x, dtype: tl.constexpr, DIRECT: tl.constexpr = False):
 
 
 @triton.jit
+def finite_or_nan(x):
+    """As `_ops.fp8.finite_or_nan`. Infinity times zero is NaN."""
+    wide = x.to(tl.float32)
+    return tl.fma(wide, 0.0, wide)
+
+
+@triton.jit
 def magnitude(x):
-    """|x| in FP32, with 0 for NaN, so that a maximum over it is the same everywhere."""
-    size = tl.abs(x.to(tl.float32))
+    """|x| of `finite_or_nan`'s result, with 0 for NaN, so that a maximum over it is the same everywhere."""
+    size = tl.abs(x)
     return tl.where(size > 0, size, 0.0)
 
 

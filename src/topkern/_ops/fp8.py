@@ -32,13 +32,18 @@ def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
     return (x.clamp(-FP8_MAX, FP8_MAX) if dtype == FP8 else x).to(dtype)
 
 
+def finite_or_nan(x: Tensor) -> Tensor:
+    """An FP32 copy with NaN for each infinity. e4m3 has none, and saturating would make it an ordinary number."""
+    return x.float().nan_to_num(torch.nan, torch.nan, torch.nan)
+
+
 def for_kernel(x: Tensor, device: Device) -> Tensor:
     """A Triton kernel takes e4m3 as bytes where the hardware cannot convert it; `_lang.fp8` decodes both."""
     return x.view(torch.uint8) if x.dtype == FP8 and not device.reads_fp8 else x
 
 
 def block_scale(largest: Tensor, pow2: bool = False) -> tuple[Tensor, Tensor]:
-    """From a block's largest FP32 magnitude: the scale to store, and the factor by which to multiply its values."""
+    """From a block's largest finite magnitude: the scale to store, and the factor by which to multiply its values."""
     largest = largest.clamp(1e-10, FP32_MAX)
     if not pow2:
         return largest * (1 / FP8_MAX), torch.full_like(largest, FP8_MAX) / largest

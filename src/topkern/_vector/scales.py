@@ -1,21 +1,23 @@
 """The scale of a block of e4m3 values."""
 
-import math
-
 from topkern._core.checks import FP32_MAX
 from topkern._ops.fp8 import FP8_MAX
 from topkern._vector.arrays import Array, vectors
 from topkern._vector.control import Var
-from topkern._vector.maths import absolute, clamp, fold, maximum, where, zeros
+from topkern._vector.maths import absolute, clamp, fma, fold, maximum, where, zeros
 from topkern._vector.values import Index, Value
 
 
-def largest_magnitude(row: Array, first: Index, count: Index, finite: bool = False) -> Value:
-    """NaN does not count; nor, if `finite`, does an infinity."""
+def finite_or_nan(x: Value) -> Value:
+    """As `_ops.fp8.finite_or_nan`."""
+    return fma(x, 0.0, x)
+
+
+def largest_magnitude(row: Array, first: Index, count: Index) -> Value:
+    """Of the finite values."""
     largest = Var(zeros())
     for start, lanes in vectors(count):
-        size = absolute(row.read(first + start, lanes))
-        largest.value = maximum(where(size < math.inf, size, 0.0) if finite else size, largest.value)
+        largest.value = maximum(absolute(finite_or_nan(row.read(first + start, lanes))), largest.value)
     return fold(largest.value, maximum)
 
 

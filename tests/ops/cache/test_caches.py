@@ -131,8 +131,31 @@ def test_zeros_come_back(name):
 def test_fp8_saturates_and_rounds_to_nearest(backend, arch):
     cache, slot = torch.zeros(1, 1, 5).to(FP8), torch.tensor([0])
     with running_on(backend, arch=arch):
-        mla_cache_append(torch.tensor([[1000, -math.inf, 1.95, 0, 1.0626]]), cache, slot, kv_scale=1)
+        mla_cache_append(torch.tensor([[500, -3e38, 0.975, 0, 0.5313]]), cache, slot, kv_scale=0.5)
         assert mla_cache_gather(cache, slot, kv_scale=torch.tensor(2.0)).tolist() == [[896, -896, 4, 0, 2.25]]
+
+
+@each_shape
+@pytest.mark.parametrize("arch", ["sm80", "sm90"])
+def test_an_infinity_stays_no_number_and_harms_no_other_value(backend, arch, shape):
+    (cache, options), slot = cache_and_options(shape), torch.tensor([3])
+    row = shape.rows(Sampler(DEVICE), 1).fill_(2.25 if shape.packing else 2.4)
+    row[0, [0, 200, -1]] = row.new_tensor([math.inf, -math.inf, math.inf])
+    with running_on(backend, arch=arch):
+        mla_cache_append(row, cache, slot, **options)
+        got = mla_cache_gather(cache, slot, **options)
+    assert torch.equal(got.isfinite(), row.isfinite()) and torch.equal(got[row.isfinite()], row[row.isfinite()])
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_packing_rounds_no_value_out_of_fp16(name, dtype):
+    shape = Shape(packing=FORMATS[name], tokens=4, dtype=dtype)
+    inputs = shape.append("").inputs(Sampler(DEVICE))
+    inputs["kv"][:, [7, -1]] = torch.tensor([[63500], [-65504], [61000], [70000]]).to(dtype)
+    assert shape.append("").verify(inputs, mla_cache_append(**inputs)) == 0
+    got = mla_cache_gather(inputs["kv_cache"], inputs["slots"], cache_format=name, dtype=torch.float16)
+    assert got[:3, [7, -1]].tolist() == [[61440, 63488], [-61440, -65280], [61440, 60928]]
 
 
 def test_a_reader_takes_any_scale():

@@ -60,16 +60,16 @@ def test_a_power_of_two_is_the_least_that_fits():
 
 
 @pytest.mark.parametrize("arch", ["sm90", "sm80"])
-@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
-def test_a_bad_value_harms_only_its_block(backend, arch, bad):
+@pytest.mark.parametrize("block", [(1, 128), (128, 128), None])
+def test_a_value_that_is_not_finite_becomes_nan_and_harms_no_other(backend, arch, block):
     x = Sampler(DEVICE).normal(4, 256, dtype=torch.bfloat16)
+    x[1:, 130] = 0
     with running_on(backend, arch=arch):
-        clean = quantize_fp8(x)
-        x[2, 130] = bad
-        x_fp8, scales = checked(x)
-    assert scales.isfinite().all()
-    assert x_fp8[2, 130].float().isnan() if math.isnan(bad) else x_fp8[2, 130].item() == math.copysign(448, bad)
-    x_fp8[2, 128:], scales[2, 1] = clean[0][2, 128:], clean[1][2, 1]
+        clean = quantize_fp8(x, block=block)
+        x[1:, 130] = torch.tensor([math.nan, math.inf, -math.inf])
+        x_fp8, scales = checked(x, block)
+    assert x_fp8[1:, 130].float().isnan().all()
+    x_fp8[1:, 130] = 0
     assert same_bits((x_fp8, scales), clean)
 
 

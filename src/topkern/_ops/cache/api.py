@@ -150,6 +150,9 @@ def mla_cache_append(
 ) -> None:
     """Write rows into a paged cache, quantising them if it is FP8 or packed.
 
+    Values round to the nearest code, and an infinity, which e4m3 lacks, becomes NaN. A packed row's scales are the
+    least powers of two that fit its finite values, and a value within FP16's range is never rounded out of it.
+
     Args:
         kv: [t, d_qk].
         kv_cache: [pages, page_size, d_qk] floats or FP8; with `cache_format`, [pages, page_size, bytes a token].

@@ -51,11 +51,15 @@ def stored_values(rows: Tensor, cache_dtype: torch.dtype, packing: Format | None
     groups = rows[:, : packing.codes].double().unflatten(1, (-1, packing.group))
     peak = torch.where(groups.isfinite(), groups.abs(), 0).amax(2, keepdim=True)
     values = _through_fp8(groups, next_power_of_two(peak.clamp_min(LEAST_PEAK) / 448)).flatten(1)
-    return torch.cat([values, rows[:, packing.codes :].bfloat16().double()], 1)
+    nearest = torch.cat([values, rows[:, packing.codes :].bfloat16().double()], 1)
+    # What FP16 holds is not rounded up to 2 ** 16, but down to the number before: e4m3 has 4 bits, and BF16 has 8.
+    step = nearest.new_tensor([2**-4] * packing.codes + [2**-8] * packing.tail)
+    return torch.where((rows.double().abs() <= 65504) & (nearest.abs() > 65504), nearest * (1 - step), nearest)
 
 
 def _through_fp8(x: Tensor, scale: Tensor | float) -> Tensor:
-    return torch.where(x == 0, 0, x / scale).clamp(-448, 448).float().to(FP8).double() * scale
+    codes = torch.where(x == 0, 0, x / scale).clamp(-448, 448).float().to(FP8)
+    return torch.where(x.isfinite(), codes.double() * scale, torch.nan)
 
 
 def last_writers(slots: Tensor, capacity: int) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from topkern._core.launch import Launch, cdiv
 from topkern._core.memory import strides
 from topkern._core.plan import Run, skip
 from topkern._lang.basics import load_scale
-from topkern._lang.fp8_encode import block_scale, encode_fp8
+from topkern._lang.fp8_encode import block_scale, encode_fp8, finite_or_nan, magnitude
 from topkern._lang.words import store_words
 from topkern._ops.cache.addresses import (
     SIZES,
@@ -25,10 +25,13 @@ from topkern._ops.cache.addresses import (
     why_not_cache,
 )
 from topkern._ops.cache.api import AppendArgs, CacheProblem, IndexAppendArgs
+from topkern._ops.cache.formats import layout
 from topkern._ops.fp8 import for_kernel
 
 LAUNCH_ROWS = 8192  # the search for repeated slots grows with the square of this; a later launch overwrites an earlier
 SEARCHED = tl.constexpr(512)  # slots in one step
+FP16_MAX = tl.constexpr(layout.FP16_MAX)
+FP16_MAX_AS_CODE, FP16_MAX_AS_TAIL = tl.constexpr(layout.FP16_MAX_AS_CODE), tl.constexpr(layout.FP16_MAX_AS_TAIL)
 
 why_not, tactics = why_not_cache, row_tactics
 
@@ -50,10 +53,15 @@ def _store_plain(
         mask = live[:, None] & (column < FORM.width)
         x = tl.load(row_ptr[:, None] + column * column_stride, mask).to(tl.float32)
         if FORM.quantised:
-            scaled = tl.where(x == 0, x, tl.div_rn(x, load_scale(scale)))
+            scaled = tl.where(x == 0, x, tl.div_rn(finite_or_nan(x), load_scale(scale)))
             tl.store(token_ptr[:, None] + column * steps.column, _codes(scaled, FORM), mask)
         else:
             tl.store(token_ptr[:, None] + column * steps.column, x, mask)
+
+
+@triton.jit
+def _kept_in_fp16(x: tl.tensor, LIMIT: tl.constexpr):
+    return tl.where(tl.abs(x) <= FP16_MAX, tl.minimum(tl.maximum(x, -LIMIT), LIMIT), x)
 
 
 @triton.jit
@@ -62,8 +70,9 @@ def _store_packed(
 ):
     column, exists = code_columns(FORM)
     mask = live[:, None, None] & exists
-    x = tl.load(row_ptr[:, None, None] + column * column_stride, mask, other=0.0).to(tl.float32)
-    scale, factor = block_scale(tl.max(tl.where(tl.abs(x) < float("inf"), tl.abs(x), 0.0), 2), True)
+    x = tl.load(row_ptr[:, None, None] + column * column_stride, mask, other=0.0)
+    x = _kept_in_fp16(finite_or_nan(x), FP16_MAX_AS_CODE)
+    scale, factor = block_scale(tl.max(magnitude(x), 2), True)
     tl.store(token_ptr[:, None, None] + column * steps.column, _codes(x * factor[:, :, None], FORM), mask)
 
     group = tl.arange(0, FORM.groups)[None, :]
@@ -78,8 +87,8 @@ def _store_packed(
         index = tl.arange(0, FORM.tail)[None, :]
         has_tail = live[:, None] & (index < FORM.packing.tail)
         tail = tl.load(row_ptr[:, None] + (FORM.packing.codes + index).to(tl.int64) * column_stride, has_tail)
-        tail_ptr = token_ptr[:, None] + steps.tail_start
-        store_words(tail_ptr, index, tail.to(tl.float32).to(tl.bfloat16), has_tail, steps.column, FORM.whole_words)
+        tail = _kept_in_fp16(tail.to(tl.float32), FP16_MAX_AS_TAIL).to(tl.bfloat16)
+        store_words(token_ptr[:, None] + steps.tail_start, index, tail, has_tail, steps.column, FORM.whole_words)
 
 
 @triton.jit(do_not_specialize=["first_row", *SIZES])

@@ -84,8 +84,8 @@ def quantize_fp8(
 ) -> tuple[Tensor, Tensor]:
     """Quantise to e4m3, with one scale for each block: real value = stored value x scale.
 
-    A block's scale is its largest magnitude, taken as at least 1e-10, over 448. NaN stays NaN and does not enter
-    the scale. An infinity counts as FP32's largest value.
+    A block's scale is its largest finite magnitude, taken as at least 1e-10, over 448. Values round to the nearest
+    code, ties to even. NaN and the infinities, which e4m3 lacks, become NaN and change no other value.
 
     Args:
         x: [..., rows, cols], BF16, FP16 or FP32. A vector is one row.

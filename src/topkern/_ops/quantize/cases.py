@@ -19,7 +19,7 @@ def verify(inputs: Inputs, result: Any) -> float:
     want = reference.scales(x, block, inputs["pow2_scales"])
     error = within("the worst scale", _largest((scales / want - 1).abs()), 2e-7)
     exact = (x.double() / reference.spread(want, x.shape, block)).clamp(-FP8_MAX, FP8_MAX)
-    require_equal("the NaNs of x_fp8", x_fp8.float().isnan(), x.isnan())
+    require_equal("the NaNs of x_fp8", x_fp8.float().isnan(), ~x.isfinite())
     step = (size := exact.abs().clamp_min(2**-6)) / size.frexp().mantissa / 16
     within("the worst code, in steps,", _largest(((x_fp8.double() - exact) / step).abs().nan_to_num(0)), 0.5 + 1e-5)
     return error

@@ -27,7 +27,7 @@ from topkern._vector import (
     vectors,
     when,
 )  # fmt: skip
-from topkern._vector.scales import block_scale, largest_magnitude
+from topkern._vector.scales import block_scale, finite_or_nan, largest_magnitude
 
 _SHARES = 1024
 
@@ -68,7 +68,7 @@ def _encode(x: Rows, x_fp8: Rows, first: Value, last: Value, left: Value | int, 
     for i in loop(first, last):
         source, target = x.row(i), x_fp8.row(i)
         for start, lanes in vectors(count):
-            target.write(left + start, source.read(left + start, lanes) * factor, lanes)
+            target.write(left + start, finite_or_nan(source.read(left + start, lanes)) * factor, lanes)
 
 
 def prepare(problem: QuantizeProblem, tactic: NoTactic, example: QuantizeArgs) -> Run:

@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FP32_MAX
-
 
 def next_power_of_two(x: Tensor) -> Tensor:
     """The least at or above each FP64 value. A GPU's `log2` and `exp2` are not exact at powers of two."""
@@ -13,7 +11,7 @@ def next_power_of_two(x: Tensor) -> Tensor:
 
 
 def scales(x: Tensor, block: tuple[int, int] | None = (1, 128), pow2_scales: bool = False) -> Tensor:
-    sizes = x.double().abs().nan_to_num(0, FP32_MAX)
+    sizes = x.double().abs().nan_to_num(0, 0)
     if block is None:
         largest = torch.cat([sizes.flatten(), sizes.new_zeros(1)]).max()
     else:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from topkern._core.plan import Run
-from topkern._ops.fp8 import FP8_MAX, block_scale
+from topkern._ops.fp8 import FP8_MAX, block_scale, finite_or_nan
 from topkern._ops.quantize.api import QuantizeArgs, QuantizeProblem
 
 Index = tuple[slice, ...]
@@ -44,11 +44,11 @@ def _whole(problem: QuantizeProblem, tactic: Tactic) -> Run:
     def run(args: QuantizeArgs) -> None:
         largest = torch.zeros_like(args.scales)
         for piece in pieces:
-            largest = torch.maximum(largest, args.x[piece].abs().float().nan_to_num_(0).max())
+            largest = torch.maximum(largest, args.x[piece].abs().float().nan_to_num_(0, 0).max())
         scale, factor = block_scale(largest, problem.pow2_scales)
         args.scales.copy_(scale)
         for piece in pieces:
-            args.x_fp8[piece].copy_((args.x[piece].float() * factor).clamp_(-FP8_MAX, FP8_MAX))
+            args.x_fp8[piece].copy_(finite_or_nan(args.x[piece]).mul_(factor).clamp_(-FP8_MAX, FP8_MAX))
 
     return run
 
@@ -56,13 +56,13 @@ def _whole(problem: QuantizeProblem, tactic: Tactic) -> Run:
 def _quantize_blocks(x: Tensor, x_fp8: Tensor, scales: Tensor, block: tuple[int, int], pow2: bool) -> None:
     rows, cols = x.shape[-2:]
     height, width = min(block[0], rows), min(block[1], cols)
-    values = x.float()
+    values = finite_or_nan(x)
     if rows % height or cols % width:
         values = pad(values, (0, -cols % width, 0, -rows % height))
     blocks = values.unflatten(-1, (-1, width)).unflatten(-3, (-1, height))
     scale, factor = block_scale(blocks.abs().nan_to_num_(0).amax(-1).amax(-2), pow2)
     scales.copy_(scale)
-    scaled = (blocks * factor[..., None, :, None]).clamp_(-FP8_MAX, FP8_MAX)
+    scaled = blocks.mul_(factor[..., None, :, None]).clamp_(-FP8_MAX, FP8_MAX)
     x_fp8.copy_(scaled.reshape(values.shape)[..., :rows, :cols])
 
 

@@ -17,7 +17,7 @@ from topkern._core.launch import Launch, cdiv, dependent, next_power_of_2
 from topkern._core.memory import allocator
 from topkern._core.plan import Run
 from topkern._lang.basics import release_dependents, wait_for_producer
-from topkern._lang.fp8_encode import block_scale, encode_fp8, magnitude
+from topkern._lang.fp8_encode import block_scale, encode_fp8, finite_or_nan, magnitude
 from topkern._ops.fp8 import for_kernel
 from topkern._ops.quantize.api import QuantizeArgs, QuantizeProblem
 
@@ -86,6 +86,7 @@ def _quantize(
 
     wait_for_producer(DEPENDENT)
     x = tl.load(x_ptr + _matrix_offset(matrix, sizes, strides) + row * row_stride + col * col_stride, inside, 0)
+    x = finite_or_nan(x)
     if STEP == "encode":
         largest = tl.load(largest_ptr + block).to(tl.float32, bitcast=True)
     else:
@@ -94,7 +95,7 @@ def _quantize(
         tl.atomic_max(largest_ptr + block, largest.to(tl.int32, bitcast=True), sem="relaxed")
     else:
         scale, factor = block_scale(largest, POW2)
-        codes = encode_fp8(x.to(tl.float32) * factor, x_fp8_ptr.dtype.element_ty, DIRECT)
+        codes = encode_fp8(x * factor, x_fp8_ptr.dtype.element_ty, DIRECT)
         tl.store(x_fp8_ptr + (matrix * rows + row) * cols + col, codes, inside)
         tl.store(scales_ptr + block, scale, (tile == 0) if ONE_SCALE else (block_row < blocks_down))
 

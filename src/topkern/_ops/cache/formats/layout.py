@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# Rounding to nearest would take FP16's largest values to 65,536, which is infinite to a reader in FP16. So a writer
+# first lowers them to the largest number below that which a code times a power of two, or a BF16, can be.
+FP16_MAX, FP16_MAX_AS_CODE, FP16_MAX_AS_TAIL = 65504.0, 61440.0, 65280.0
+
 
 class Field(NamedTuple):
     """Where one part of a token lies: `start + offset * stride` bytes into its page."""

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from topkern._core.checks import FP8
-from topkern._ops.cache.formats.layout import Format
-from topkern._ops.fp8 import block_scale, narrow, widen
+from topkern._ops.cache.formats.layout import FP16_MAX, FP16_MAX_AS_CODE, FP16_MAX_AS_TAIL, Format
+from topkern._ops.fp8 import block_scale, finite_or_nan, narrow, widen
 
 
 def field_views(packing: Format, cache: Tensor) -> list[Tensor]:
@@ -37,10 +37,15 @@ def read_rows(packing: Format, cache: Tensor, page: Tensor, offset: Tensor) -> T
     return torch.cat([values.flatten(-2), typed(tail, torch.bfloat16).float()], -1)
 
 
+def _kept_in_fp16(x: Tensor, limit: float) -> Tensor:
+    return torch.where(x.abs() <= FP16_MAX, x.clamp(-limit, limit), x)
+
+
 def pack_rows(packing: Format, rows: Tensor) -> list[Tensor]:
     """The bytes of each field. A scale is the least power of two that brings its group's finite values within 448."""
-    groups = rows[:, : packing.codes].float().unflatten(1, (-1, packing.group))
-    scale, factor = block_scale(groups.abs().nan_to_num_(0, 0).amax(2), pow2=True)
+    groups = _kept_in_fp16(finite_or_nan(rows[:, : packing.codes]), FP16_MAX_AS_CODE).unflatten(1, (-1, packing.group))
+    scale, factor = block_scale(groups.abs().nan_to_num_(0).amax(2), pow2=True)
     codes = narrow(groups * factor[..., None], FP8).flatten(1).view(torch.uint8)
     scales = (scale.view(torch.int32) >> 23).to(torch.uint8) if packing.exponent_scales else typed(scale, torch.uint8)
-    return [codes, scales, typed(rows[:, packing.codes :].bfloat16(), torch.uint8)]
+    tail = _kept_in_fp16(rows[:, packing.codes :].float(), FP16_MAX_AS_TAIL).bfloat16()
+    return [codes, scales, typed(tail, torch.uint8)]
