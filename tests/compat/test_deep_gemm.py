@@ -21,13 +21,15 @@ once = pytest.mark.parametrize("backend", ["torch"], indirect=True)
 LIMIT = 1e-3
 _PREFILL = "q, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end"
 _PAGED = "q, kv_cache, weights, context_lens, block_table, schedule_meta, max_context_len"
-SIGNATURES = {  # sgl-deep-gemm 0.1.4.post1; the fp8_fp4 pair is from vLLM 0.35's DeepGEMM 2.8.1
+SIGNATURES = {  # sgl-deep-gemm 0.1.4.post1; the fp8_fp4 pair is from DeepGEMM 2.8.1, with June 2026's keywords
     "fp8_mqa_logits": f"({_PREFILL}, clean_logits=True, max_seqlen_k=0)",
     "fp8_paged_mqa_logits": f"({_PAGED}, clean_logits=False, indices=None)",
     "get_paged_mqa_logits_metadata": "(context_lens, block_kv, num_sms, indices=None)",
     "get_num_sms": "()",
-    "fp8_fp4_mqa_logits": f"({_PREFILL}, max_seqlen_k, logits_dtype=torch.float32, schedule_meta=None)",
-    "fp8_fp4_paged_mqa_logits": f"({_PAGED}, logits_dtype=torch.float32, indices=None)",
+    "fp8_fp4_mqa_logits": (
+        f"({_PREFILL}, max_seqlen_k=0, logits_dtype=torch.float32, schedule_meta=None, *, clean_logits=None)"
+    ),
+    "fp8_fp4_paged_mqa_logits": f"({_PAGED}, logits_dtype=torch.float32, indices=None, *, clean_logits=False)",
 }
 
 
@@ -101,6 +103,20 @@ def test_shifted_logits_start_at_each_row_s_first_key():
         assert got.shape == (3, 100)
         assert torch.equal(got[:2], torch.stack([want[0, :100], want[1, 30:130]]))
         assert torch.equal(got[2, :90], want[2, 60:])
+
+
+@pytest.mark.parametrize("options", [{}, {"max_seqlen_k": 0}, {"clean_logits": True}], ids=str)
+def test_a_width_of_zero_means_every_column(options):
+    (q, *rest), want = prefill_arguments()
+    assert torch.equal(deep_gemm.fp8_fp4_mqa_logits((q, None), *rest, **options), want)
+
+
+def test_drafts_past_the_table_take_no_key_from_the_tokens_before_them():
+    q, cache, weights, _, *rest = paged_arguments()
+    logits = deep_gemm.fp8_fp4_paged_mqa_logits(
+        (q, None), cache, weights, torch.tensor([129, 65]), *rest, clean_logits=True
+    )
+    assert (logits > -math.inf).sum(1).tolist() == [128, 128, 64, 65]
 
 
 def test_the_paged_forms_agree():

@@ -75,7 +75,7 @@ def schedule(cache_seqlens: Any, num_q_tokens_per_head_k: Any, num_heads_k: Any)
     tiles = num_heads_k * max(cdiv(num_q_tokens_per_head_k, HEADS_OF_A_PART), 1)
     parts = max(_processors(cache_seqlens.device) // tiles, 1)
     zeros = cache_seqlens.new_zeros
-    return zeros(parts, 8, dtype=torch.int32), zeros(len(cache_seqlens) + 1, dtype=torch.int32)
+    return zeros(parts, 8, dtype=torch.int32), zeros(cache_seqlens.shape[0] + 1, dtype=torch.int32)
 
 
 def _processors(device: torch.device) -> int:
@@ -188,7 +188,7 @@ def _each_kv_head(
         raise ValueError(f"q must have a multiple of the {kv_heads} heads of {kv_name}, got {heads}")
     if sink is not None:
         check_tensor("attn_sink", sink, "h_q")
-        if len(sink) != heads:
+        if sink.shape[0] != heads:
             raise ValueError(f"attn_sink must have shape [{heads}], got {list(sink.shape)}")
     group, parts = heads // kv_heads, []
     for head in range(kv_heads):

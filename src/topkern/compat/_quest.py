@@ -85,7 +85,7 @@ class QuestAlgorithm:
         if self.req_to_token_pool is None:
             raise RuntimeError("initialize_representation_pool must be called before retrieve_topk")
         shapes = Shapes()
-        shapes.bind("b", len(queries), "queries")
+        shapes.bind("b", queries.shape[0], "queries")
         shapes.check("req_pool_indices", req_pool_indices, "b", INDICES)
         shapes.check("sparse_mask", sparse_mask, "b", (torch.bool,))
         shapes.check("forward_batch.seq_lens", seq_lens, "b", INDICES)

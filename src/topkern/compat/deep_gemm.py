@@ -60,9 +60,7 @@ def fp8_mqa_logits(
     Returns:
         FP32 [m, n] or [m, max_seqlen_k], a view of rows that are a multiple of 1024 bytes apart.
     """
-    check_count("max_seqlen_k", max_seqlen_k)
-    columns = max_seqlen_k if max_seqlen_k > 0 else None
-    return _prefill(q, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, columns, clean_logits, torch.float32)
+    return _prefill(q, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, max_seqlen_k, clean_logits, torch.float32)
 
 
 def fp8_fp4_mqa_logits(
@@ -71,14 +69,19 @@ def fp8_fp4_mqa_logits(
     weights: Tensor,
     cu_seq_len_k_start: Tensor,
     cu_seq_len_k_end: Tensor,
-    max_seqlen_k: int,
+    max_seqlen_k: int = 0,
     logits_dtype: torch.dtype = torch.float32,
     schedule_meta: Tensor | None = None,
+    *,
+    clean_logits: bool | None = None,
 ) -> Tensor:
-    """As `fp8_mqa_logits`, always shifted and never cleaned. q is `(FP8 values, None)`; `schedule_meta` is not read."""
+    """As `fp8_mqa_logits`. q is `(FP8 values, None)`, and `schedule_meta` is not read.
+
+    By default the logits are cleaned only if `max_seqlen_k` is 0, which suits the callers of both releases.
+    """
     check_count("max_seqlen_k", max_seqlen_k)
-    values = _fp8_values(q)
-    return _prefill(values, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, max_seqlen_k, False, logits_dtype)
+    values, clean = _fp8_values(q), bool(max_seqlen_k == 0) if clean_logits is None else clean_logits
+    return _prefill(values, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, max_seqlen_k, clean, logits_dtype)
 
 
 def get_num_sms() -> int:
@@ -143,20 +146,24 @@ def fp8_fp4_paged_mqa_logits(
     max_context_len: int,
     logits_dtype: torch.dtype = torch.float32,
     indices: Tensor | None = None,
+    *,
+    clean_logits: bool = False,
 ) -> Tensor:
-    """As `fp8_paged_mqa_logits`, never cleaned. q is `(FP8 values, None)`."""
+    """As `fp8_paged_mqa_logits`. q is `(FP8 values, None)`."""
     _refuse_indices(indices)
-    return _paged(_fp8_values(q), kv_cache, weights, context_lens, block_table, max_context_len, False, logits_dtype)
+    values = _fp8_values(q)
+    return _paged(values, kv_cache, weights, context_lens, block_table, max_context_len, clean_logits, logits_dtype)
 
 
 def _prefill(
-    q: Tensor, kv: Any, weights: Tensor, starts: Tensor, ends: Tensor, shifted_columns: int | None, clean: bool,
+    q: Tensor, kv: Any, weights: Tensor, starts: Tensor, ends: Tensor, max_seqlen_k: int, clean: bool,
     dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
     k, k_scale = _pair("kv", kv)
     _check_fp8("q", q)
     check_tensor("kv[0]", k, "n d")
-    shifted, columns = shifted_columns is not None, k.shape[0] if shifted_columns is None else shifted_columns
+    check_count("max_seqlen_k", max_seqlen_k)
+    shifted, columns = (True, max_seqlen_k) if max_seqlen_k > 0 else (False, k.shape[0])
     return _under_names(
         _PREFILL_NAMES, _dsa_prefill_logits, q, k, k_scale, weights, starts, ends, columns=columns, shifted=shifted,
         clean=clean, logits_dtype=dtype,
