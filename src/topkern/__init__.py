@@ -4,7 +4,7 @@ from topkern._core.errors import UnsupportedError
 from topkern._core.explain import Explanation, explain
 from topkern._core.settings import batch_invariant, use_backend
 from topkern._core.tables import load_tuning
-from topkern._ops.cache.api import dsa_cache_append, mla_cache_append, mla_cache_gather
+from topkern._ops.cache.api import dsa_cache_append, dsa_cache_gather, mla_cache_append, mla_cache_gather
 from topkern._ops.dsa.api import dsa_decode_topk, dsa_prefill_topk
 from topkern._ops.merge.api import merge_attention
 from topkern._ops.mla.api import mla_decode, sparse_mla_prefill
@@ -27,6 +27,7 @@ __all__ = [
     "autotune",
     "batch_invariant",
     "dsa_cache_append",
+    "dsa_cache_gather",
     "dsa_decode_topk",
     "dsa_prefill_topk",
     "explain",

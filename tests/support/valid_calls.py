@@ -39,6 +39,7 @@ def _native():
     yield topkern.mla_cache_gather, packed
     index_cache = {"index_cache": ones(6, 7, 20, dtype=BYTES)}
     yield topkern.dsa_cache_append, index_cache | slots | {"k": ones(2, 16)}
+    yield topkern.dsa_cache_gather, index_cache | slots
     yield topkern.quantize_fp8, {"x": ones(2, 16)}
 
     ranges = {"starts": ones(2, dtype=INT32), "ends": 5 * ones(2, dtype=INT32)}

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.backends import DEVICE, backend_fixture, running_on, same_bits
-from topkern import dsa_cache_append, mla_cache_append, mla_cache_gather
+from topkern import dsa_cache_append, dsa_cache_gather, mla_cache_append, mla_cache_gather
 from topkern._core.checks import FP8
 from topkern._core.device import TARGETS
 from topkern._ops.cache import api, triton_append
@@ -68,6 +68,16 @@ def test_the_bytes_of_the_index_cache():
     assert (codes.view(FP8).float() == -384).all() and scale.view(torch.float32).item() == 2**-7
     codes[:], scale[:] = 255, 255
     assert (cache == 255).all()
+
+
+@pytest.mark.parametrize(("packing", "code", "scale"), [(index_format(128), -384, 2**-7), (None, -3, 1)])
+def test_index_keys_come_back_as_they_are_stored(packing, code, scale):
+    cache, slots = Shape(packing=packing, width=128).empty_cache(Sampler(DEVICE)), torch.tensor([-1, 6, 35])
+    dsa_cache_append(torch.full((3, 128), -3.0), cache, slots)
+    k, k_scale = dsa_cache_gather(cache, slots)
+    assert k.dtype == (FP8 if packing else cache.dtype) and k_scale.dtype == torch.float32
+    assert k.float().tolist() == [[0] * 128, [code] * 128, [0] * 128] and k_scale.tolist() == [0, scale, 0]
+    assert not any(x.float().any() for x in dsa_cache_gather(cache[:0], slots))
 
 
 @each_shape
@@ -248,6 +258,6 @@ def test_random_appends_and_gathers_match_the_reference(shape, kind, seed):
 
 
 @given(shape=random_shapes, packed=st.booleans(), d=st.integers(1, 160), seed=st.integers(0, 99))
-def test_random_index_appends_match_the_reference(shape, packed, d, seed):
+def test_random_index_appends_and_gathers_match_the_reference(shape, packed, d, seed):
     shape = replace(shape, width=d, packing=index_format(d) if packed else None)
-    assert shape.index_append("").run(DEVICE, seed=seed) == 0
+    assert shape.index_append("").run(DEVICE, seed=seed) == shape.index_gather("").run(DEVICE, seed=seed) == 0

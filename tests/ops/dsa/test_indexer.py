@@ -9,7 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.backends import DEVICE, backend_fixture, device_for, running_on, same_bits
-from topkern import UnsupportedError, dsa_cache_append, dsa_decode_topk, dsa_prefill_topk, explain
+from topkern import (
+    UnsupportedError,
+    dsa_cache_append,
+    dsa_cache_gather,
+    dsa_decode_topk,
+    dsa_prefill_topk,
+    explain,
+    quantize_fp8,
+)
 from topkern._core.checks import FP8
 from topkern._core.settings import current, override
 from topkern._ops.cache.formats.views import field_views, typed
@@ -102,6 +110,26 @@ def test_from_append_to_slots_in_a_cache_of_nan():
     table, lengths = torch.tensor([[2, 0]]), torch.tensor([4])
     got = dsa_decode_topk(unit(1, 2, 8), cache, torch.ones(1, 2, 8), table, lengths, topk=2)
     assert got.tolist() == [[[128, 130], [128, 131]]]  # the first query does not see the last token
+
+
+@pytest.mark.parametrize(
+    ("lengths", "seen"),
+    [([65], [63, 64, 64]), ([2**40], [64, 64, 64]), ([1], [0, 0, 1]), ([[9, -1, 70]], [9, 0, 64])],
+    ids=["one-draft-past-the-table", "all-past-it", "short", "own-lengths"],
+)
+def test_how_many_keys_each_query_sees(lengths, seen):
+    inputs, _ = paged(torch.ones(1, 64))
+    inputs |= {"q": unit(1, 3, 1), "weights": torch.ones(1, 3, 1), "seq_lens": torch.tensor(lengths)}
+    assert (dsa_decode_topk(**inputs, topk=70) >= 0).sum(2).tolist() == [seen]
+
+
+def test_a_prefill_takes_keys_from_the_quantiser_or_from_the_cache():
+    keys, cache = torch.tensor([3.0, 9, 2, 7])[:, None].repeat(1, 128), torch.empty(2, 64, 132, dtype=torch.uint8)
+    slots, rest = torch.tensor([70, 3, 64, 5]), (torch.ones(1, 1), torch.tensor([0]), torch.tensor([4]))
+    with override(backend="torch"):
+        dsa_cache_append(keys, cache, slots)
+        sources = quantize_fp8(keys), dsa_cache_gather(cache, slots)
+    assert [dsa_prefill_topk(unit(1, 1), *source, *rest, topk=2).tolist() for source in sources] == [[[1, 3]]] * 2
 
 
 def test_empty_inputs():
@@ -232,12 +260,13 @@ def test_the_sampled_top_k_in_a_prefill():
         ("k", lambda x: x.bfloat16(), TypeError, "k must be float8_e4m3fn like q"),
         ("k", lambda x: x[:, :64], ValueError, r"k must have shape \[n, d\] with d = 128 as in q"),
         ("weights", lambda x: x[:, 1:], ValueError, "weights must have shape"),
+        ("k_scale", lambda x: x[:, None].expand(-1, 2), ValueError, r"k_scale must have shape \[n, 1\]"),
         ("ends", lambda x: x.float(), TypeError, "ends must be int32 or int64"),
         ("topk", lambda x: -1, ValueError, "topk must be at least 0"),
         ("scratch_bytes", lambda x: 1000, ValueError, "scratch_bytes must be at least"),
         ("index_cache", lambda x: x[..., :128], ValueError, r"index_cache must have shape \[pages, page_size, 132\]"),
         ("index_cache", lambda x: x.float(), TypeError, "index_cache must be uint8"),
-        ("seq_lens", lambda x: x[:, None], ValueError, r"seq_lens must have shape \[b\]"),
+        ("seq_lens", lambda x: x.expand(1, 2), ValueError, r"seq_lens must have shape \[b, s_q\]"),
         ("block_table", lambda x: x[0], ValueError, "block_table must have shape"),
     ],
 )

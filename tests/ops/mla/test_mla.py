@@ -105,9 +105,19 @@ def test_the_sink_counts_once_and_stays_out_of_the_lse(heads, topk, sink, want):
 def test_causal_queries_see_one_token_more_each(heads):
     cache = torch.tensor([1.0, 3.0, 8.0])[None, :, None].expand(1, 3, 576).to(BF16)
     q, table = zeros(2, 3, heads, dtype=BF16), torch.zeros(2, 1, dtype=torch.int32)
-    out, lse = mla_decode(q, cache, table, torch.tensor([2**40, 2]), **UNIT)  # the first is clamped to 3
+    out, lse = mla_decode(q, cache, table, torch.tensor([3, 2]), **UNIT)
     assert out[:, :, -1, -1].tolist() == [[1, 2, 4], [0, 1, 2]]
     assert lse[:, :, 0].exp().flatten().tolist() == pytest.approx([1, 2, 3, 0, 1, 2])
+
+
+@pytest.mark.parametrize(("heads", "page_size"), [(2, 64), (40, 64), (2, 4)])
+def test_drafts_past_the_table_take_no_key_from_the_tokens_before_them(heads, page_size):
+    cache = torch.ones(1, page_size, 576, dtype=BF16)
+    cache[0, -1] = page_size + 1
+    lengths = torch.tensor([page_size + 1, page_size + 2, 2**40])
+    out, lse = mla_decode(zeros(3, 3, heads, dtype=BF16), cache, torch.zeros(3, 1, dtype=torch.int32), lengths, **UNIT)
+    assert out[:, :, -1, -1].tolist() == [[1, 2, 2], [2, 2, 2], [2, 2, 2]]
+    assert lse[:, :, 0].exp().flatten().tolist() == pytest.approx([page_size - 1] + [page_size] * 8, rel=1e-5)
 
 
 @narrow_and_wide

@@ -1,4 +1,4 @@
-"""`mla_cache_append`, `mla_cache_gather` and `dsa_cache_append`."""
+"""`mla_cache_append`, `mla_cache_gather`, `dsa_cache_append` and `dsa_cache_gather`."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from topkern._core.operation import Operation
 from topkern._core.problem import Outputs, Problem
 from topkern._core.signature import Scale, descale_of, require_scale
 from topkern._ops.audits import audit_indices
-from topkern._ops.cache.formats import check_format
+from topkern._ops.cache.formats import BYTES, check_format
 from topkern._ops.cache.formats.layout import Format
 from topkern._ops.cache.index_format import check_index_cache
 
@@ -46,6 +46,19 @@ class GatherArgs(NamedTuple):
     dtype: str
     kv: Tensor
 
+    def operands(self) -> tuple[Tensor, Tensor, Any, Tensor, Tensor | None]:
+        return self.kv_cache, self.slots, self.kv_scale, self.kv, None
+
+
+class IndexGatherArgs(NamedTuple):
+    index_cache: Tensor
+    slots: Tensor
+    k: Tensor
+    k_scale: Tensor
+
+    def operands(self) -> tuple[Tensor, Tensor, Any, Tensor, Tensor | None]:
+        return self.index_cache, self.slots, None, self.k, self.k_scale
+
 
 @dataclass(frozen=True, kw_only=True)
 class CacheProblem(Problem):
@@ -71,6 +84,12 @@ class CacheProblem(Problem):
 class GatherProblem(CacheProblem):
     def outputs(self) -> Outputs:
         return {"kv": ((self.tokens, self.width), self.dtype)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexGatherProblem(CacheProblem):
+    def outputs(self) -> Outputs:
+        return {"k": ((self.tokens, self.width), self.dtype), "k_scale": ((self.tokens,), torch.float32)}
 
 
 def _check_kv_cache(shapes: Shapes, args: AppendArgs | GatherArgs) -> Format | None:
@@ -121,12 +140,28 @@ def _describe_gather(args: GatherArgs) -> GatherProblem:
     )  # fmt: skip
 
 
-def _audit(args: AppendArgs | IndexAppendArgs | GatherArgs) -> None:
-    cache = args.index_cache if isinstance(args, IndexAppendArgs) else args.kv_cache
+def _describe_index_gather(args: IndexGatherArgs) -> IndexGatherProblem:
+    shapes, cache = Shapes(), args.index_cache
+    shapes.check("index_cache", cache, "pages page_size width", (*BYTES, *FLOATS))
+    shapes.check("slots", args.slots, "t", INDICES)
+    scale_bytes = 4 if cache.dtype in BYTES else 0
+    check_range("the last dimension of index_cache", shapes["width"], scale_bytes + 1)
+    packing = check_index_cache("index_cache", cache, d := shapes["width"] - scale_bytes, "its keys")
+    check_contiguous("k", args.k)
+    check_contiguous("k_scale", args.k_scale)
+    return IndexGatherProblem(
+        tokens=shapes["t"], width=d, pages=shapes["pages"], page_size=shapes["page_size"],
+        dtype=FP8 if packing else cache.dtype, cache_dtype=cache.dtype, packing=packing,
+    )  # fmt: skip
+
+
+def _audit(args: AppendArgs | IndexAppendArgs | GatherArgs | IndexGatherArgs) -> None:
+    cache = args.kv_cache if isinstance(args, (AppendArgs, GatherArgs)) else args.index_cache
     audit_indices("slots", args.slots, cache.shape[0] * cache.shape[1])
 
 
 _WRITERS = ("triton_append", "cpu_append", "torch_append")
+_READERS = ("triton_gather", "cpu_gather", "torch_gather")
 _APPEND = Operation(
     "mla_cache_append", AppendArgs, _describe_append, updates=("kv_cache",), kernels=_WRITERS, audit=_audit
 )
@@ -134,9 +169,10 @@ _INDEX_APPEND = Operation(
     "dsa_cache_append", IndexAppendArgs, _describe_index_append, updates=("index_cache",), kernels=_WRITERS,
     audit=_audit,
 )  # fmt: skip
-_GATHER = Operation(
-    "mla_cache_gather", GatherArgs, _describe_gather, results=("kv",),
-    kernels=("triton_gather", "cpu_gather", "torch_gather"), audit=_audit,
+_GATHER = Operation("mla_cache_gather", GatherArgs, _describe_gather, results=("kv",), kernels=_READERS, audit=_audit)
+_INDEX_GATHER = Operation(
+    "dsa_cache_gather", IndexGatherArgs, _describe_index_gather, results=("k", "k_scale"), kernels=_READERS,
+    audit=_audit,
 )  # fmt: skip
 
 
@@ -189,3 +225,16 @@ def dsa_cache_append(k: Tensor, index_cache: Tensor, slots: Tensor) -> None:
         slots: [t], as in `mla_cache_append`.
     """
     _INDEX_APPEND(k, index_cache, slots)
+
+
+def dsa_cache_gather(index_cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    """Read the indexer's keys as they are stored, so that a chunked prefill can give them to `dsa_prefill_topk`.
+
+    The arguments are those of `dsa_cache_append`.
+
+    Returns:
+        k [t, d] and FP32 k_scale [t]: e4m3 codes with their descales or, from a cache of floats, its values with
+        ones. A slot out of range, such as -1, gives zeros in both.
+    """
+    done = _INDEX_GATHER(index_cache, slots, None, None)
+    return done.k, done.k_scale

@@ -10,7 +10,7 @@ from torch import Tensor
 from topkern._core.checks import FP8
 from topkern._core.errors import WrongResult
 from topkern._ops.cache import reference
-from topkern._ops.cache.api import dsa_cache_append, mla_cache_append, mla_cache_gather
+from topkern._ops.cache.api import dsa_cache_append, dsa_cache_gather, mla_cache_append, mla_cache_gather
 from topkern._ops.cache.formats import FORMATS
 from topkern._ops.cache.formats.layout import Format
 from topkern._ops.cache.formats.views import field_views, pack_rows
@@ -51,6 +51,14 @@ class Shape:
         pool = torch.full(shape, UNUSED, dtype=torch.uint8, device=sample.device).view(dtype)
         return pool[:, :page].unflatten(1, (self.page_size, width))
 
+    def full_cache(self, sample: Sampler) -> Tensor:
+        cache, rows = self.empty_cache(sample), self.rows(sample, self.pages * self.page_size)
+        if self.packing is None:
+            return cache.copy_(rows.view(cache.shape))
+        for field, stored in zip(field_views(self.packing, cache), pack_rows(self.packing, rows), strict=True):
+            field.copy_(stored.view(field.shape))
+        return cache
+
     def slots(self, sample: Sampler) -> Tensor:
         capacity = self.pages * self.page_size
         if self.hostile:
@@ -78,19 +86,25 @@ class Shape:
 
     def gather(self, name: str) -> Case:
         def inputs(sample: Sampler) -> Inputs:
-            cache, rows = self.empty_cache(sample), self.rows(sample, self.pages * self.page_size)
-            if self.packing is None:
-                cache.copy_(rows.view(cache.shape))
-            else:
-                for field, stored in zip(field_views(self.packing, cache), pack_rows(self.packing, rows), strict=True):
-                    field.copy_(stored.view(field.shape))
-            return {"kv_cache": cache, "slots": self.slots(sample), "dtype": self.dtype} | self.options(sample)
+            given = {"kv_cache": self.full_cache(sample), "slots": self.slots(sample), "dtype": self.dtype}
+            return given | self.options(sample)
 
         def verify(inputs: Inputs, result: Any) -> float:
             want = reference.read(inputs["kv_cache"], inputs["slots"], self.packing, _scale(inputs))
             return require_equal("kv", result, want.float().to(self.dtype))
 
         return Case(name, mla_cache_gather, inputs, verify)
+
+    def index_gather(self, name: str) -> Case:
+        def inputs(sample: Sampler) -> Inputs:
+            return {"index_cache": self.full_cache(sample), "slots": self.slots(sample)}
+
+        def verify(inputs: Inputs, result: Any) -> float:
+            k, k_scale = result
+            want = reference.read(inputs["index_cache"], inputs["slots"], self.packing)
+            return require_equal("k times k_scale", k.double() * k_scale[:, None], want)
+
+        return Case(name, dsa_cache_gather, inputs, verify)
 
     def verify_append(self, rows: Tensor, cache: Tensor, inputs: Inputs) -> float:
         capacity, scale = self.pages * self.page_size, _scale(inputs)
@@ -127,6 +141,7 @@ def checks() -> list[Case]:
         *(shape.append(f"append-{name}") for name, shape in shapes.items()),
         *(shape.gather(f"gather-{name}") for name, shape in shapes.items()),
         *(shape.index_append(f"index-append-{name}") for name, shape in keys.items()),
+        *(shape.index_gather(f"index-gather-{name}") for name, shape in keys.items()),
     ]
 
 
@@ -140,4 +155,5 @@ def compiled() -> list[Case]:
         Shape(packing=FORMATS["dsv32"], **sizes).append("append-dsv32-prefill"),
         Shape(packing=FORMATS["dsv4"], **sizes).gather("gather-dsv4-prefill"),
         Shape(packing=index_format(128), **sizes).index_append("index-append-prefill"),
+        Shape(packing=index_format(128), **sizes).index_gather("index-gather-prefill"),
     ]

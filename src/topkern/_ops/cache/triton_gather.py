@@ -19,7 +19,7 @@ from topkern._ops.cache.addresses import (
     row_tactics,
     why_not_cache,
 )
-from topkern._ops.cache.api import GatherArgs, GatherProblem
+from topkern._ops.cache.api import CacheProblem, GatherArgs, IndexGatherArgs
 from topkern._ops.fp8 import for_kernel
 
 why_not, tactics = why_not_cache, row_tactics
@@ -66,22 +66,42 @@ def _copy_packed(token_ptr, scales_ptr, out_ptr, live: tl.tensor, wanted: tl.ten
         tl.store(out_ptr[:, None] + FORM.packing.codes + index, tail.to(tl.float32), wanted[:, None] & in_tail)
 
 
+@triton.jit
+def _copy_codes(token_ptr, out_ptr, live: tl.tensor, wanted: tl.tensor, steps: Steps, FORM: tl.constexpr):
+    column, exists = code_columns(FORM)
+    codes = tl.load(token_ptr[:, None, None] + column * steps.column, live[:, None, None] & exists, other=0)
+    tl.store(out_ptr.to(tl.pointer_type(tl.uint8))[:, None, None] + column, codes, wanted[:, None, None] & exists)
+
+
 @triton.jit(do_not_specialize=SIZES)
 def _cache_gather(
-    cache_ptr, slots_ptr, scale, kv_ptr, tokens: tl.tensor, capacity: tl.tensor, page_size: tl.tensor,
-    slots_stride: tl.tensor, steps: Steps, FORM: tl.constexpr,
+    cache_ptr, slots_ptr, scale, kv_ptr, row_scales_ptr, tokens: tl.tensor, capacity: tl.tensor,
+    page_size: tl.tensor, slots_stride: tl.tensor, steps: Steps, FORM: tl.constexpr,
 ):  # fmt: skip
+    """With `row_scales_ptr`, rows are copied as they are stored."""
     row = tl.program_id(0) * FORM.rows + tl.arange(0, FORM.rows)
     slot = load_slots(slots_ptr, row, tokens, capacity, slots_stride)
     out_ptr = kv_ptr + row.to(tl.int64) * FORM.width
     token_ptr, scales_ptr = locate(cache_ptr, slot, page_size, steps, FORM)
     if FORM.packing is None:
         _copy_plain(token_ptr, out_ptr, scale, slot >= 0, row < tokens, steps, FORM)
-    else:
+        if row_scales_ptr is not None:
+            tl.store(row_scales_ptr + row, tl.where(slot >= 0, 1.0, 0.0), row < tokens)
+    elif row_scales_ptr is None:
         _copy_packed(token_ptr, scales_ptr, out_ptr, slot >= 0, row < tokens, steps, FORM)
+    else:
+        _copy_codes(token_ptr, out_ptr, slot >= 0, row < tokens, steps, FORM)
+        row_scales = load_words(scales_ptr, 0, slot >= 0, steps.column, tl.float32, FORM.whole_words)
+        tl.store(row_scales_ptr + row, row_scales, row < tokens)
 
 
-def prepare(problem: GatherProblem, tactic: Tactic, example: GatherArgs) -> Run:
-    fixed = bind(problem, tactic, example.kv_cache, example.slots)
+def prepare(problem: CacheProblem, tactic: Tactic, example: GatherArgs | IndexGatherArgs) -> Run:
+    cache, slots, *_ = example.operands()
+    fixed = bind(problem, tactic, cache, slots)
     launch = Launch(_cache_gather, (cdiv(problem.tokens, tactic.rows),), tokens=problem.tokens, **fixed)
-    return lambda args: launch(for_kernel(args.kv_cache, problem.device), args.slots, args.kv_scale, args.kv)
+
+    def run(args: GatherArgs | IndexGatherArgs) -> None:
+        cache, slots, scale, rows, row_scales = args.operands()
+        launch(for_kernel(cache, problem.device), slots, scale, for_kernel(rows, problem.device), row_scales)
+
+    return run

@@ -8,22 +8,12 @@ from topkern._core.checks import check_contiguous, check_range
 from topkern._core.operation import Operation
 from topkern._core.signature import descale_of
 from topkern._ops.dsa.arguments import Fields, audit_decode, audit_prefill, check_decode, check_prefill
-from topkern._ops.dsa.problem import IndexerProblem, Operands, least_scratch
+from topkern._ops.dsa.problem import IndexerProblem, Operands, decode_operands, least_scratch, prefill_operands
 from topkern._ops.topk.api import MOST_COLUMNS
 
 SCRATCH_BYTES = 448 << 20
-PREFILL_KERNELS = (
-    "gluon_prefill",
-    "triton_indexer",
-    "cpu_indexer",
-    "torch_indexer",
-)
-DECODE_KERNELS = (
-    "gluon_decode",
-    "triton_indexer",
-    "cpu_indexer",
-    "torch_indexer",
-)
+PREFILL_KERNELS = ("gluon_prefill", "triton_indexer", "cpu_indexer", "torch_indexer")
+DECODE_KERNELS = ("gluon_decode", "triton_indexer", "cpu_indexer", "torch_indexer")
 
 
 class PrefillArgs(NamedTuple):
@@ -38,7 +28,7 @@ class PrefillArgs(NamedTuple):
     indices: Tensor
 
     def operands(self) -> Operands:
-        return Operands(self.q, self.k, self.k_scale, self.weights, self.starts, self.ends, None, self.indices)
+        return prefill_operands(self, self.indices)
 
 
 class DecodeArgs(NamedTuple):
@@ -52,9 +42,7 @@ class DecodeArgs(NamedTuple):
     indices: Tensor
 
     def operands(self) -> Operands:
-        return Operands(
-            self.q, self.index_cache, None, self.weights, None, self.seq_lens, self.block_table, self.indices
-        )
+        return decode_operands(self, self.indices)
 
 
 def _selection(args: PrefillArgs | DecodeArgs, fields: Fields) -> IndexerProblem:
@@ -71,7 +59,7 @@ def _describe_prefill(args: PrefillArgs) -> IndexerProblem:
 
 
 def _describe_decode(args: DecodeArgs) -> IndexerProblem:
-    return _selection(args, check_decode(args, causal=True))
+    return _selection(args, check_decode(args))
 
 
 _PREFILL = Operation(
@@ -94,7 +82,7 @@ def dsa_prefill_topk(
     Args:
         q: [t, h, d], FP8 or floats.
         k: [n, d], in q's dtype.
-        k_scale: [n], the descales of an FP8 k. Beside floats it is ignored, and may be None.
+        k_scale: [n] or [n, 1], the descales of an FP8 k. Beside floats it is ignored, and may be None.
         weights: [t, h], with q's descale folded in.
         starts, ends: [t]. Query i chooses among the keys `starts[i] <= j < ends[i]`. Both are clamped to [0, n].
         scratch_bytes: the most memory that the call takes beside its result, which does not depend on it.
@@ -116,7 +104,8 @@ def dsa_decode_topk(
         index_cache: uint8 [pages, page_size, d + 4] for an FP8 q, and otherwise [pages, page_size, d] in q's dtype.
         weights: [b, s_q, h], with q's descale folded in.
         block_table: [b, max_pages]. The tokens of a page out of range are never chosen.
-        seq_lens: [b], the s_q new tokens included. Query j sees the first `seq_lens - (s_q - 1 - j)` tokens.
+        seq_lens: [b], the s_q new tokens included. Query j sees the first `seq_lens - (s_q - 1 - j)` tokens, as
+            far as the table holds them. Or [b, s_q]: how many each query sees.
         scratch_bytes: the most memory that the call takes beside its result, which does not depend on it.
 
     Returns:

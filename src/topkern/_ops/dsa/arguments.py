@@ -27,7 +27,8 @@ def check_prefill(args: Any) -> Fields:
     check_dtype("k", args.k, (args.q.dtype,), "like q")
     shapes.check("k", args.k, "n d", (args.q.dtype,))
     require_scale("k_scale", args.k_scale, "k", args.k)
-    shapes.check("k_scale", args.k_scale, "n", FLOATS)
+    if args.k_scale is not None:
+        shapes.check("k_scale", args.k_scale, "n" if args.k_scale.dim() < 2 else "n 1", FLOATS)
     shapes.check("weights", args.weights, "t h", FLOATS)
     shapes.check("starts", args.starts, "t", INDICES)
     shapes.check("ends", args.ends, "t", INDICES)
@@ -35,8 +36,8 @@ def check_prefill(args: Any) -> Fields:
     return {"requests": 1, "s_q": shapes["t"], "n": shapes["n"], **_query_fields(shapes, args.q)}
 
 
-def check_decode(args: Any, causal: bool) -> Fields:
-    shapes, q, cache = Shapes(), args.q, args.index_cache
+def check_decode(args: Any) -> Fields:
+    shapes, q, cache, causal = Shapes(), args.q, args.index_cache, args.seq_lens.dim() < 2
     shapes.check("q", q, "b s_q h d", (FP8, *FLOATS))
     check_dtype("index_cache", cache, BYTES if q.dtype == FP8 else (q.dtype,), "to go with this q")
     check_index_cache("index_cache", cache, shapes["d"], "q")

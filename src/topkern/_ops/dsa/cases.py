@@ -131,7 +131,7 @@ class Decode(Indexer):
     page_size: int = 64
     page_padding: int = 0  # elements
     bytes_as: torch.dtype = torch.uint8  # a packed cache's dtype
-    causal: bool = True  # otherwise each query has a length of its own, for the logits alone
+    causal: bool = True  # otherwise each query has a length of its own
 
     def cache(self, sample: Sampler, pages: int) -> Tensor:
         packed, page_size = self.dtype == FP8, self.page_size
@@ -158,7 +158,7 @@ class Decode(Indexer):
         lengths = sample.tensor(self.lengths, self.index_dtype)
         if self.hostile:
             table[0, 1::5], table[-1, 2::5] = -1, b * width + 1
-            lengths = torch.where(lengths == max(self.lengths), lengths + 1000, lengths)
+            lengths = torch.where(lengths == max(self.lengths), width * self.page_size + 1, lengths)
         if not self.causal:
             lengths = lengths[:, None] - sample.integers(0, 70, b, self.s_q, dtype=self.index_dtype)
         given = {"index_cache": self.cache(sample, b * width + 1), "block_table": table, "seq_lens": lengths}
@@ -214,6 +214,7 @@ def checks() -> list[Case]:
         "fp8": decode,
         "fp8-reals": Decode(lengths=(400,), s_q=2, heads=32, page_size=128, page_padding=48, exact=False),
         "fp8-speculative": replace(decode, lengths=(190, 3), s_q=5, heads=40, index_dtype=torch.int64),
+        "fp8-own-lengths": replace(decode, s_q=3, causal=False),
         "fp8-odd": replace(decode, lengths=(150, 40), heads=3, d=42, page_size=7, page_padding=1),
         "fp16": replace(decode, lengths=(150, 1), s_q=2, heads=12, d=64, page_size=16, dtype=FP16),
     }

@@ -94,9 +94,8 @@ def index(
         for j in loop(first, minimum(s_q - first_query, stop)):
             query = first_query + j
             in_q = (request, query) if outer else (query,)
-            end = clamp(ends[in_q[: len(ends.shape)]], 0, n)
-            if len(ends.shape) < len(in_q):
-                end -= s_q - 1 - query
+            unseen = s_q - 1 - query if len(ends.shape) < len(in_q) else 0
+            end = clamp(ends[in_q[: len(ends.shape)]], unseen, n + unseen) - unseen
             start = const(0, "i64") if starts is None else clamp(starts[query], 0, n)
             end = minimum(end, columns + start * shifted)
             yield Place(in_q, request, request * s_q + query, start, end), block % blocks_a_round * together + j

@@ -10,7 +10,7 @@ from topkern._core.operation import Operation
 from topkern._core.signature import descale_of
 from topkern._ops.dsa.api import DECODE_KERNELS, PREFILL_KERNELS
 from topkern._ops.dsa.arguments import Fields, audit_decode, audit_prefill, check_decode, check_prefill
-from topkern._ops.dsa.problem import IndexerProblem, Operands
+from topkern._ops.dsa.problem import IndexerProblem, Operands, decode_operands, prefill_operands
 from topkern._ops.topk.api import MOST_COLUMNS
 
 _DTYPES = {dtype_name(dtype): dtype for dtype in (torch.float32, torch.bfloat16)}
@@ -30,7 +30,7 @@ class PrefillLogitsArgs(NamedTuple):
     logits: Tensor
 
     def operands(self) -> Operands:
-        return Operands(self.q, self.k, self.k_scale, self.weights, self.starts, self.ends, None, self.logits)
+        return prefill_operands(self, self.logits)
 
 
 class DecodeLogitsArgs(NamedTuple):
@@ -45,9 +45,7 @@ class DecodeLogitsArgs(NamedTuple):
     logits: Tensor
 
     def operands(self) -> Operands:
-        return Operands(
-            self.q, self.index_cache, None, self.weights, None, self.seq_lens, self.block_table, self.logits
-        )
+        return decode_operands(self, self.logits)
 
 
 def _logits(args: PrefillLogitsArgs | DecodeLogitsArgs, fields: Fields) -> IndexerProblem:
@@ -63,7 +61,7 @@ def _describe_prefill(args: PrefillLogitsArgs) -> IndexerProblem:
 
 
 def _describe_decode(args: DecodeLogitsArgs) -> IndexerProblem:
-    return _logits(args, check_decode(args, causal=args.seq_lens.dim() == 1))
+    return _logits(args, check_decode(args))
 
 
 _PREFILL = Operation(
@@ -101,9 +99,6 @@ def _dsa_decode_logits(
     q: Tensor, index_cache: Tensor, weights: Tensor, block_table: Tensor, seq_lens: Tensor, *, columns: int,
     clean: bool = False, logits_dtype: torch.dtype = torch.float32,
 ) -> Tensor:  # fmt: skip
-    """The scores that `dsa_decode_topk` ranks, as a view [b * s_q, columns]. A page out of range scores -inf.
-
-    `seq_lens` is [b] and causal, or [b, s_q] with each query's own length.
-    """
+    """The scores that `dsa_decode_topk` ranks, as a view [b * s_q, columns]. A page out of range scores -inf."""
     done = _DECODE(q, index_cache, weights, block_table, seq_lens, columns, clean, _name_of(logits_dtype), None)
     return done.logits.narrow(1, 0, done.columns)

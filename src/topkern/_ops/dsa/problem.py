@@ -1,7 +1,7 @@
 """One description for all of the indexer's operations. A prefill is one request whose keys are not paged."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -25,6 +25,21 @@ class Operands(NamedTuple):
     ends: Tensor  # [b, s_q], or [b] when causal
     table: Tensor | None  # [b, max_pages]
     out: Tensor  # contiguous, with a row for each query
+
+
+def prefill_operands(args: Any, out: Tensor) -> Operands:
+    scales = args.k_scale if args.k_scale is None or args.k_scale.dim() == 1 else args.k_scale[:, 0]
+    return Operands(
+        q=args.q, keys=args.k, scales=scales, weights=args.weights, starts=args.starts, ends=args.ends, table=None,
+        out=out,
+    )  # fmt: skip
+
+
+def decode_operands(args: Any, out: Tensor) -> Operands:
+    return Operands(
+        q=args.q, keys=args.index_cache, scales=None, weights=args.weights, starts=None, ends=args.seq_lens,
+        table=args.block_table, out=out,
+    )  # fmt: skip
 
 
 class Call(Protocol):

@@ -34,5 +34,5 @@ def decode_logits(q: Tensor, index_cache: Tensor, weights: Tensor, table: Tensor
         k, k_scale = token[:, :d].view(q.dtype), token[:, d:].flatten().clone().view(torch.float32)
     else:
         k, k_scale = index_cache[known // page_size, known % page_size], None
-    ends = length if length.dim() else length.clamp(0, len(slots)) - torch.arange(s_q - 1, -1, -1, device=q.device)
+    ends = length if length.dim() else length.clamp_min(0) - torch.arange(s_q - 1, -1, -1, device=q.device)
     return prefill_logits(q, k, k_scale, weights, torch.zeros_like(ends), ends).masked_fill(slots < 0, -torch.inf)

@@ -75,8 +75,9 @@ class Steps(NamedTuple):
 @triton.jit
 def key_range(starts_ptr, ends_ptr, request: tl.tensor, j: tl.tensor, s_q: tl.tensor, n: tl.tensor, steps: Steps):
     """The keys of a request's query j, with 0 <= start <= end <= n."""
-    end = load_clamped(ends_ptr + request.to(tl.int64) * steps.ends_request + j.to(tl.int64) * steps.ends_query, 0, n)
-    end = tl.maximum(end - (s_q - 1 - j) * steps.causal, 0)
+    length_ptr = ends_ptr + request.to(tl.int64) * steps.ends_request + j.to(tl.int64) * steps.ends_query
+    unseen = (s_q - 1 - j) * steps.causal
+    end = load_clamped(length_ptr, unseen, n + unseen) - unseen
     if starts_ptr is None:
         return end * 0, end
     else:

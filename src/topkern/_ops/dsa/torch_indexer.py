@@ -62,7 +62,7 @@ class Block:
         self.table = None if x.table is None else x.table[requests]
         if problem.causal:
             unseen = problem.s_q - 1 - torch.arange(*queries.indices(problem.s_q), device=q.device)
-            ends = x.ends[requests, None].clamp(0, problem.n) - unseen
+            ends = x.ends[requests, None].clamp_min(0) - unseen
         else:
             ends = x.ends[requests, queries] if problem.paged else x.ends[None, queries]
         self.ends = ends.clamp(0, problem.n).long()[..., None]

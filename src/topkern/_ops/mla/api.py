@@ -219,10 +219,11 @@ def mla_decode(
         q: [b, s_q, h, d_qk], a float or FP8.
         kv_cache: [pages, page_size, d_qk], in q's dtype or FP8.
         block_table: [b, max_pages]. A page outside the cache is skipped.
-        seq_lens: [b], counting the s_q new tokens; clamped to what the table holds.
+        seq_lens: [b], counting the s_q new tokens.
         softmax_scale: multiplies every logit.
         d_v: the width of a value.
-        causal: query j sees only the first `seq_lens - (s_q - 1 - j)` tokens.
+        causal: query j sees only the first `seq_lens - (s_q - 1 - j)` tokens. Those past the end of the table are
+            left out, so drafts may run over it.
         q_scale: the descale of an FP8 q.
         kv_scale: the descale of an FP8 cache.
         sink: FP32 [h], one more logit for each head, whose value is zero.

@@ -147,9 +147,11 @@ def _in_whole_blocks(call: Call, length: tl.tensor):
 def length_of(call: Call, group: tl.tensor):
     """How many key positions a group has. Those of a second cache follow the first's last block.
 
-    A kernel that runs ahead may ask for a group past the last.
+    A causal mask counts back from it, so it includes the drafts that lie past the table. A kernel that runs ahead may
+    ask for a group past the last.
     """
-    length = _listed(call, call.io.lengths, group, call.capacity, call.form.main.groups_per_length)
+    DRAFTS: tl.constexpr = call.form.rows // call.form.heads - 1 if call.form.causal else 0
+    length = _listed(call, call.io.lengths, group, call.capacity + DRAFTS, call.form.main.groups_per_length)
     if call.form.extra is not None:
         EACH: tl.constexpr = call.form.extra.groups_per_length
         extra = _listed(call, call.io.extra_lengths, group, call.constants.extra_capacity, EACH)
@@ -204,6 +206,8 @@ def load_entries(call: Call, group: tl.tensor, block: tl.tensor, lane: tl.tensor
     FORM: tl.constexpr = call.form
     row_ptr = call.io.table + group.to(tl.int64) * call.table_stride
     first = tl.cast(block * FORM.block_keys, tl.int32)
+    if FORM.causal:
+        length = tl.minimum(length, call.capacity)
     if FORM.whole_pages:
         column = first.to(tl.uint32) // FORM.main.page_size
         return _narrow(tl.load(row_ptr + column.to(tl.int32), first < length, other=-1))

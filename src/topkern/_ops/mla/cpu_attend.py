@@ -171,7 +171,8 @@ def attend(
         if extra_kv is not None and extra_table is not None:
             sources.append(Source.of(extra_kv, extra_table, extra_lengths, index, is_paged))
         last_query = (minimum((row // most_rows + 1) * most_rows, group_rows) - 1) // heads
-        return sources, maximum(sum((source.length for source in sources), causal * (last_query + 1 - s_q)), 0)
+        unseen = causal * maximum(s_q - 1 - last_query - sources[0].drafts, 0)
+        return sources, maximum(sum((source.length for source in sources), -unseen), 0)
 
     def parts_of(group: Index, row: Index) -> Value:
         return _count_parts(keys_of(group, row)[1], part_keys)
@@ -198,7 +199,7 @@ def attend(
         partial.clear(rows)
 
         def hidden(position: Value) -> Value:
-            return causal * (s_q - sources[0].length + position) * heads - first_row
+            return causal * (s_q - sources[0].length - sources[0].drafts + position) * heads - first_row
 
         end = count * (part + 1) // parts
         for start in loop(count * part // parts, end, LISTED):

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import torch
 
-from topkern._core.checks import FP8
+from topkern._core.checks import FP8, INT32_MAX
 from topkern._core.launch import cdiv
 from topkern._ops.cache.formats.layout import Format
 from topkern._vector.arrays import Array, Indices, vectors
 from topkern._vector.control import Var, loop, stack, when
 from topkern._vector.floats import E4M3_STEP, STORAGE, from_e4m3, from_storage
-from topkern._vector.maths import clamp, minimum, where
+from topkern._vector.maths import clamp, maximum, minimum, where
 from topkern._vector.values import Index, Pointer, Value, alike, const
 
 LINE = 64
@@ -80,14 +80,14 @@ class Source(NamedTuple):
     cache: Array
     table: Indices
     length: Value  # in keys, and within the table
+    drafts: Value  # positions past the table, from which a causal mask counts back too
     is_paged: bool
 
     @staticmethod
     def of(cache: Array, table: Indices, lengths: Indices | None, group: tuple[Value, ...], is_paged: bool) -> "Source":
-        length = table.shape[-1] * (cache.shape[1] if is_paged else 1)
-        if lengths is not None:
-            length = clamp(lengths[group[: len(lengths.shape)]], 0, length)
-        return Source(cache, table.at(*group), length, is_paged)
+        capacity = table.shape[-1] * (cache.shape[1] if is_paged else 1)
+        given = capacity if lengths is None else clamp(lengths[group[: len(lengths.shape)]], 0, INT32_MAX)
+        return Source(cache, table.at(*group), minimum(given, capacity), maximum(given - capacity, 0), is_paged)
 
     def locate(self, start: Value, stop: Value, storage: Storage, found: KeyList) -> None:
         """Appends the keys at these positions, but for those that name no place in the cache."""

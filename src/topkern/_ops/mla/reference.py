@@ -42,9 +42,9 @@ def mla_decode(
     (pages, page_size, _), s_q = kv_cache.shape, q.shape[1]
     results = []
     for request, table in enumerate(block_table.long()):
-        length = min(int(seq_lens[request]), len(table) * page_size)
         for j in range(s_q):
-            position = torch.arange(max(length - (s_q - 1 - j) * causal, 0), device=q.device)
+            seen = int(seq_lens[request]) - (s_q - 1 - j) * causal
+            position = torch.arange(min(max(seen, 0), len(table) * page_size), device=q.device)
             page = table[position // page_size]
             stored = (page >= 0) & (page < pages)
             keys = kv_cache[page[stored], position[stored] % page_size]

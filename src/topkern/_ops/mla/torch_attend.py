@@ -98,9 +98,9 @@ def _steps(problem: MlaProblem, io: Operands, groups: tuple[slice, ...], step: i
             lengths = table.new_full((len(table),), capacity)
         else:
             lengths = (lengths if lengths.dim() == len(leading) else lengths[:, None].expand(leading))[groups].flatten()
-        lengths = lengths.long().clamp(0, capacity)
+        lengths = lengths.long().clamp_min(0)
         if kv.is_cpu:
-            longest = int(lengths.max())
+            longest = min(int(lengths.max()), capacity)
         else:  # whole steps, so that their shape does not follow the table's width
             longest = cdiv(capacity, step) * step if problem.batch_invariant else capacity
         for start in range(0, longest, step):
@@ -121,7 +121,8 @@ def _gather(
     pages, page_size, _ = kv.shape
     column = position // page_size if problem.dense else position
     entry = table.index_select(1, column.clamp_max(table.shape[1] - 1)).long()
-    valid = (position < lengths[:, None]) & (entry >= 0) & (entry < (pages if problem.dense else pages * page_size))
+    valid = (position < lengths[:, None]) & (column < table.shape[1])
+    valid &= (entry >= 0) & (entry < (pages if problem.dense else pages * page_size))
     slot = (entry * page_size + position % page_size if problem.dense else entry) * valid
     stored = kv.view(torch.uint8) if kv.dtype == FP8 else kv
     if problem.packing:
