@@ -304,6 +304,29 @@ def test_sglang_s_options_are_served_or_refused_by_name():
             sglang.flash_mla_with_kvcache(**sparse(), **option)
 
 
+@each_build
+def test_export_keeps_the_batch_free(shim):
+    class Step(torch.nn.Module):
+        def forward(self, q, table, lengths):
+            schedule = shim.get_mla_metadata(lengths, 2, 1)
+            return shim.flash_mla_with_kvcache(q, ramp, table, lengths, 16, *schedule)[0]
+
+    def requests(batch):
+        return torch.zeros(batch, 1, 2, 32), torch.zeros(batch, 1, dtype=torch.int32), torch.arange(1, batch + 1)
+
+    ramp = torch.arange(16.0)[None, :, None, None].repeat(1, 1, 1, 32)
+    free = {0: torch.export.Dim("batch", min=2, max=512)}
+    step = torch.export.export(Step(), requests(3), dynamic_shapes=[free] * 3).module()
+    assert step(*requests(5))[:, 0, 0, 0].tolist() == pytest.approx([0, 0.5, 1, 1.5, 2])
+
+
+@each_build
+def test_a_draft_past_the_table_takes_no_key_from_the_token_before_it(shim):
+    cache = torch.tensor([1.0, 1, 1, 9]).view(1, 4, 1, 1).repeat(1, 1, 1, 32)
+    out, _ = shim.flash_mla_with_kvcache(torch.zeros(1, 2, 1, 32), cache, ints([[0]]), ints([5]), 32, None, causal=True)
+    assert (out == 3).all()
+
+
 def test_tensor_metadata_is_traced():
     torch.compiler.reset()
     traced = torch.compile(vllm.get_mla_metadata, fullgraph=True, backend="eager")
