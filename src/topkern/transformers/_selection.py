@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 import topkern
+from topkern._ops.quest.api import ranking_queries
 from topkern._ops.sketch.decode_api import _sketch_decode
 from topkern._ops.sketch.layout import Layout
 
@@ -46,7 +47,7 @@ class ByTokens:
         if q.is_cpu:  # where one call less is worth more than tuning
             return _sketch_decode(q, *cache, budget, scale, sink)[0]
         ByTokens.update(cache, 1)
-        slots = topkern.sketch_topk(q, *cache[2:], page_size=cache.keys.shape[1], topk=budget)
+        slots = topkern.sketch_topk(ranking_queries(q, scale), *cache[2:], page_size=cache.keys.shape[1], topk=budget)
         return topkern.sparse_gqa(q, cache.keys, cache.values, slots, softmax_scale=scale, sink=sink)[0]
 
 

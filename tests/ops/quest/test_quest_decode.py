@@ -53,6 +53,23 @@ def test_a_sink_scales_out_and_stays_out_of_lse(backend, splits):
         assert_state(quest_decode(**inputs), 4 / 3, math.log(2))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_negative_scale_chooses_the_pages_with_the_least_products(dtype):
+    k_cache, v_cache = torch.zeros(2, 16, 16, 1, 32, dtype=dtype)
+    k_cache[9], v_cache[9] = -3, 5
+    paging = torch.stack([k_cache.amin(1), k_cache.amax(1)], 1), torch.arange(16)[None], torch.tensor([256])
+    q = torch.ones(1, 1, 64, dtype=dtype)[..., ::2]
+    assert_state(quest_decode(q, k_cache, v_cache, *paging, budget=64, softmax_scale=-0.25), 5, 24 + math.log(16))
+
+
+@pytest.mark.parametrize("size", [4000, 60000])
+def test_a_huge_logit_in_fp16(size):
+    inputs = {name: x.half() if torch.is_tensor(x) and x.is_floating_point() else x for name, x in base_case().items()}
+    inputs["q"][:], inputs["k_cache"][5, 0], inputs["k_cache"][5, 1] = size, -size, size
+    out, lse = quest_decode(**inputs, softmax_scale=0.5)
+    assert (out == 3).all() and lse.item() == pytest.approx(8 * size**2)
+
+
 def test_wild_pages_are_skipped():
     table = torch.tensor([[-1, 2**32 + 1, 8, -(2**32), 5]])
     assert_state(quest_decode(**base_case() | {"block_table": table, "seq_lens": torch.tensor([18])}), 2, math.log(2))

@@ -13,6 +13,7 @@ from topkern import batch_invariant, sparse_gqa
 from topkern._core.checks import FLOATS, FP8
 from topkern._ops.quest.cases import Layout
 from topkern._ops.sketch import cases
+from topkern._ops.sketch.decode_api import _sketch_decode
 from topkern._testing.case import Sampler
 
 backend = backend_fixture("torch", "cpu", "triton")
@@ -32,6 +33,21 @@ def base_case(heads=2, dtype=torch.float32):
 def assert_state(result, out, lse):
     assert_all(result[0], out)
     assert_all(result[1], lse)
+
+
+@pytest.mark.parametrize("size", [4000, 60000])
+@pytest.mark.parametrize("padding", [0, 600], ids=["whole", "split"])
+def test_a_huge_logit_in_fp16(size, padding):
+    inputs = base_case(dtype=torch.float16) | {"indices": torch.tensor([[[5, *[-1] * padding, 6]]])}
+    inputs["q"][:], inputs["k_cache"][1, 1], inputs["k_cache"][1, 2] = size, -size, size
+    assert_state(sparse_gqa(**inputs, softmax_scale=0.5), 3, 8 * size**2)
+
+
+def test_a_whole_step_with_a_negative_scale_chooses_the_least_products():
+    k_cache, v_cache = torch.zeros(2, 8, 32, 1, 32)
+    k_cache[5, 7], v_cache[5, 7] = -3, 5
+    paging = cases.sketch_of(k_cache), torch.arange(8)[None], torch.tensor([256])
+    assert_state(_sketch_decode(torch.ones(1, 1, 32), k_cache, v_cache, *paging, 64, -0.25), 5, 24)
 
 
 @pytest.mark.parametrize(("heads", "dtype"), [*zip((2, 6, 24), FLOATS, strict=True), (40, FP8)])

@@ -107,6 +107,11 @@ class DecodeProblem(SelectProblem):
         return {"out": ((*heads, self.d_v), self.dtype), "lse": (heads, torch.float32)}
 
 
+def ranking_queries(q: Tensor, softmax_scale: float | None) -> Tensor:
+    """Under a negative scale the least products have the largest weights, so keys are ranked by -q."""
+    return -q if softmax_scale is not None and softmax_scale < 0 else q
+
+
 def check_paging(args: Any, shapes: Shapes, dtype: torch.dtype) -> dict[str, Any]:
     """Check the summaries, the table and the lengths, and return the fields of a PagedProblem."""
     shapes.check("summaries", args.summaries, "pages 2 h_kv d", (dtype,))
@@ -292,7 +297,7 @@ def quest_decode(
         q, summaries, block_table, seq_lens, budget, first_pages, recent_pages, spread: as in `quest_select`.
         k_cache: [pages, page_size, h_kv, d] in the dtype of `q`.
         v_cache: [pages, page_size, h_kv, d_v] in the dtype of `q`.
-        softmax_scale: `d ** -0.5` by default.
+        softmax_scale: `d ** -0.5` by default. If it is negative, the pages are those for `-q`.
         sink: FP32 [h_q], one more logit for each head, whose value is zero.
         out: [b, h_q, d_v], written in place.
 

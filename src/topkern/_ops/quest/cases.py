@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from topkern._ops.quest import append_cases, pooled_cases, reference
-from topkern._ops.quest.api import quest_decode, quest_select, quest_update
+from topkern._ops.quest.api import quest_decode, quest_select, quest_update, ranking_queries
 from topkern._testing.case import Case, Inputs, Sampler, require_equal, spread_out, verify_attention
 
 VERIFIED_REQUESTS = 4
@@ -65,7 +65,11 @@ def paged_inputs(sample: Sampler, layout: Layout) -> Inputs:
 def for_select(inputs: Inputs) -> Inputs:
     """The arguments of `quest_select` that match those of `quest_decode`."""
     kept = {name: x for name, x in inputs.items() if name not in ("k_cache", "v_cache", "softmax_scale", "sink", "out")}
-    return {**kept, "page_size": inputs["k_cache"].shape[1]}
+    return {
+        **kept,
+        "q": ranking_queries(inputs["q"], inputs.get("softmax_scale")),
+        "page_size": inputs["k_cache"].shape[1],
+    }
 
 
 def for_update(inputs: Inputs) -> Inputs:
@@ -85,7 +89,7 @@ def verify_select(inputs: Inputs, result: Any) -> float:
 def verify_decode(inputs: Inputs, result: Any) -> float:
     rows = spread_out(len(inputs["q"]), VERIFIED_REQUESTS)
     q, table, lengths = (inputs[name][rows] for name in ("q", "block_table", "seq_lens"))
-    positions = reference.quest_select(**for_select(inputs) | {"q": q, "block_table": table, "seq_lens": lengths})
+    positions = reference.quest_select(**for_select(inputs | {"q": q, "block_table": table, "seq_lens": lengths}))
     options = inputs.get("softmax_scale"), inputs.get("sink")
     want = reference.attend(q, inputs["k_cache"], inputs["v_cache"], table, lengths, positions, *options)
     return verify_attention((result[0][rows], result[1][rows]), want, q.dtype)
@@ -134,7 +138,7 @@ def checks() -> list[Case]:
         _select("views", views, budget=70, first_pages=0, recent_pages=0, spread=1),
         _select("wide-table", wide, budget=256),
         _decode("quest-decode-ragged", ragged, sink=True, budget=200),
-        _decode("quest-decode-views", views, budget=96, softmax_scale=0.2),
+        _decode("quest-decode-views", views, budget=96, softmax_scale=-0.2),
         _decode("quest-decode-odd-sizes", odd, sink=True, budget=600, first_pages=0),
         _decode("quest-decode-wide-table", wide, budget=512),
         _decode("quest-decode-large-group", Layout([300], h_kv=1, group=40, page_size=1), budget=50),

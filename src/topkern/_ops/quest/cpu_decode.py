@@ -18,7 +18,7 @@ from topkern._ops.quest.cpu_tiles import Heads, by_head
 from topkern._ops.quest.cpu_update import Request
 from topkern._vector import Array, Float, Indices, Int, Kernel, Launch, Pointer, Rows, Scratch, Value, Var, claim
 from topkern._vector.control import loop, when
-from topkern._vector.maths import maximum, minimum
+from topkern._vector.maths import maximum, minimum, where
 
 
 class Tactic(NamedTuple):
@@ -64,7 +64,7 @@ def quest_decode(
     def request_of(i: Value) -> Request:
         return Request(block_table, seq_lens, i, page_size, pool)
 
-    rule = Rule(keep, first_pages, recent_pages, spread)
+    rule = Rule(keep, first_pages, recent_pages, spread, sign=where(scale < 0.0, -1.0, 1.0))
     chooser = Chooser(queries, summaries, request_of, width, rule, sizes.heads, block, scores, weights)
     attention = Attention(k_cache, v_cache, sizes, workspace, chunk)
     for first in loop(0, b, wave):

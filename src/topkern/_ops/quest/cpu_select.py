@@ -40,6 +40,7 @@ class Rule(NamedTuple):
     first_pages: Value
     recent_pages: Value
     spread: Value
+    sign: Value | float = 1.0  # of the softmax's scale, by which the queries are multiplied
 
 
 class Chooser:
@@ -87,7 +88,7 @@ class Chooser:
             for g in loop(self.heads.padded):
                 for start, count in tiles.pairs(d):
                     x = q.at(head * group + minimum(g, group - 1)).read(start, count, 2 * unit().lanes)
-                    x = tiles.in_widened_order(x, self.summaries.dtype)
+                    x = tiles.in_widened_order(x, self.summaries.dtype) * self.rule.sign
                     reach = absolute(x) * self.rule.spread
                     for side, weight in enumerate((x - reach, x + reach)):
                         (self._weights(head, side, g) + start).store(weight * 0.5)

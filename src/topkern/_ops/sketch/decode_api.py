@@ -11,7 +11,7 @@ from topkern._core.dispatch import Kernel
 from topkern._core.operation import Operation
 from topkern._core.plan import Run
 from topkern._core.problem import Outputs, Problem
-from topkern._ops.quest.api import UpdateProblem
+from topkern._ops.quest.api import UpdateProblem, ranking_queries
 from topkern._ops.sketch import api
 from topkern._ops.sketch.gqa_api import GqaArgs, GqaProblem, check_attention
 
@@ -78,9 +78,10 @@ class Steps(NamedTuple):
 
 def _split(args: DecodeArgs) -> tuple[api.UpdateArgs, api.TopkArgs, GqaArgs]:
     q, k_cache, v_cache, sketch, table, lens, topk, softmax_scale, sink, out, lse, indices = args
+    ranking, page_size = ranking_queries(q, softmax_scale), k_cache.shape[1]
     return (
         api.UpdateArgs(k_cache, sketch, table, lens, 1),
-        api.TopkArgs(q, sketch, table, lens, k_cache.shape[1], topk, api.FIRST_TOKENS, api.RECENT_TOKENS, indices),
+        api.TopkArgs(ranking, sketch, table, lens, page_size, topk, api.FIRST_TOKENS, api.RECENT_TOKENS, indices),
         GqaArgs(q, k_cache, v_cache, indices, softmax_scale, None, None, sink, out, lse),
     )
 
