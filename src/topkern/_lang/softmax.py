@@ -9,6 +9,9 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 LN_2 = tl.constexpr(0.6931471805599453)
 NEG_INF = tl.constexpr(float("-inf"))
 FLOOR = tl.constexpr(-1e38)  # a finite first maximum keeps inf - inf out of blocks with no valid key
+# Added to a logit in base 2, to lift small weights out of the subnormals of FP16 and e4m3. It is the FP32 number before
+# 8: beside a logit of 1e8, whose last place is 16, a sum with 8 could round to 16, and 2 ** 16 overflows both formats.
+LIFT = tl.constexpr(8 - 2**-21)
 
 
 @triton.jit

@@ -64,3 +64,9 @@ def test_any_shape_matches_the_reference(shape, d_v, dtype, offset):
     sample = Sampler(DEVICE)
     outs, lses = sample.normal(*shape, 2 * d_v, dtype=dtype)[..., ::2], sample.normal(*shape, std=4) + offset
     assert verify_attention(merge_attention(outs, lses), reference.merge_attention(outs, lses), dtype) < 4e-3
+
+
+def test_huge_lses_in_any_order():
+    outs, lses = torch.tensor([[1.0], [60000], [3]]).half(), torch.tensor([-1e8, 1.28e8, 1e8])
+    out, lse = merge_attention(outs, lses)
+    assert (out.item(), lse.item()) == (60000, pytest.approx(1.28e8))

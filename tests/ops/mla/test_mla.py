@@ -121,6 +121,20 @@ def test_drafts_past_the_table_take_no_key_from_the_tokens_before_them(heads, pa
 
 
 @narrow_and_wide
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 4000), (BF16, 4096), (FP8, 448)], ids=str)
+@pytest.mark.parametrize("topk", [130, 600], ids=["whole", "split"])
+def test_a_huge_logit_takes_all_the_weight(dtype, size, heads, topk):
+    """Each head has another logit of about 1e8, so that FP32 rounds them in every way."""
+    kv, q = torch.tensor([-size, size / 2, size])[:, None].repeat(1, 576), torch.full((1, heads, 576), float(size))
+    q[0].masked_fill_(torch.arange(576) < 7 * torch.arange(heads)[:, None], 0)
+    indices, scale = torch.zeros(1, topk, dtype=torch.int32), 1.7e8 / (576 * size**2)
+    indices[0, 70], indices[0, -1] = 1, 2
+    out, lse = sparse_mla_prefill(q.to(dtype), kv.to(dtype), indices, **UNIT | {"softmax_scale": scale})
+    assert ((out.float() / size - 1).abs() <= torch.finfo(out.dtype).eps).all()
+    torch.testing.assert_close(lse, q.sum(2) * size * scale, rtol=1e-2 if dtype == FP8 else 1e-5, atol=0)
+
+
+@narrow_and_wide
 def test_fp8_keeps_small_probabilities(heads):
     kv = torch.ones(2, 576)
     kv[0], kv[1, -1] = 0, -7

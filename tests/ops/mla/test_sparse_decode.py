@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support.backends import DEVICE, assert_all, backend_fixture, same_bits
-from topkern import batch_invariant, sparse_mla_decode
+from topkern import batch_invariant, mla_cache_append, sparse_mla_decode, use_backend
 from topkern._core.checks import FP8
 from topkern._ops.mla.cases import SparseDecode
 from topkern._testing.case import Sampler
@@ -100,6 +100,17 @@ def test_any_scale_is_read_as_it_is(cache_format, scales, group, heads):
     write(cache, cache_format, 1, 1, scales)
     want = torch.tensor([*scales, 1]).repeat_interleave(group)[:512].to(BF16)
     assert torch.equal(attend(cache, cache_format, [1], heads)[0], want.expand(1, 1, heads, 512))
+
+
+@each_packing
+def test_fp16_s_largest_values_can_be_packed_for_an_fp16_q(cache_format):
+    cache, kv = unused_cache(cache_format, 1, 2), torch.ones(1, WIDTH[cache_format], dtype=torch.float16)
+    kv[0, 7], kv[0, -1] = 63500, -65504
+    with use_backend("torch"):
+        mla_cache_append(kv, cache, torch.tensor([1]), cache_format=cache_format)
+    q = torch.zeros(1, 1, 8, kv.shape[1], dtype=torch.float16)
+    out, lse = sparse_mla_decode(q, cache, torch.tensor([[[1]]]), softmax_scale=1, cache_format=cache_format)
+    assert ((out / kv[0, :512] - 1).abs() <= 2**-4).all() and lse.abs().max() < 1e-5
 
 
 @each_packing

@@ -91,7 +91,7 @@ def _score_role(call: Call, share: Share, ring: Ring):
     HAS_TAIL: gl.constexpr = call.form.d_qk == 576
     q_body = gl.allocate_shared_memory(DTYPE, [64, 512], wide.SWIZZLED)
     q_tail = gl.allocate_shared_memory(DTYPE, [64, 64], wide.SWIZZLED)
-    scale, sign = hopper.split_scale(call)
+    scale, prescale = hopper.split_scale(call)
     slot, phase = gl.to_tensor(0), gl.to_tensor(0)
     for item in range(share.start, share.stop, share.step):
         # The last softmax's barrier came after every warp's last read of the previous Q.
@@ -114,7 +114,7 @@ def _score_role(call: Call, share: Share, ring: Ring):
                 s = warpgroup_mma(q_body.slice(256 * half, 256, 1), keys, s, use_acc=half > 0, is_async=True)
             if HAS_TAIL:
                 s = warpgroup_mma(q_tail, ring.tail.index(slot).permute([1, 0]), s, is_async=True)
-            state = wide.softmax_step(call, state, s, scale, sign, ring.note.index(slot), ring.tail.index(slot))
+            state = wide.softmax_step(call, state, s, scale, prescale, ring.note.index(slot), ring.tail.index(slot))
             fence_async_shared()
             if left > 1:
                 signal(ring.scored.index(slot))

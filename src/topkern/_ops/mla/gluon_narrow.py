@@ -29,7 +29,7 @@ from topkern._core.checks import FP8
 from topkern._core.launch import next_power_of_2
 from topkern._core.plan import Run
 from topkern._lang.hopper import barrier, copy_async, load_fp8_pairs, split_fp8_pairs
-from topkern._lang.softmax import FLOOR, NEG_INF
+from topkern._lang.softmax import FLOOR, LIFT, NEG_INF
 from topkern._ops.mla import hopper
 from topkern._ops.mla.binding import Splitting, Tiling, bind, in_order, splittings
 from topkern._ops.mla.call import (
@@ -117,7 +117,7 @@ def _stream(call: Call, share: Share, item: gl.tensor, RING: gl.constexpr, mma: 
     DTYPE: gl.constexpr = call.io.kv.dtype.element_ty
     BITS: gl.constexpr = DTYPE.primitive_bitwidth
     IN_REGISTERS: gl.constexpr = RING.fenced and BITS == 8
-    SHIFT: gl.constexpr = 0.0 if gl.bfloat16 == DTYPE else 8.0  # weights are stored times 2 ** 8, against underflow
+    SHIFT: gl.constexpr = 0.0 if gl.bfloat16 == DTYPE else LIFT
     copy: gl.constexpr = gl.SliceLayout(1, gl.BlockedLayout([1, 128 // BITS], [4, 8], [4, 1], [1, 0]))
     per_key: gl.constexpr = gl.SliceLayout(1, mma)
     per_row: gl.constexpr = gl.SliceLayout(0, mma)

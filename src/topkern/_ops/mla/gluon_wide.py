@@ -31,6 +31,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from topkern._core.plan import Run
 from topkern._lang.hopper import advance, await_copies, barrier, copy_async, make_barriers, signal, slot_before
+from topkern._lang.softmax import LIFT
 from topkern._ops.mla import hopper
 from topkern._ops.mla.binding import Splitting, Tiling, bind, splittings
 from topkern._ops.mla.call import (
@@ -55,7 +56,6 @@ from topkern._ops.mla.schedule import Share, block_range, find_share, open_item
 TILING = Tiling(rows=64, keys=64, resident=1, least_share=4, persistent=True)
 
 SLOTS = gl.constexpr(3)
-SLACK = gl.constexpr(8.0)  # weights may reach 2 ** SLACK before the softmax's reference is raised
 Q_ENTRY = gl.constexpr(-1)
 
 SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
@@ -101,18 +101,18 @@ class Cursor(NamedTuple):
 
 @gluon.jit
 def softmax_step(
-    call: Call, state: gl.tuple, pending: gl.tensor, scale: gl.tensor, sign: gl.tensor,
+    call: Call, state: gl.tuple, pending: gl.tensor, scale: gl.tensor, prescale: gl.tensor,
     note: gl.shared_memory_descriptor, tail: gl.shared_memory_descriptor,
 ):  # fmt: skip
     """From scores in flight to P in `tail`, and from the mask in `note` to the rescale. Returns the new state.
 
     The caller fences before it signals.
     """
-    plain = hopper.all_equal(note, 0) & (sign > 0)
+    plain = hopper.all_equal(note, 0) & (prescale == 1)
     s = warpgroup_mma_wait(0, deps=[pending])
     if not plain:
-        s = hopper.apply_mask(call, s, note, sign)
-    state, shrink = hopper.follow_maximum(call, state, s, scale, 0, SLACK)
+        s = hopper.apply_mask(call, s, note, prescale)
+    state, shrink = hopper.follow_maximum(call, state, s, scale, 0, LIFT)
     state, p = hopper.weigh(state, s, scale, shrink)
     p = p.reshape([64, 4, 8, 2]).permute([0, 2, 1, 3]).reshape([64, 64])
     barrier()  # every warp has finished reading what the next two stores replace
@@ -170,7 +170,7 @@ def _score_role(call: Call, share: Share, ring: Ring, BY_HALVES: gl.constexpr):
     # Allocated here, these two may overlay the space through which the roles receive their arguments.
     q_rest = gl.allocate_shared_memory(DTYPE, [64, 16], gl.NVMMASharedLayout(32, 16))
     q_tail = gl.allocate_shared_memory(DTYPE, [64, 64], SWIZZLED)
-    scale, sign = hopper.split_scale(call)
+    scale, prescale = hopper.split_scale(call)
     slot, phase = gl.to_tensor(0), gl.to_tensor(0)
     _await_entry(ring, slot, phase)
     for item in range(share.start, share.stop, share.step):
@@ -205,7 +205,7 @@ def _score_role(call: Call, share: Share, ring: Ring, BY_HALVES: gl.constexpr):
             s = warpgroup_mma(q_rest, k_high.slice(240, 16, 1).permute([1, 0]), s, is_async=True)
             if HAS_TAIL:
                 s = warpgroup_mma(q_tail, tail.permute([1, 0]), s, is_async=True)
-            state = softmax_step(call, state, s, scale, sign, ring.note.index(slot), tail)
+            state = softmax_step(call, state, s, scale, prescale, ring.note.index(slot), tail)
             slot, phase = advance(slot, phase, SLOTS)
         fence_async_shared()
         signal(ring.done.index(2 * slot_before(slot, SLOTS)))

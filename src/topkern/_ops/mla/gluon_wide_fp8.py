@@ -115,7 +115,7 @@ def _score_role(call: Call, share: Share, ring: Ring, PEAK: gl.constexpr):
     narrow: gl.constexpr = gl.NVMMASharedLayout(64, 8)
     q_rest = gl.allocate_shared_memory(gl.float8e4nv, [64, 64], narrow)
     q_tail = gl.allocate_shared_memory(gl.float8e4nv, [64, 64], narrow)
-    scale, sign = hopper.split_scale(call)
+    scale, prescale = hopper.split_scale(call)
     slot, phase = gl.to_tensor(0), gl.to_tensor(0)
     mbarrier.wait(ring.full.index(slot), phase)
     for item in range(share.start, share.stop, share.step):
@@ -145,10 +145,10 @@ def _score_role(call: Call, share: Share, ring: Ring, PEAK: gl.constexpr):
             s = warpgroup_mma(q_rest, keys.slice(448, 64, 1).permute([1, 0]), s, is_async=True)
             if HAS_TAIL:
                 s = warpgroup_mma(q_tail, ring.tail.index(slot).permute([1, 0]), s, is_async=True)
-            plain = hopper.all_equal(ring.mask.index(slot), 0) & (sign > 0)
+            plain = hopper.all_equal(ring.mask.index(slot), 0) & (prescale == 1)
             s = warpgroup_mma_wait(0, deps=[s])
             if not plain:
-                s = hopper.apply_mask(call, s, ring.mask.index(slot), sign)
+                s = hopper.apply_mask(call, s, ring.mask.index(slot), prescale)
 
             state, shrink = hopper.follow_maximum(call, state, s, scale, PEAK, LIMIT)
             ring.factor.index(slot).store(hopper.per_row(shrink, SCORES))

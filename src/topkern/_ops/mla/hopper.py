@@ -10,6 +10,7 @@ from topkern._ops.mla.results import finish_softmax
 from topkern._ops.mla.schedule import Share
 
 NARROW_ROWS = 32  # up to here a group goes to the narrow kernel, which does not pad it to 64 rows
+MOST_FUSED_FP8_LOGIT = gl.constexpr(2.0**25)  # in base 2; up to here, FP32 rounds it by at most 1
 ONE_BITS = gl.constexpr(0x3F800000)
 EACH_WARP = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))  # 128 values, all in every warp: no barrier to reduce
 
@@ -69,20 +70,28 @@ def make_mask(call: Call, item: gl.tensor, valid: gl.tensor, block: gl.tensor, l
 
 @gluon.jit
 def split_scale(call: Call):
-    """(magnitude, sign) of the logits' scale. The softmax takes maxima before it scales, so it needs a positive one."""
+    """The logits' scale as two factors: a positive one for after the maximum, and one for `apply_mask` before it.
+
+    A block with no mask skips `apply_mask` if the second is 1. The first is fused with the subtraction of the
+    reference, which leaves the reference's rounding error in the exponent. Where that could take a weight past 448,
+    the second factor is the whole scale.
+    """
     scale = logit_scale(call)
-    return gl.where(scale == 0, 1.0, gl.abs(scale)), gl.where(scale > 0, 1.0, gl.where(scale < 0, -1.0, 0.0))
+    is_late = scale != 0
+    if call.io.q.dtype.element_ty.primitive_bitwidth == 8:
+        is_late &= gl.abs(scale) < MOST_FUSED_FP8_LOGIT / (448 * 448 * call.form.d_qk)
+    return gl.where(is_late, gl.abs(scale), 1.0), gl.where(is_late, gl.where(scale > 0, 1.0, -1.0), scale)
 
 
 @gluon.jit
-def apply_mask(call: Call, scores: gl.tensor, mask: gl.shared_memory_descriptor, sign: gl.tensor):
+def apply_mask(call: Call, scores: gl.tensor, mask: gl.shared_memory_descriptor, prescale: gl.tensor):
     layout: gl.constexpr = scores.type.layout
     note = mask.load(gl.SliceLayout(0, layout))[None, :]
     if call.form.causal:
         row = gl.arange(0, 64, gl.SliceLayout(1, layout)).to(gl.float32)[:, None]
-        return gl.where(row >= note, scores * sign, NEG_INF)
+        return gl.where(row >= note, scores * prescale, NEG_INF)
     else:
-        return scores * sign + note
+        return scores * prescale + note
 
 
 @gluon.jit

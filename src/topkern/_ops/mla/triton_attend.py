@@ -20,7 +20,7 @@ from topkern._core.checks import FP8, dtype_name
 from topkern._core.launch import next_power_of_2
 from topkern._core.plan import Run
 from topkern._lang.fp8 import as_operand, decode_fp8, pin
-from topkern._lang.softmax import FLOOR, NEG_INF
+from topkern._lang.softmax import FLOOR, LIFT, NEG_INF
 from topkern._ops.mla.binding import Splitting, Tiling, bind, in_order, splittings
 from topkern._ops.mla.call import (
     SIZES,
@@ -200,7 +200,7 @@ def _attend_item(call: Call, share: Share, item: tl.tensor, SHAPE: tl.constexpr)
     HALF: tl.constexpr = tl.float16 if FORM.packing is None else tl.bfloat16  # scaled values need BF16's range
     DTYPE: tl.constexpr = HALF if Q_DTYPE.primitive_bitwidth == 8 else Q_DTYPE
     LOGIT_DTYPE: tl.constexpr = Q_DTYPE if SHAPE.fp8_logits else DTYPE
-    SHIFT: tl.constexpr = 12.0 if tl.float16 == DTYPE else 0.0  # lifts small weights out of FP16's subnormals
+    SHIFT: tl.constexpr = LIFT if tl.float16 == DTYPE else 0.0
     PRECISION: tl.constexpr = "ieee" if tl.float32 == DTYPE else None
     group, length, begin, end = open_item(call, share, item)
     row, scale = first_row_of(call, item) + tl.arange(0, ROWS), logit_scale(call)
