@@ -1,9 +1,9 @@
 """GPU and CPU kernels for serving sparse, long-context language models."""
 
+from topkern._core.dispatch import Explanation
 from topkern._core.errors import UnsupportedError
-from topkern._core.explain import Explanation, explain
+from topkern._core.explain import explain
 from topkern._core.settings import batch_invariant, use_backend
-from topkern._core.tables import load_tuning
 from topkern._ops.cache.api import dsa_cache_append, dsa_cache_gather, mla_cache_append, mla_cache_gather
 from topkern._ops.dsa.api import dsa_decode_topk, dsa_prefill_topk
 from topkern._ops.merge.api import merge_attention
@@ -17,6 +17,7 @@ from topkern._ops.sketch.api import new_sketch, sketch_topk, sketch_update
 from topkern._ops.sketch.gqa_api import sparse_gqa
 from topkern._ops.topk.api import topk_indices
 from topkern._tuning.session import autotune
+from topkern._tuning.store import load_tuning
 from topkern._tuning.warming import warmup
 
 __version__ = "0.1.0"

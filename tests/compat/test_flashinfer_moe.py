@@ -10,12 +10,12 @@ import torch
 from support.backends import DEVICE, running_on, same_bits
 from support.vectors import each_vector, load_vector
 from topkern import UnsupportedError, autotune, quantize_fp8
-from topkern._core import tables
 from topkern._core.device import TARGETS
 from topkern._core.settings import override
 from topkern._ops.moe import reference
 from topkern._ops.moe.problem import MoeArgs
 from topkern._testing.case import Sampler, relative_error
+from topkern._tuning import store
 from topkern.compat import flashinfer
 from topkern.compat.flashinfer import _moe
 from topkern.compat.flashinfer import trtllm_fp8_block_scale_moe as moe
@@ -213,7 +213,7 @@ def test_calls_inside_autotune_are_tuned_and_give_the_same_result(owner, tmp_pat
                 assert same_bits(calls(), before)
             torch.testing.assert_close(calls(), before)
     finally:
-        tables.forget()
+        store.forget()
     tuned = {entry["key"]["operation"] for entry in json.loads(cache.read_text())["entries"] if "kernel" in entry}
     assert tuned == {"moe_route", "fused_moe"}
 

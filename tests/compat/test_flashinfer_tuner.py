@@ -8,8 +8,8 @@ import torch
 
 from support.tuning import entries_in, nothing_tuned  # noqa: F401
 from topkern import explain, merge_attention, moe_route
-from topkern._core import tables
 from topkern._measure.timing import Captured, Timing
+from topkern._tuning import store
 from topkern._tuning.session import Session
 from topkern.compat import flashinfer
 from topkern.compat.flashinfer import (
@@ -298,7 +298,7 @@ def test_a_file_gives_a_new_process_the_runners_own_tactic(tmp_path, tactic):
 
     with autotune(cache=str(file := tmp_path / "mine.json")), autotune():
         choose(runner(), 4)
-    tables.forget()
+    store.forget()
     assert choose(fresh := runner(), 4) == -1
     with autotune(False, file):
         assert choose(fresh, 4) is tactic and fresh.log == []

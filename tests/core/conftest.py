@@ -5,6 +5,7 @@ import pytest
 from core.toy import TOY, ToyKernel
 
 from topkern._core import backends
+from topkern._core.memo import Memo
 
 
 @pytest.fixture
@@ -13,7 +14,7 @@ def kernels(monkeypatch):
     made = {kernel.backend: ToyKernel() for kernel in TOY.kernels}
     for kernel in TOY.kernels:
         monkeypatch.setitem(sys.modules, f"{kernel.package}.{kernel.name}", made[kernel.backend])
-    monkeypatch.setattr(TOY, "plans", {})
+    monkeypatch.setattr(TOY, "plans", Memo())
     monkeypatch.setattr(backends, "why_not_triton", lambda: None)
     for name in ("BACKEND", "BATCH_INVARIANT", "DEBUG", "ALLOW"):
         monkeypatch.delenv(f"TOPKERN_{name}", raising=False)

@@ -52,7 +52,12 @@ def test_a_kernel_gets_python_s_numbers_on_every_call(kernels):
     for _ in range(2):
         toy(X, shift=np.int64(3), gain=2, flag=np.bool_(True), kind="a")
     for args in kernels.torch.runs:
-        assert [(type(value), value) for value in args[3:7]] == [(int, 3), (float, 2), (bool, True), (str, "a")]
+        assert [(type(value), value) for value in (args.shift, args.gain, args.flag, args.kind)] == [
+            (int, 3),
+            (float, 2),
+            (bool, True),
+            (str, "a"),
+        ]
 
 
 @pytest.mark.parametrize(
@@ -70,7 +75,7 @@ def test_a_host_scale_beside_another_device_is_read_anew_at_each_call():
     x, scale = X.to("meta"), torch.tensor([0.1], dtype=torch.float64)
     seen = []
     for _ in range(2):
-        seen.append(TOY(x, None, scale, 1, 1.0, False, None, None).scale)
+        seen.append(TOY(x, None, scale, 1, 1.0, 1.0, False, None, None).scale)
         scale *= 2
     assert seen == [float(np.float32(0.1)), float(np.float32(0.2))]
 

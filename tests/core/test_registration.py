@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from core.toy import TOY, toy
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import topkern
@@ -45,8 +46,8 @@ def test_every_operation_is_public_unless_its_name_says_otherwise():
 
 def test_annotations_give_the_schema():
     assert str(TOY.operator._schema) == (
-        "topkern::toy(Tensor x, Tensor? bias, Tensor? scale, float? scale_value, SymInt shift, float gain, bool flag, "
-        "str? kind, Tensor(a0!)? out) -> ()"
+        "topkern::toy(Tensor x, Tensor? bias, Tensor? scale, float? scale_value, SymInt shift, float gain, "
+        "Tensor? decay, float? decay_value, bool flag, str? kind, Tensor(a8!)? out) -> ()"
     )
 
 
@@ -162,3 +163,22 @@ def test_new_sizes_do_not_trace_again(kernels):
     traced = torch.compile(toy, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph)
     assert [traced(torch.ones(rows, 4)).sum().item() for rows in (3, 5, 9)] == [12, 20, 36]
     assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("name", ["scale", "decay"])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_number_that_changes_is_traced_at_most_twice(kernels, name, backend):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend(backend)
+    traced = torch.compile(lambda x, value: toy(x, **{name: value}), fullgraph=True, backend=counter)
+    values = [1 + i / 8 for i in range(12)]
+    assert [traced(torch.ones(2, 4), value)[0, 0].item() for value in values] == values
+    assert counter.frame_count <= 2 and len(kernels.torch.prepared) <= 2
+
+
+@pytest.mark.parametrize("transform", [lambda f, x: torch.vmap(f)(x[None]), torch.jit.trace], ids=["vmap", "trace"])
+@pytest.mark.filterwarnings("ignore")
+def test_a_transform_that_cannot_see_a_kernel_is_refused(kernels, transform):
+    toy(x := torch.ones(2, 4))
+    with pytest.raises(NotImplementedError, match=r"toy cannot run under torch\.func or torch\.jit\.trace"):
+        transform(lambda x: toy(x), x)

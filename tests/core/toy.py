@@ -1,4 +1,4 @@
-"""An operation that exists only to show what the core does with a call: out = x * scale + shift * bias."""
+"""An operation that exists only to show what the core does with a call: out = x * scale * decay + shift * bias."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, Shapes, audit_values
+from topkern._core.checks import FLOATS, Shapes
 from topkern._core.operation import OPERATIONS, Operation
 from topkern._core.problem import Problem
 from topkern._core.signature import Scale
+from topkern._ops.audits import audit_values
 
 
 class ToyArgs(NamedTuple):
@@ -18,6 +19,7 @@ class ToyArgs(NamedTuple):
     scale: Scale
     shift: int
     gain: float
+    decay: float
     flag: bool
     kind: str | None
     out: Tensor
@@ -44,16 +46,22 @@ def _audit(args):
 
 
 TOY = Operation(
-    "toy", ToyArgs, _describe, results=("out",), kernels=("gluon_toy", "triton_toy", "torch_toy"), audit=_audit
+    "toy",
+    ToyArgs,
+    _describe,
+    results=("out",),
+    varying=("decay",),
+    kernels=("gluon_toy", "triton_toy", "torch_toy"),
+    audit=_audit,
 )
 del OPERATIONS["toy"]  # the tests and commands that walk every operation must not meet it
 
 
-def toy(x, bias=None, scale=None, shift=1, gain=1.0, flag=False, kind=None, out=None):
-    return TOY(x, bias, scale, shift, gain, flag, kind, out).out
+def toy(x, bias=None, scale=None, shift=1, gain=1.0, decay=1.0, flag=False, kind=None, out=None):
+    return TOY(x, bias, scale, shift, gain, decay, flag, kind, out).out
 
 
-toy.__module__ = "topkern.toy"  # `explain` takes only the package's functions
+toy.__module__ = "topkern._ops.toy"  # `explain` takes only the package's functions
 
 
 class Tactic(NamedTuple):
@@ -85,7 +93,7 @@ class ToyKernel:
                 raise self.errors[tactic.tile]
             self.runs.append(args)
             for row, out in zip(args.x, args.out, strict=True):  # writes while it still has rows to read
-                out.copy_(row * (1 if args.scale is None else args.scale))
+                out.copy_(row * args.decay * (1 if args.scale is None else args.scale))
                 out += 0 if args.bias is None else args.shift * args.bias
 
         return run

@@ -8,6 +8,7 @@ from support.backends import needs_triton
 from topkern import _ops
 from topkern._core.device import TARGETS
 from topkern._core.launch import Launch
+from topkern._core.memo import Memo
 from topkern._core.settings import override
 from topkern._testing.case import Sampler
 
@@ -49,7 +50,7 @@ def test_no_kernel_takes_a_tuple_within_a_tuple(monkeypatch):
 
     monkeypatch.setattr(Launch, "__call__", note_tuples)
     for case in _ops.checks():
-        monkeypatch.setattr(case.operation, "plans", {})
+        monkeypatch.setattr(case.operation, "plans", Memo())
         for kernel in case.operation.kernels:
             if kernel.traits.is_for_gpus and tactics_of(case, kernel, TARGETS["sm90"]):
                 with override(kernel=kernel.name, device=TARGETS["sm90"]):

@@ -4,16 +4,16 @@ import json
 
 import pytest
 
-from topkern._core import tables
+from topkern._tuning import store
 
 
 @pytest.fixture(autouse=True)
 def nothing_tuned(monkeypatch, tmp_path):
     """Before the test and after it. The usual file is tuning.json in the test's folder."""
     monkeypatch.setenv("TOPKERN_CACHE_DIR", str(tmp_path))
-    tables.forget()
+    store.forget()
     yield
-    tables.forget()
+    store.forget()
 
 
 def entries_in(path):

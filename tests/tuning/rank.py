@@ -13,7 +13,8 @@ from tuning.bump.api import bump
 from tuning.stopwatch import Stopwatch
 
 from topkern import explain
-from topkern._core import tables, tuning_file
+from topkern._tuning import file as tuning_file
+from topkern._tuning import store
 from topkern._tuning.session import Session
 
 rank, folder = int(sys.argv[1]), Path(sys.argv[2])
@@ -34,7 +35,7 @@ def chosen(*rows):
 tune(*[(16,), (1, 2)][rank])
 if rank == 0:
     tuning_file.add(file, [entry | {"source_hash": "old"} for entry in tuning_file.read(file)])
-tables.forget()
+store.forget()
 dist.init_process_group("gloo", f"file://{folder / 'store'}", rank=rank, world_size=2)
 
 tune(1, 4)

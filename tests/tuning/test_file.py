@@ -16,9 +16,11 @@ from tuning.bump.api import bump
 
 from support.tuning import entries_in
 from topkern import autotune, explain, load_tuning, mla_decode
-from topkern._core import tables, tuning, tuning_file
 from topkern._core.device import TARGETS, Device
 from topkern._core.settings import override
+from topkern._tuning import file as tuning_file
+from topkern._tuning import keys, store
+from topkern._tuning.recording import from_record
 
 VERSION_1 = Path(__file__).with_name("version_1.json")
 HEAD = '{"format": "topkern-tuning", "version": '
@@ -40,7 +42,7 @@ def test_a_file_of_version_1_still_chooses_the_tactic(monkeypatch):
     A key names the kernels that competed, so its entries are those of a CPU that runs only PyTorch's.
     """
     (entry,) = (entry for entry in tuning_file.read(VERSION_1) if entry["key"]["operation"] == "mla_decode")
-    monkeypatch.setattr(tuning, "source_hash", lambda kernel: entry["source_hash"])
+    monkeypatch.setattr(keys, "source_hash", lambda kernel: entry["source_hash"])
     load_tuning(VERSION_1)
     q, cache = torch.empty(3, 1, 16, 576).bfloat16(), torch.empty(9, 64, 576).bfloat16()
     table, lengths = torch.zeros(3, 15, dtype=torch.int32), torch.zeros(3, dtype=torch.int32)
@@ -75,7 +77,7 @@ def test_an_unusable_file_gives_one_warning_and_the_defaults(tune, chosen, path,
 
 def test_a_read_only_file_is_used_and_warns_only_when_there_is_news(tune, chosen, path):
     tune()
-    tables.forget()
+    store.forget()
     path.chmod(0o444)
     before = path.read_bytes()
     with pytest.warns(RuntimeWarning, match="is read-only") as caught:
@@ -156,20 +158,20 @@ def test_a_recorded_call_never_replaces_a_tuned_one(tune, path):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_that_another_tool_rewrote_means_the_same(tune, chosen, path, encoding):
     tune()
-    tables.forget()
+    store.forget()
     document = json.loads(path.read_text(), parse_int=float)
     path.write_bytes(json.dumps(document, indent=2, sort_keys=True).replace("\n", "\r\n").encode(encoding))
     assert chosen() == "b"
 
 
 def test_shipped_tables_are_named_after_their_gpu_and_hold_only_measurements():
-    assert tables.shipped_file(TARGETS["sm120"]._replace(name="NVIDIA GeForce RTX 5090")).name == (
+    assert store.shipped_file(TARGETS["sm120"]._replace(name="NVIDIA GeForce RTX 5090")).name == (
         "nvidia-geforce-rtx-5090.json"
     )
-    for file in tables.SHIPPED.glob("*.json"):
+    for file in store.SHIPPED.glob("*.json"):
         for entry in tuning_file.read(file):
             device = entry["key"]["device"]
-            assert tables.shipped_file(Device(device["arch"], device["name"], 0, 0)) == file
+            assert store.shipped_file(Device(device["arch"], device["name"], 0, 0)) == file
             assert entry["us"] > 0 and "rejected" not in entry
 
 
@@ -211,7 +213,7 @@ def test_no_damage_stops_a_call_or_tuning_or_the_command(tune, path, monkeypatch
     @given(damaged(path.read_bytes()))
     def survives(data):
         path.write_bytes(data)
-        tables.forget()
+        store.forget()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             assert bump(torch.zeros(8, 4)).unique().tolist() == [2]
@@ -224,3 +226,42 @@ def test_no_damage_stops_a_call_or_tuning_or_the_command(tune, path, monkeypatch
             assert any(entry["key"].get("buckets") == {"rows": 2} for entry in tuning_file.read(path))
 
     survives()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only the superuser can give a file away")
+def test_the_file_and_its_lock_stay_their_owners(path):
+    path.touch(0o600)
+    os.chown(path, 12345, 23456)
+    tuning_file.add(path, [{"key": {"operation": "a"}}])
+    assert {(file.stat().st_uid, file.stat().st_gid) for file in path.parent.iterdir()} == {(12345, 23456)}
+    assert path.stat().st_mode & 0o777 == 0o600 and len(entries_in(path)) == 1
+
+
+def test_a_write_that_would_make_the_file_too_large_to_read_is_refused(path, monkeypatch):
+    monkeypatch.setattr(tuning_file, "MOST_BYTES", 1000)
+    first, second = ({"key": {"operation": name}, "note": "x" * 600} for name in "ab")
+    tuning_file.add(path, [first])
+    with pytest.raises(tuning_file.UnusableFile, match="would grow past"):
+        tuning_file.add(path, [second])
+    assert tuning_file.read(path) == [first]
+
+
+def test_a_killed_writers_draft_is_removed_and_another_files_is_not(path, monkeypatch):
+    other = path.with_name("other.json")
+    with monkeypatch.context() as killed:
+        killed.setattr(Path, "replace", lambda *_: None)
+        killed.setattr(Path, "unlink", lambda *_, **__: None)
+        tuning_file.add(other, [{"key": {"operation": "a"}}])
+        others_draft = list(path.parent.glob(".topkern-*"))
+        tuning_file.add(path, [{"key": {"operation": "a"}}])
+    assert len(list(path.parent.glob(".topkern-*"))) == 2
+    tuning_file.add(path, [{"key": {"operation": "b"}}])
+    assert list(path.parent.glob(".topkern-*")) == others_draft
+
+
+def test_every_recorded_call_of_version_1_can_be_tuned_again():
+    for entry in tuning_file.read(VERSION_1):
+        facts = Device("cpu", entry["key"]["device"]["name"], 4, 0)
+        call = entry["call"] | {"backend": "torch"}
+        outline = from_record(entry["key"]["operation"], call, facts, torch.device("cpu"))
+        assert keys.key_of(outline) == entry["key"]

@@ -16,12 +16,14 @@ from topkern import UnsupportedError, _ops, autotune, explain, merge_attention, 
 from topkern._core.device import TARGETS, describe_device
 from topkern._core.operation import OPERATIONS
 from topkern._core.settings import override
-from topkern._core.tuning import key_of
+from topkern._measure.machine import call_of
 from topkern._measure.timing import Timing
 from topkern._ops.mla.cases import SparseDecode
 from topkern._testing.case import Sampler
+from topkern._testing.outline import Outline
 from topkern._tuning import search, trials
-from topkern._tuning.outlines import batch_of, from_record, has_work, to_record, with_batch
+from topkern._tuning.keys import key_of
+from topkern._tuning.recording import batch_of, from_record, recording, to_record, with_batch
 from topkern._tuning.session import Session
 
 pytestmark = pytest.mark.filterwarnings("error:topkern")
@@ -29,17 +31,14 @@ every_operation = pytest.mark.parametrize("name", [name for name in topkern.__al
 
 
 def outlines_of(case, facts):
-    found = []
-    with override(device=facts, recorders=(found.append,), dry=True):
-        case.function(**case.inputs(Sampler("meta")))
-    return [outline._replace(device=DEVICE) for outline in found]
+    return [Outline.of(call_of(case, facts))._replace(device=DEVICE)]
 
 
 @functools.cache
 def calls_of(name):
     """The checks that have work to do, the smallest first."""
     cases = [case for case in _ops.checks() if case.operation.name == name]
-    calls = [(case, x) for case in cases for x in outlines_of(case, describe_device(DEVICE)) if has_work(x)]
+    calls = [(case, x) for case in cases for x in outlines_of(case, describe_device(DEVICE)) if x.has_work]
     assert calls, f"{name} has no entry in its family's TUNING"
 
     def elements(call):
@@ -75,7 +74,7 @@ def test_made_up_calls_have_the_key_of_the_real_one_and_pass(name):
         for ragged in (False, True):
             made = trials.case_for(outline, ragged)
             inputs, seen = made.inputs(Sampler(DEVICE)), []
-            with override(recorders=(seen.append,)):
+            with recording(lambda call: True, seen.append):
                 made.verify(inputs, made.function(**inputs))
             assert key_of(seen[0]) == key_of(outline), case.name
 
@@ -85,7 +84,7 @@ def test_a_made_up_call_with_one_of_two_lengths_passes(left_out):
     shape = SparseDecode(batch=2, heads=2, topk=40, d_qk=32, d_v=16, extra_topk=40, lengths=True)
     case = replace(shape.named(""), inputs=lambda sample: shape.inputs(sample) | {left_out: None})
     made = trials.case_for(*outlines_of(case, describe_device(DEVICE)), ragged=True)
-    assert made.run(DEVICE) >= 0  # `run` raises WrongResult past the case's limits
+    made.run(DEVICE)  # raises WrongResult past the case's limits
 
 
 @every_operation
@@ -93,7 +92,7 @@ def test_calls_survive_the_file_and_other_batch_sizes(name):
     for _, outline in calls_of(name):
         assert key_of(from_record(name, to_record(outline), outline.problem.device, DEVICE)) == key_of(outline)
         larger = with_batch(outline, 77)
-        assert batch_of(larger) == 77 or (larger == outline and batch_of(outline) == 1)
+        assert batch_of(larger) == 77 or (key_of(larger) == key_of(outline) and batch_of(outline) == 1)
 
 
 @every_operation
@@ -101,7 +100,7 @@ def test_a_gpus_jobs_can_be_sent_to_a_child(name):
     for backend in (None, "gluon"):
         with contextlib.suppress(UnsupportedError), override(backend=backend):
             outline = outlines_of(calls_of(name)[-1][0], TARGETS["sm90"])[0]
-            job = outline, search.candidates(outline)
+            job = outline, trials.candidates(outline)
             assert pickle.loads(pickle.dumps(job)) == job
 
 
@@ -113,11 +112,13 @@ def test_on_a_gpu_pytorch_is_tried_only_if_no_compiled_kernel_passes(is_right):
             return [Timing(1, 0)] * len(job.args[1])
         if job.func is trials.screen:
             is_torch = job.args[1].kernel.backend == "torch"
-            return trials.Measured(Timing(0.1 if is_torch else 1, 0), 0) if is_torch or is_right else "off"
+            return (
+                search.Measured(Timing(0.1 if is_torch else 1, 0), 0) if is_torch or is_right else search.Wrong("off")
+            )
 
     outline = outlines_of(calls_of("merge_attention")[0][0], TARGETS["sm90"])[0]
     with contextlib.nullcontext() if is_right else pytest.warns(RuntimeWarning, match="WRONG"):
-        assert search.search(outline, run, Stopwatch())["kernel"] == ("triton_merge" if is_right else "torch_merge")
+        assert trials.tune_call(outline, run, Stopwatch())["kernel"] == ("triton_merge" if is_right else "torch_merge")
 
 
 def test_gpus_share_no_key():

@@ -7,17 +7,18 @@ import weakref
 
 import pytest
 import torch
+from tuning.bump import cases as bump_cases
 from tuning.bump import torch_bump
-from tuning.bump import tuning as bump_tuning
 from tuning.bump.api import bump
 from tuning.stopwatch import Stopwatch
 
 from support.tuning import entries_in
 from topkern import autotune, batch_invariant, explain, load_tuning
-from topkern._core import tables, tuning
 from topkern._core.device import describe_device
-from topkern._core.tuning import bucket, buckets_to
+from topkern._core.operation import intercepted
 from topkern._tuning import session as sessions
+from topkern._tuning import store
+from topkern._tuning.keys import bucket, buckets_to
 from topkern._tuning.session import Session
 
 pytestmark = [pytest.mark.usefixtures("offer"), pytest.mark.filterwarnings("error:topkern")]
@@ -38,7 +39,7 @@ def test_the_winner_is_used_and_the_next_block_runs_no_trial(tune, path):
     tune()
     for is_a_new_process in (False, True):
         if is_a_new_process:
-            tables.forget()
+            store.forget()
         torch_bump.runs.clear()
         with autotune():
             bump(torch.zeros(8, 4))
@@ -58,7 +59,7 @@ def test_nothing_is_tuned_outside_a_block_or_for_another_thread(path):
 def test_a_repeated_call_does_not_consult_the_tables(tune, monkeypatch):
     tune()
     bump(x := torch.zeros(8, 4))
-    monkeypatch.setattr(tables, "for_device", None)
+    monkeypatch.setattr(store, "for_device", None)
     bump(x)
     assert torch_bump.runs[-2:] == ["b", "b"]
 
@@ -130,7 +131,7 @@ def test_a_wrong_candidate_is_reported_and_never_timed(offer, chosen, path, name
     offer(name, "a") if is_default else offer("a", name)
     timer = Stopwatch(**{name: 1})
     session = Session(path, make_timer=timer)
-    with session.recording(), sessions.override(dry=True):
+    with intercepted(lambda call, proceed: call.skip()), session.recording():
         bump(torch.zeros(8, 4))
     with pytest.warns(RuntimeWarning, match=f"torch_bump with {{'name': '{name}'}} .*{message}"):
         ((_, entry, _),) = session.tune()
@@ -168,7 +169,7 @@ def test_a_run_is_time_boxed_and_goes_on_where_it_stopped(tune, chosen, path):
     assert tune(2, 4, 8, seconds=8, clock=itertools.count().__next__).out_of_time == 2
     assert [chosen(rows) for rows in (2, 4, 8)] == ["b", "a", "a"]
     assert ["kernel" in entry for entry in entries_in(path)] == [True, False, False]
-    tables.forget()
+    store.forget()
     tune(2, 4, 8, timer=Stopwatch(c=50))
     assert [entry["tactic"]["name"] for entry in entries_in(path)] == ["b", "c", "c"]
 
@@ -185,11 +186,15 @@ def test_an_interrupt_keeps_what_was_found(tune, path):
     assert ["kernel" in entry for entry in entries_in(path)] == [True, False]
 
 
-def test_an_error_in_the_block_tunes_nothing(path):
-    with pytest.raises(KeyError), autotune():
+@pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt, SystemExit])
+def test_a_block_that_raises_tunes_nothing_and_keeps_its_recording(path, error):
+    with pytest.raises(error), autotune():
         bump(torch.zeros(8, 4))
-        raise KeyError
-    assert torch_bump.runs == ["a"] and not path.exists()
+        raise error
+    assert torch_bump.runs == ["a"]
+    assert [(entry["call"]["arguments"]["x"]["shape"], "kernel" in entry) for entry in entries_in(path)] == [
+        ([8, 4], False)
+    ]
 
 
 def test_other_batch_sizes_are_tuned_on_request(path):
@@ -213,10 +218,9 @@ def test_calls_with_nothing_to_measure_are_passed_over(path):
 
 def test_an_operation_with_no_tuning_takes_its_default(tune, chosen, path, monkeypatch):
     tune()
-    monkeypatch.setattr(bump_tuning, "TUNING", {})
+    monkeypatch.setattr(bump_cases, "TUNING", {})
     tune(8, 16)
     assert chosen() == "a" and len(entries_in(path)) == 1
-    assert tuning.tunings_of("topkern._lang") == {}
 
 
 def test_batch_invariant_calls_are_neither_tuned_nor_given_a_winner(tune, chosen, path):
@@ -261,7 +265,7 @@ def test_tuning_is_refused_during_capture(tune, monkeypatch):
 )
 def test_a_stale_entry_is_explained_and_tuned_again(tune, chosen, monkeypatch, name, reason):
     tune()
-    for module in ("topkern._core.tuning", "topkern._tuning.search"):
+    for module in ("topkern._tuning.keys", "topkern._tuning.trials"):
         monkeypatch.setattr(f"{module}.{name}", lambda _: "new")
     assert chosen() == "a" and reason in explain(bump, torch.zeros(8, 4)).source
     tune(timer=Stopwatch(c=50))
@@ -269,15 +273,15 @@ def test_a_stale_entry_is_explained_and_tuned_again(tune, chosen, monkeypatch, n
 
 
 def test_a_loaded_file_comes_before_the_users_and_that_before_the_shipped_table(tune, chosen, tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "SHIPPED", tmp_path / "tuned")
-    shipped = tables.shipped_file(describe_device(torch.device("cpu")))
+    monkeypatch.setattr(store, "SHIPPED", tmp_path / "tuned")
+    shipped = store.shipped_file(describe_device(torch.device("cpu")))
     tune(2, 4, 8, file=shipped)
-    tables.forget()
+    store.forget()
     assert chosen() == "b" and "the shipped table" in explain(bump, torch.zeros(8, 4)).source
     tune(4, timer=Stopwatch(), file=tmp_path / "loaded.json")
-    tables.forget()
+    store.forget()
     tune(4, 8, timer=Stopwatch(c=50))
-    tables.forget()
+    store.forget()
     load_tuning(tmp_path / "loaded.json")
     assert [chosen(rows) for rows in (2, 4, 8, 16)] == ["b", "a", "c", "a"]
 

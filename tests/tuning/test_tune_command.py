@@ -12,8 +12,8 @@ from support.backends import needs_vectors
 from support.tuning import entries_in
 from topkern import autotune
 from topkern._cli import main
-from topkern._core import tables
 from topkern._core.processor import why_not_vectors
+from topkern._tuning import store
 from topkern._tuning.session import Session
 
 
@@ -24,7 +24,7 @@ def run(capsys, monkeypatch):
     monkeypatch.setitem(Session.__init__.__kwdefaults__, "make_timer", Stopwatch(b=50))
 
     def run(*args):
-        tables.forget()
+        store.forget()
         status, (out, err) = main(["tune", *map(str, args)]), capsys.readouterr()
         assert re.fullmatch(r"topkern: .+\n" if status else "", err) or sys.stderr.isatty()
         return status, out, err
@@ -64,7 +64,7 @@ def test_recorded_calls_are_tuned_later(run, recorded, chosen):
 
 def test_files_are_merged_and_the_later_one_wins(run, tune, chosen, tmp_path):
     tune(2, 4, file=(first := tmp_path / "first.json"))
-    tables.forget()
+    store.forget()
     tune(4, 8, file=(second := tmp_path / "second.json"), timer=Stopwatch(c=50))
     assert "Merged 4 calls" in run("--merge", first, "--merge", second)[1]
     assert [chosen(rows) for rows in (2, 4, 8)] == ["b", "c", "c"]

@@ -12,14 +12,21 @@ from support.backends import needs_triton, needs_vectors
 from support.processes import printed_by
 from topkern import _ops, explain, topk_indices, warmup
 from topkern._core.device import TARGETS
-from topkern._core.memory import restrided
-from topkern._core.operation import OPERATIONS
+from topkern._core.memo import Memo
+from topkern._core.operation import OPERATIONS, Call
 from topkern._core.settings import override
 from topkern._testing.case import Sampler
+from topkern._testing.outline import TensorSpec
 
 
 def reported_by(module, *args):
     return json.loads(printed_by("-m", module, *args))
+
+
+def calls_run(monkeypatch):
+    calls, run = [], Call.run
+    monkeypatch.setattr(Call, "run", lambda call, **options: calls.append(call) or run(call, **options))
+    return calls
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +76,7 @@ def test_on_a_cpu_it_prepares_one_size_of_each_bucket_and_launches_nothing(monke
         entry = entry_of(*key)
         return lambda words: launched.append(key) or entry(words)
 
-    monkeypatch.setattr(OPERATIONS["topk_indices"], "plans", {})
+    monkeypatch.setattr(OPERATIONS["topk_indices"], "plans", Memo())
     monkeypatch.setattr(compiler, "entry_of", counted)
     monkeypatch.setattr(cpu_topk, "prepare", lambda *call: shapes.append(call[2].scores.shape) or prepare(*call))
     with warmup(max_batch=3, max_length=100):
@@ -84,20 +91,20 @@ def test_on_a_cpu_it_prepares_one_size_of_each_bucket_and_launches_nothing(monke
 def test_on_a_cpu_every_operation_can_be_warmed(name, monkeypatch):
     """Its kernel must not read a value, which meta tensors lack."""
     case = next(case for case in _ops.checks() if case.operation.name == name)
-    inputs, made, run_once = case.inputs(Sampler("cpu")), [], case.operation.run_once
-    monkeypatch.setattr(case.operation, "plans", {})
-    monkeypatch.setattr(case.operation, "run_once", lambda args: made.append(run_once(args)))
+    inputs, calls = case.inputs(Sampler("cpu")), calls_run(monkeypatch)
+    monkeypatch.setattr(case.operation, "plans", Memo())
     with warmup(max_batch=2, max_length=4096):
         case.function(**inputs)
-    assert bool(made) == (explain(case.function, **inputs).backend == "cpu")
+    assert any(call.args[0].is_meta for call in calls) == (explain(case.function, **inputs).backend == "cpu")
 
 
 def test_calls_that_differ_only_in_size_are_covered_once_and_leave_no_plans(offer, monkeypatch):
-    tried, run_once = [], BUMP.run_once
-    monkeypatch.setattr(BUMP, "run_once", lambda args: tried.append(args[0].shape) or run_once(args))
+    calls = calls_run(monkeypatch)
+    BUMP.plans.clear()
     with override(device=TARGETS["sm90"]), warmup(max_batch=3):
         for shape in [(8, 4), (1, 4), (2, 5)]:
             bump(torch.zeros(shape))
+    tried = [call.args.x.shape for call in calls if call.args.x.is_meta]
     assert tried == [(rows, columns) for columns in (4, 5) for rows in (1, 2, 3)]
     assert len(BUMP.plans) == 3
 
@@ -115,7 +122,7 @@ def test_calls_that_differ_only_in_size_are_covered_once_and_leave_no_plans(offe
 )
 def test_other_sizes_get_the_strides_that_the_caller_would_give_them(make, small, large):
     small, large = make(*small), make(*large)
-    assert restrided(small.shape, small.stride(), large.shape) == large.stride()
+    assert TensorSpec.of(small).resized(large.shape).strides == large.stride()
 
 
 @pytest.mark.parametrize("name", ["max_batch", "max_length"])

@@ -9,10 +9,13 @@ import topkern
 from support.backends import device_for, needs_vectors
 from topkern import _ops
 from topkern._core import processor
+from topkern._core.memo import Memo
 from topkern._core.operation import OPERATIONS
 from topkern._core.settings import override
+from topkern._measure.machine import call_of
 from topkern._testing.case import Sampler
-from topkern._tuning import warming
+from topkern._testing.outline import Outline
+from topkern._tuning.keys import is_tunable, tuning_of
 from topkern._vector import compiler
 
 pytestmark = needs_vectors
@@ -28,7 +31,7 @@ def wanted(monkeypatch):
     noted = set()
     monkeypatch.setattr(compiler, "entry_of", lambda *key: noted.add(key))
     for operation in OPERATIONS.values():
-        monkeypatch.setattr(operation, "plans", {})
+        monkeypatch.setattr(operation, "plans", Memo())
     return noted
 
 
@@ -48,21 +51,17 @@ def test_cross_compiled_code_is_vectorised_and_needs_only_openmp(wanted, name, u
     assert name not in PRODUCTS or re.search(product, code)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if OPERATIONS[name].tuning])
+@pytest.mark.parametrize("name", list(filter(is_tunable, NAMES)))
 def test_other_batches_and_lengths_compile_nothing(wanted, name):
-    operation, calls = OPERATIONS[name], []
     for case in CASES[name]:
-        with override(backend="cpu", device=device_for("cpu"), listeners=(lambda *call: calls.append(call[1]),)):
-            wanted.clear()
-            case.function(**case.inputs(Sampler("meta")))
-        warm = set(wanted)
-        if not calls or not all(x.is_contiguous() for x in calls[-1] if isinstance(x, torch.Tensor)):
+        call = call_of(case, device_for("cpu"), backend="cpu")
+        wanted.clear()
+        call.run()
+        warm, outline = set(wanted), Outline.of(call)
+        if not warm or not all(x.is_contiguous() for x in call.args if isinstance(x, torch.Tensor)):
             continue  # at size 1, a scattered dimension counts as contiguous
-        layouts = tuple(warming._without_data(x, torch.device("meta")) for x in calls[-1])
-        call = warming.Call(operation, layouts, 1, torch.device("cpu"), None)
-        with override(backend="cpu", device=device_for("cpu")):
-            for batch, length in ((1, 1), (1, 5000), (17, 64), (3000, 700)):
-                operation.run_once(warming._arguments(call, {"b": batch, "l": length, "p": length}))
+        for batch, length in ((1, 1), (1, 5000), (17, 64), (3000, 700)):
+            outline.call_at(tuning_of(name).axes, {"batch": batch, "length": length, "pages": length}).run()
         assert wanted == warm, case.name
 
 
@@ -79,7 +78,7 @@ def test_the_default_for_cpu_tensors():
 )
 def test_an_unsupported_machine_gets_the_pytorch_kernel_and_the_reason(monkeypatch, request, name, value, reason):
     monkeypatch.setattr(processor, name, lambda: value)
-    monkeypatch.setattr(OPERATIONS["topk_indices"], "plans", {})
+    monkeypatch.setattr(OPERATIONS["topk_indices"], "plans", Memo())
     processor.why_not_vectors.cache_clear()
     request.addfinalizer(processor.why_not_vectors.cache_clear)
     scores = torch.arange(9.0)[None]

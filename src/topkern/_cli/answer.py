@@ -12,9 +12,7 @@ from transformers import DynamicCache
 from transformers.utils.logging import tqdm
 
 from topkern._cli import models
-from topkern._core.explain import explain
-from topkern._core.operation import Operation
-from topkern._core.settings import override
+from topkern._core.operation import Call, intercepted
 from topkern.transformers import patch, report
 from topkern.transformers._pages import Pages
 from topkern.transformers._patch import served_by
@@ -178,9 +176,10 @@ def _kernels(model: Any, cache: Any, token: int) -> str:
     """Those that a decode step runs."""
     found = []
 
-    def note(operation: Operation[Any], given: Any, *_: Any) -> None:
-        found.append(explain(operation.run_once, given))
+    def note(call: Call, proceed: Any) -> Any:
+        found.append(call.explain())
+        return proceed(call)
 
-    with override(listeners=(note,)):
+    with intercepted(note):
         step(model, copy.deepcopy(cache), [token])
     return f"{', '.join(sorted({str(choice.kernel) for choice in found}))} on {found[-1].device}" if found else "none"

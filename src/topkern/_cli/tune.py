@@ -13,17 +13,19 @@ from topkern import _ops
 from topkern._cli.bench import Backend, no_kernel_for
 from topkern._cli.figures import duration
 from topkern._cli.output import CommandFailed, Table, count, progress, say
-from topkern._core import settings, tuning_file
+from topkern._core import settings
 from topkern._core.device import describe_device
-from topkern._core.tuning import Outline, device_key, key_of
-from topkern._core.tuning_file import Entry, UnusableFile, text_of
 from topkern._measure import machine
 from topkern._measure.bench import plan_entries, select
 from topkern._measure.cpu.workloads import workloads
 from topkern._measure.timing import timer_for
 from topkern._measure.workers import Failure, attempt
-from topkern._testing.case import Case, Sampler
-from topkern._tuning.outlines import batch_of, from_record
+from topkern._testing.case import Case
+from topkern._testing.outline import Outline
+from topkern._tuning import file as tuning_file
+from topkern._tuning.file import Entry, UnusableFile, text_of
+from topkern._tuning.keys import device_key, is_tunable, key_of
+from topkern._tuning.recording import batch_of, from_record
 from topkern._tuning.session import Session, file_for, seconds_of
 
 
@@ -103,11 +105,9 @@ def _case_calls(cases: list[Case], device: torch.device, backend: str | None) ->
     facts, by_name = describe_device(device), {case.name: case for case in cases}
     entries, calls = plan_entries(cases, facts, backend, has_bundle=False), []
     for entry in filter(lambda entry: entry.kernel, entries):
-        outlines: list[Outline] = []
-        case = by_name[entry.case]
-        with settings.override(device=facts, backend=entry.forced, recorders=(outlines.append,), dry=True):
-            case.function(**case.inputs(Sampler("meta")))
-        calls += [(entry.case, outline._replace(device=device)) for outline in outlines]
+        call = machine.call_of(by_name[entry.case], facts, backend=entry.forced)
+        if is_tunable(call.operation.name):
+            calls.append((entry.case, Outline.of(call)._replace(device=device)))
     if not calls:
         raise no_kernel_for(cases[0], facts, entries[0].forced)
     return calls

@@ -1,6 +1,8 @@
 """Argument checks. Each message names the argument, what came and what is wanted."""
 
-from collections.abc import Callable, Sequence
+import numbers
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -71,17 +73,17 @@ def check_range(name: str, value: int, low: int, high: int = INT32_MAX) -> None:
         raise ValueError(f"{name} must be at most {high}, got {value}")
 
 
+def check_int(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> int:
+    """For a count that no operation checks. A bool is refused, since it is usually a flag in the wrong place."""
+    if isinstance(value, bool) or not isinstance(value, (numbers.Integral, torch.SymInt)):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    check_range(name, value, low, high)  # type: ignore[arg-type]
+    return int(value)
+
+
 def check_finite(name: str, value: float) -> None:
     if not -FP32_MAX <= value <= FP32_MAX:
         raise ValueError(f"{name} must be finite in FP32, got {value}")
-
-
-def audit_values(name: str, values: Tensor, is_wrong: Callable[[Tensor], Tensor], wanted: str) -> None:
-    """For TOPKERN_DEBUG=1: sync, and name the first element that `is_wrong` marks."""
-    found = is_wrong(values.long()).nonzero()
-    if len(found):
-        at = found[0].tolist()
-        raise ValueError(f"{name}{at} must be {wanted}, got {values[tuple(at)].item()}")
 
 
 def check_contiguous(name: str, result: Tensor | None) -> None:

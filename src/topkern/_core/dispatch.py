@@ -1,18 +1,20 @@
 """Choosing a kernel and its tactic.
 
-A kernel is a module named after its back end (`torch_*`, `cpu_*`, `triton_*`, `gluon_*`) with three functions:
+A kernel is a module named after its back end (`torch_*`, `cpu_*`, `triton_*`, `gluon_*`) with these functions:
 
-    why_not(problem) -> str | None           a reason to decline
-    tactics(problem) -> list[NamedTuple]     tile sizes and the like, the default first
     prepare(problem, tactic, args) -> run    run(args) launches, for any args laid out like the ones given here
+    why_not(problem) -> str | None           optional: a reason to decline
+    tactics(problem) -> list[NamedTuple]     optional: tile sizes and the like, the default first
 """
 
 import importlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from topkern._core.backends import Backend, backend_of
+from topkern._core.device import Device
 from topkern._core.problem import Problem
 from topkern._core.settings import Settings
 
@@ -50,10 +52,40 @@ RULE = "the kernel's rule"
 
 
 class NoTactic(NamedTuple):
-    """For a kernel that has nothing to tune."""
+    """For a kernel that has one way to run."""
 
 
-def choices(
+@dataclass(frozen=True)
+class Explanation:
+    """What dispatch chooses for one call. `kernel` and `backend` are None where the call would be unsupported."""
+
+    operation: str
+    device: str
+    kernel: str | None
+    backend: str | None
+    tactic: dict[str, Any]
+    source: str | None  # where the tactic came from
+    declined: dict[str, str]  # each kernel that was passed over, with its reason
+
+    @classmethod
+    def of(cls, operation: str, device: Device, choice: Choice | None, declined: dict[str, str]) -> "Explanation":
+        where = f"{device.name} ({device.arch})"
+        if choice is None:
+            return cls(operation, where, None, None, {}, None, declined)
+        kernel = choice.kernel
+        return cls(operation, where, kernel.name, kernel.backend, choice.tactic._asdict(), choice.source, declined)
+
+    def __str__(self) -> str:
+        rows = [(name, f"declined: {reason}") for name, reason in self.declined.items()]
+        if self.kernel is not None:
+            tactic = ", ".join(f"{name}={value}" for name, value in self.tactic.items())
+            how = f", with {tactic} ({self.source})" if tactic else "" if self.source == RULE else f" ({self.source})"
+            rows.append((self.kernel, f"chosen{how}"))
+        width = max(len(name) for name, _ in rows)
+        return "\n".join([f"{self.operation} on {self.device}", *(f"  {name:{width}}  {text}" for name, text in rows)])
+
+
+def ranked_choices(
     kernels: tuple[Kernel, ...], problem: Problem, settings: Settings, declined: dict[str, str]
 ) -> Iterator[Choice]:
     """Every way to run `problem`, best first. The reasons of kernels that are passed over go into `declined`."""
@@ -84,6 +116,6 @@ def why_not(kernel: Kernel, problem: Problem, settings: Settings) -> str | None:
     return kernel.why_not(problem)
 
 
-def did_not_fit(error: Exception) -> bool:
+def did_not_fit(error: BaseException | None) -> bool:
     """Triton learns that a kernel is too large for the GPU only when it loads it, before anything runs."""
     return type(error).__name__ == "OutOfResources"

@@ -1,48 +1,33 @@
 """Telling which kernel a call would get, without running it."""
 
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-from topkern._core.dispatch import RULE
-from topkern._core.settings import override
+from topkern._core.dispatch import Explanation
+from topkern._core.operation import Call
+from topkern._core.settings import override, scoped
 
 
-@dataclass(frozen=True)
-class Explanation:
-    """What dispatch chooses for one call. `kernel` and `backend` are None where the call would be unsupported."""
+def calls_of(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Call]:
+    """The operations that `fn(*args, **kwargs)` calls. Their arguments are checked, and none of them runs."""
+    calls: list[Call] = []
 
-    operation: str
-    device: str
-    kernel: str | None
-    backend: str | None
-    tactic: dict[str, Any]
-    source: str | None
-    declined: dict[str, str]
+    def note(call: Call, proceed: Any) -> Any:
+        calls.append(call._replace(settings=call.settings._replace(compile_only=False)))
+        return call.skip()
 
-    def __str__(self) -> str:
-        rows = [(name, f"declined: {reason}") for name, reason in self.declined.items()]
-        if self.kernel is not None:
-            tactic = ", ".join(f"{name}={value}" for name, value in self.tactic.items())
-            how = f", with {tactic} ({self.source})" if tactic else "" if self.source == RULE else f" ({self.source})"
-            rows.append((self.kernel, f"chosen{how}"))
-        width = max(len(name) for name, _ in rows)
-        return "\n".join([f"{self.operation} on {self.device}", *(f"  {name:{width}}  {text}" for name, text in rows)])
-
-
-class Explained(BaseException):
-    """Carries the answer out of a call, in place of its launch."""
-
-    def __init__(self, explanation: Explanation) -> None:
-        self.explanation = explanation
+    with override(interceptors=(note, *scoped().interceptors), compile_only=True):  # it comes after the others
+        fn(*args, **kwargs)
+    return calls
 
 
 def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Check the arguments of `fn(*args, **kwargs)` and report the kernel that it would get. Nothing runs."""
-    if callable(fn) and str(getattr(fn, "__module__", "")).startswith("topkern."):
-        try:
-            with override(explaining=True):
-                fn(*args, **kwargs)
-        except Explained as answer:
-            return answer.explanation
-    raise TypeError(f"fn must be one of topkern's operations, got {fn!r}")
+    """Check the arguments of `fn(*args, **kwargs)` and report the kernel that it would get. No kernel runs.
+
+    For a function that calls several operations, the first is reported.
+    """
+    is_ours = inspect.isfunction(fn) and fn.__module__.startswith(("topkern._ops.", "topkern.compat."))
+    if not (is_ours and (calls := calls_of(fn, *args, **kwargs))):
+        raise TypeError(f"fn must be one of topkern's operations, got {fn!r}")
+    return calls[0].explain()

@@ -6,6 +6,7 @@ from typing import Any
 
 from topkern._core.device import Device
 from topkern._core.settings import scoped
+from topkern._core.unstable import direct_launcher
 
 
 def cdiv(a: int, b: int) -> int:
@@ -60,27 +61,10 @@ class Launch:
             compiled = self.kernel[self.grid](*leading, **options)
             if compiled is not None:  # the interpreter compiles nothing
                 trailing = tuple(self.fixed[name] for name in self.kernel.arg_names[len(leading) :])
-                self.shortcut = _shortcut(compiled, self.grid, trailing)
+                self.shortcut = direct_launcher(compiled, self.grid, trailing)
 
 
 def _load(compiled: Any, grid: Sequence[int]) -> None:
     """Indexing builds the launcher and loads the code, or raises if it does not fit. It launches nothing."""
     if compiled is not None:
         compiled[grid]
-
-
-def _shortcut(compiled: Any, grid: Sequence[int], trailing: tuple[Any, ...]) -> Callable[..., None]:
-    """What `compiled[grid]` does, less the bookkeeping for hooks while no profiler has set any."""
-    import triton
-
-    driver, hooks = triton.runtime.driver.active, triton.knobs.runtime
-    stream_of, device = driver.get_current_stream, driver.get_current_device()
-    with_hooks, run, handles = compiled[grid], compiled.run, (compiled.function, compiled.packed_metadata)
-
-    def launch(leading: tuple[Any, ...]) -> None:
-        if getattr(hooks.launch_enter_hook, "calls", True) or getattr(hooks.launch_exit_hook, "calls", True):
-            with_hooks(*leading, *trailing)
-        else:
-            run(*grid, stream_of(device), *handles, None, None, None, *leading, *trailing)
-
-    return launch

@@ -1,22 +1,26 @@
-"""Where a tensor's elements lie, and making room for them."""
+"""Where a tensor's elements lie."""
 
 import functools
+import types
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from topkern._core import unstable
 
 
 def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
     """A function that makes one `torch.empty`, at a third of the host's time where torch.compile's own way applies."""
     plain = functools.partial(torch.empty, tuple(shape), dtype=dtype, device=device)
-    quick = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
-    if quick is None or device.type not in ("cpu", "cuda"):
+    if device.type not in ("cpu", "cuda"):
         return plain
-    quick = functools.partial(quick, tuple(shape), torch.empty(shape, device="meta").stride(), dtype)
+    steps = torch.empty(shape, device="meta").stride()
+    quick = functools.partial(unstable.empty_strided(device.type), tuple(shape), steps, dtype)
     if device.type == "cpu":
         return quick
-    index, current = device.index, torch._C._cuda_getDevice
+    index, current = device.index, unstable.current_gpu_getter()
     return lambda: quick() if current() == index else plain()
 
 
@@ -44,14 +48,30 @@ def twin(x: Tensor) -> Tensor:
     return x.new_empty(offset + span(x) // x.element_size()).as_strided(x.shape, x.stride(), offset)
 
 
-def restrided(shape: Sequence[int], steps: Sequence[int], new_shape: Sequence[int]) -> tuple[int, ...]:
-    """Strides for a tensor laid out alike at another size. What was packed stays packed, and padding stays."""
-    new_steps, covered, new_covered = list(steps), 1, 1
-    for i in sorted(range(len(shape)), key=lambda i: (steps[i], shape[i] > 1, -i)):
-        if steps[i] > 0:
-            new_steps[i] = new_covered if steps[i] == covered else max(steps[i], new_covered)
-            covered, new_covered = steps[i] * max(shape[i], 1), new_steps[i] * max(new_shape[i], 1)
-    return tuple(new_steps)
+def extent(x: Tensor) -> Tensor:
+    """All the memory from the first element to the last, which can be copied however the elements overlap."""
+    return x.detach().as_strided((span(x) // x.element_size(),), (1,))
+
+
+def copy_of(x: Tensor) -> Tensor:
+    copy = twin(x.detach())
+    extent(copy).copy_(extent(x))
+    return copy
+
+
+def share_memory(a: Tensor, b: Tensor) -> bool:
+    """Whether they have a byte in common. Views that only interleave, such as a pool's keys and values, have none."""
+    return _share_memory(b.data_ptr() - a.data_ptr(), *[(x.shape, x.stride(), x.itemsize) for x in (a, b)])
+
+
+@functools.lru_cache(maxsize=4096)
+def _share_memory(distance: int, *layouts: tuple[torch.Size, tuple[int, ...], int]) -> bool:
+    """NumPy answers from addresses alone, so these arrays need no memory behind them."""
+    arrays = []
+    for start, (shape, steps, size) in zip((1 << 56, (1 << 56) + distance), layouts, strict=True):
+        layout = {"shape": tuple(shape), "strides": tuple(step * size for step in steps), "typestr": f"V{size}"}
+        arrays.append(np.asarray(types.SimpleNamespace(__array_interface__=layout | {"data": (start, True)})))
+    return np.may_share_memory(arrays[0], arrays[1], max_work=1_000_000)  # type: ignore[arg-type]
 
 
 def overlaps_itself(x: Tensor) -> bool:
@@ -67,11 +87,6 @@ def overlaps_itself(x: Tensor) -> bool:
 def check_written(name: str, x: Tensor | None) -> None:
     if x is not None and not x.is_contiguous() and overlaps_itself(x):  # an empty tensor counts as contiguous
         raise ValueError(f"{name} is written, so its elements must not share memory; got strides {x.stride()}")
-
-
-def fill_with_poison(x: Tensor) -> None:
-    """NaN, or a number that no index has, so that an element that is not written shows."""
-    x.fill_(torch.nan if x.is_floating_point() else torch.iinfo(x.dtype).max)
 
 
 def write_back(target: Tensor, result: Tensor) -> None:

@@ -1,103 +1,161 @@
 """The path of a call: check, choose a kernel, run. After the first call with a signature it is one look-up."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from topkern._core import settings, signature, tables
+from topkern._core import settings, signature
 from topkern._core.backends import KERNEL_NAMES
-from topkern._core.checks import check_dtype
+from topkern._core.checks import FP32_MAX, check_dtype
 from topkern._core.device import describe_device, is_capturing
-from topkern._core.dispatch import Choice, Kernel, choices, did_not_fit, why_not
+from topkern._core.dispatch import Choice, Explanation, Kernel, did_not_fit, ranked_choices
 from topkern._core.errors import UnsupportedError
-from topkern._core.explain import Explained, Explanation
+from topkern._core.memo import Memo
 from topkern._core.memory import check_written, rows_are_aligned
-from topkern._core.plan import Plan, Run, guarded, poison_results, preceded
+from topkern._core.plan import Plan, Run
 from topkern._core.problem import Problem
 from topkern._core.settings import Settings
-from topkern._core.tuning import Form, Outline, Tuning, stored_choice, tunings_of
+from topkern._core.shield import shielded
+from topkern._core.unstable import count_dispatch_modes, in_func_transform, is_profiling
 
 Args = TypeVar("Args", bound=tuple[Any, ...])
+Chooser = Callable[["Call", dict[str, str]], Iterator[Choice]]
+"""Lists the ways to run a call, best first, and notes why each kernel that it passes over declined."""
+Interceptor = Callable[["Call", Callable[["Call"], Any]], Any]
+"""Gets each call of a new signature, and the function that goes on with it. Returns the completed arguments."""
 
 OPERATIONS: dict[str, "Operation[Any]"] = {}
-MOST_PLANS = 4096  # an operation forgets its plans at this count; compiled kernels stay
 
 _PLAIN = {bool, int, float, str}
-_library = torch.library.Library("topkern", "FRAGMENT")
+_FLOATS = {float, np.float16, np.float32, np.float64}
 _is_compiling = torch.compiler.is_compiling
-_is_profiling = torch.autograd._profiler_enabled
-_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def by_rule(call: "Call", declined: dict[str, str]) -> Iterator[Choice]:
+    return ranked_choices(call.operation.kernels, call.problem, call.settings, declined)
+
+
+def intercepted(interceptor: Interceptor) -> contextlib.AbstractContextManager[None]:
+    """For this thread's calls. The innermost block's interceptor sees a call first."""
+    return settings.override(interceptors=(*settings.scoped().interceptors, interceptor))
+
+
+class Call(NamedTuple):
+    """An operation's checked arguments, before a kernel is chosen."""
+
+    operation: "Operation[Any]"
+    args: Any
+    problem: Any
+    settings: Settings
+    choose: Chooser
+    before: tuple[Run, ...] = ()  # these run before the kernel, each time
+
+    def explain(self) -> Explanation:
+        choice = next(self.choose(self, declined := dict[str, str]()), None)
+        return Explanation.of(self.operation.name, self.problem.device, choice, declined)
+
+    def skip(self) -> Any:
+        """Allocate the results, and run nothing."""
+        return Plan(self.operation.fields, self.args, self.problem).complete(self.args)
+
+    def run(self, keep: Callable[[Plan], None] = lambda plan: None) -> Any:
+        """Run the first choice that fits the device, and hand its plan to `keep`."""
+        plan, declined, misfit = Plan(self.operation.fields, self.args, self.problem), dict[str, str](), None
+        for choice in self.choose(self, declined):
+            can_run = choice.kernel.traits.is_compiled or not self.settings.compile_only
+            if can_run and plan.has_work and self.problem.device.arch != "meta":
+                plan.run = self._prepare(choice, plan.complete(self.args))
+            try:
+                result = plan(self.args)
+            except Exception as error:
+                if not did_not_fit(misfit := error):
+                    raise
+                declined[choice.kernel.name] = f"does not fit this GPU ({error})"
+            else:
+                keep(plan)
+                return result
+        refusal = Explanation.of(self.operation.name, self.problem.device, None, declined)
+        raise UnsupportedError(f"no kernel takes this call of {refusal}") from misfit
+
+    def _prepare(self, choice: Choice, example: Any) -> Run:
+        run = choice.kernel.module.prepare(self.problem, choice.tactic, example)
+        steps = [*self.before, shielded(run, choice.kernel.traits, example[0].device)]
+        if self.settings.debug and (audit := self.operation.audit):
+            steps.insert(0, lambda args: None if args[0].is_cuda and is_capturing() else audit(args))
+
+        def run_steps(args: Any) -> None:
+            for step in steps:
+                step(args)
+
+        return run_steps if len(steps) > 1 else steps[0]
 
 
 class Operation(Generic[Args]):
     """One entry of `torch.ops.topkern`.
 
-    `arguments` is a NamedTuple of the inputs, then the results. `describe` checks shapes, dtypes and values, and must
-    be traceable by torch.compile. `results` names what is allocated when left out, and `updates` what is changed in
-    place. `kernels` are modules of the package that defines `arguments`, best first. `audit` checks values on the
-    device, for TOPKERN_DEBUG=1. The tuner passes over an operation that is not `tunable`.
+    Args:
+        arguments: a NamedTuple of the inputs and the results.
+        describe: checks shapes, dtypes and plain values. torch.compile must be able to trace it.
+        results: the arguments that are allocated when left out.
+        updates: those that are changed in place.
+        varying: floats that kernels read at each call, as they do descales. Only their sign may shape a plan.
+        kernels: modules of the package that defines `arguments`, best first.
+        audit: checks values on the device, for TOPKERN_DEBUG=1.
     """
 
+    chooser: ClassVar[Chooser] = by_rule
+
     def __init__(
-        self,
-        name: str,
-        arguments: type[Args],
-        describe: Callable[[Args], Problem],
-        *,
-        results: Sequence[str] = (),
-        updates: Sequence[str] = (),
-        kernels: Sequence[str],
+        self, name: str, arguments: type[Args], describe: Callable[[Args], Problem], *, results: Sequence[str] = (),
+        updates: Sequence[str] = (), varying: Sequence[str] = (), kernels: Sequence[str],
         audit: Callable[[Args], None] | None = None,
-        tunable: bool = True,
-    ) -> None:
-        self.name, self.describe, self.writes, self.audit = name, describe, (*updates, *results), audit
+    ) -> None:  # fmt: skip
+        self.name, self.describe, self.audit = name, describe, audit
+        self.results, self.writes = tuple(results), (*updates, *results)
         self.arguments: Any = arguments
-        self.results, self.tunable = tuple(results), tunable
-        self.fields = signature.fields_of(arguments, results)
-        self.kernels = tuple(Kernel(arguments.__module__.rpartition(".")[0], kernel) for kernel in kernels)
-        self.plans: dict[tuple[Any, ...], Plan] = {}
-        _library.define(signature.schema(name, self.fields, self.writes))
-        _library.impl(name, self._from_dispatcher, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"topkern::{name}", lambda *flat: None, lib=_library)
-        self.operator = getattr(torch.ops.topkern, name).default
+        self.package = arguments.__module__.rpartition(".")[0]
+        self.kernels = tuple(Kernel(self.package, kernel) for kernel in kernels)
+        self.fields = signature.fields_of(arguments, results, updates, varying)
+        self.varying = [i for i, field in enumerate(self.fields) if field.varies]
+        self.plans = Memo[Plan]()
+        self.operator, self.uncaptured_operator = signature.register(name, self.fields, self._run)
         OPERATIONS[name] = self
         KERNEL_NAMES.update(kernels)
-        tables.on_change.append(self._forget_plans)
-
-    def _forget_plans(self) -> None:
-        self.plans = {}
 
     def __call__(self, *args: Any) -> Args:
         """Run on the fields of `arguments`, in order, with None for each result to allocate. Returns them complete."""
         # PyTorch's dispatcher costs as much as a launch, so a call goes through it only when someone is watching.
-        if _is_compiling() or ((_is_profiling() or _dispatch_modes()) and not settings.current().explaining):
+        if _is_compiling() or is_profiling() or count_dispatch_modes():
             return self._through_dispatcher(args)
         return self._run(args)
 
     def _run(self, args: Sequence[Any]) -> Args:
-        key = settings.fingerprint()
-        for x in args:
+        key, keyed = settings.fingerprint(), list(args)
+        for i in self.varying:
+            if type(x := args[i]) in _FLOATS and 0 < abs(x := float(x)) <= FP32_MAX:
+                keyed[i] = 1.0 if x > 0 else -1.0
+        for x in keyed:
             if x is None:
                 key.append(None)
-            elif type(x) in _PLAIN:  # asked first, as isinstance is slow to refuse
+            elif type(x) in _PLAIN or not isinstance(x, Tensor):  # isinstance is slow to refuse
                 key += type(x), x
-            elif isinstance(x, Tensor):
-                if x.is_neg():
-                    return self._run_resolved(args)
+            elif x.is_neg():
+                return self._run_resolved(args)
+            else:
                 try:
                     key += x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15
                 except RuntimeError:  # no strides or no memory: the checks say which
-                    return self._first_run(None, args)
-            else:
-                key += type(x), x
+                    key.append(object())
         try:
-            plan = self.plans.get(frozen := tuple(key))
-        except TypeError:  # an unhashable argument: the checks name it
-            return self._first_run(None, args)
+            plan = self.plans[frozen := tuple(key)]
+        except (KeyError, TypeError):  # the second is an unhashable argument, which the checks name
+            plan = None
         return self._first_run(frozen, args) if plan is None else plan(args)
 
     def _run_resolved(self, args: Sequence[Any]) -> Args:
@@ -107,43 +165,28 @@ class Operation(Generic[Args]):
         written = {name: x for name in self.writes if (x := getattr(given, name)) is not None and x.is_neg()}
         return done._replace(**{name: x.copy_(getattr(done, name)) for name, x in written.items()})
 
-    def _first_run(self, key: tuple[Any, ...] | None, args: Sequence[Any]) -> Args:
-        plans = self.plans  # if the tables change meanwhile, this plan is dropped with the rest
+    def _first_run(self, key: tuple[Any, ...], args: Sequence[Any]) -> Args:
+        # If `plans` is replaced meanwhile, this plan is dropped with the rest.
+        proceed = functools.partial(Call.run, keep=functools.partial(self.plans.__setitem__, key))
+        call = self.resolve(args, settings.current())
+        for interceptor in call.settings.interceptors:
+            proceed = functools.partial(interceptor, proceed=proceed)
+        return proceed(call)
+
+    def resolve(self, args: Sequence[Any], now: Settings) -> Call:
+        if in_func_transform() or torch.jit.is_tracing():
+            raise UnsupportedError(f"{self.name} cannot run under torch.func or torch.jit.trace; use torch.compile")
         given, problem = self.check(args)
         for name in self.writes:
             check_written(name, getattr(given, name))
-        now, device = settings.current(), given[0].device
         matrices = {name: x for name, x in given._asdict().items() if isinstance(x, Tensor) and x.dim() > 1}
         problem = dataclasses.replace(
             problem,
-            device=now.device or describe_device(device),
+            device=now.device or describe_device(given[0].device),
             batch_invariant=now.batch_invariant,
             unaligned=tuple(name for name, x in matrices.items() if not rows_are_aligned(x)),
         )
-        declined: dict[str, str] = {}
-        ways = self._ways(given, problem, now, declined)
-        if now.explaining:
-            raise Explained(self._explain(problem, next(ways, None), declined))
-        plan = Plan(self.arguments, self.fields, given, problem)
-        is_real = plan.has_work and problem.device.arch != "meta"
-        watch = self._announce(given, problem, now) if is_real else None
-        for choice in ways:
-            if is_real and not (now.dry or (now.compile_only and not choice.kernel.traits.is_compiled)):
-                run = self._prepare(choice, problem, plan.complete(given), now)
-                plan.run = run if watch is None else preceded(run, watch)
-            try:
-                result = plan(given)
-            except Exception as error:
-                if not did_not_fit(error):
-                    raise
-                declined[choice.kernel.name] = f"does not fit this GPU ({error})"
-                continue
-            if len(plans) >= MOST_PLANS:
-                plans.clear()
-            if key is not None:
-                plans[key] = plan
-            return result
-        raise UnsupportedError(f"no kernel takes this call of {self._explain(problem, None, declined)}")
+        return Call(self, given, problem, now, Operation.chooser)
 
     def check(self, args: Sequence[Any]) -> tuple[Any, Problem]:
         given = self.arguments(*signature.normalise(self.fields, args))
@@ -156,71 +199,6 @@ class Operation(Generic[Args]):
                     raise ValueError(f"{name} must have shape {list(shape)}, got {list(x.shape)}")
         return given, problem
 
-    def run_once(self, args: Sequence[Any]) -> Args:
-        """As a call, but its plan is not kept."""
-        return self._first_run(None, args)
-
-    @property
-    def tuning(self) -> Tuning | None:
-        return tunings_of(self.kernels[0].package).get(self.name) if self.tunable else None
-
-    def _announce(self, given: Args, problem: Problem, now: Settings) -> Run | None:
-        """Tell `warmup` and the tuner of a new call. Returns what the tuner wants run before it, each time."""
-        for listener in now.listeners:
-            listener(self, given, problem, now)
-        if not (now.recorders and self._is_tunable(problem, now) and self.tuning):
-            return None
-        watches = [record(self.outline(given, problem, now)) for record in now.recorders]
-        return next(filter(None, watches), None)
-
-    def _is_tunable(self, problem: Problem, now: Settings) -> bool:
-        """Tactics sum in different orders, so a choice by batch size would break batch invariance."""
-        is_forced = now.kernel is not None or now.tactic is not None
-        return self.tunable and not (problem.batch_invariant or is_forced or self.name in now.untuned)
-
-    def outline(self, given: Any, problem: Problem, now: Settings) -> Outline:
-        arguments = {
-            # A scale may be a number or a tensor, to the same effect.
-            field.name: x if not isinstance(x, Tensor) else 1.0 if field.is_scale else Form(tuple(x.shape), x.dtype)
-            for field, x in zip(self.fields, given, strict=True)
-            if field.name not in self.results
-        }
-        takers = tuple(kernel for kernel in self.kernels if not why_not(kernel, problem, now))
-        return Outline(self.name, problem, arguments, takers, now.backend, given[0].device)
-
-    def _ways(self, given: Args, problem: Problem, now: Settings, declined: dict[str, str]) -> Iterator[Choice]:
-        """A tuned choice if there is one, then those of the kernels' own rules."""
-        stored: Choice | str = ""
-        if self._is_tunable(problem, now):
-            known = [table for table in tables.for_device(problem.device) if self.name in table.operations]
-            if known and self.tuning and (outline := self.outline(given, problem, now)).kernels:
-                stored = stored_choice(outline, known)
-        if isinstance(stored, Choice):
-            for kernel in self.kernels[: self.kernels.index(stored.kernel)]:
-                declined[kernel.name] = why_not(kernel, problem, now) or "lost when this call was tuned"
-            yield stored
-            stored = ""
-        for choice in choices(self.kernels, problem, now, declined):
-            yield choice._replace(source=f"{choice.source}; {stored}") if stored else choice
-
-    def _prepare(self, choice: Choice, problem: Problem, example: Args, now: Settings) -> Run:
-        run = choice.kernel.module.prepare(problem, choice.tactic, example)
-        run = guarded(run, choice.kernel.traits, example[0].device)
-        if now.poisoned:
-            run = preceded(run, functools.partial(poison_results, tuple(problem.outputs())))
-        if now.debug and (audit := self.audit) is not None:
-            run = preceded(run, lambda args: None if args[0].is_cuda and is_capturing() else audit(args))
-        return run
-
-    def _explain(self, problem: Problem, choice: Choice | None, declined: dict[str, str]) -> Explanation:
-        where = f"{problem.device.name} ({problem.device.arch})"
-        if choice is None:
-            return Explanation(self.name, where, None, None, {}, None, declined)
-        kernel = choice.kernel
-        return Explanation(
-            self.name, where, kernel.name, kernel.backend, choice.tactic._asdict(), choice.source, declined
-        )
-
     def _through_dispatcher(self, args: Sequence[Any]) -> Args:
         given, problem = self.check(args)
         outputs, values = problem.outputs(), []
@@ -230,8 +208,8 @@ class Operation(Generic[Args]):
                 value = torch.empty(shape, dtype=dtype, device=given[0].device)
             values.append(value)
         with torch.no_grad():
-            self.operator(*signature.to_schema(self.fields, values))
+            flat = signature.to_schema(self.fields, values)
+            # A CUDA graph would keep the first value of a number that comes in a tensor on the host.
+            reads_host = any(isinstance(x, Tensor) and x.device != given[0].device for x in flat)
+            (self.uncaptured_operator if reads_host else self.operator)(*flat)
         return self.arguments(*values)
-
-    def _from_dispatcher(self, *flat: Any) -> None:
-        self._run(signature.from_schema(self.fields, flat))

@@ -4,110 +4,82 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from topkern._core.backends import Backend
-from topkern._core.memory import allocator, fill_with_poison, span, twin, write_back
+from topkern._core.memory import allocator, copy_of, share_memory, span, twin, write_back
 from topkern._core.problem import Problem
 from topkern._core.signature import Field, round_to_fp32
 
 Run = Callable[[Any], None]
 
 
+def skip(args: Any) -> None:
+    """The run of a call with nothing to compute."""
+
+
 class Plan:
     """Completes a caller's arguments into a kernel's, and runs it. It keeps no tensor."""
 
-    def __init__(self, arguments: Any, fields: Sequence[Field], given: Sequence[Any], problem: Problem) -> None:
-        self.make, self.device = functools.partial(tuple.__new__, arguments), given[0].device
+    def __init__(self, fields: Sequence[Field], given: Any, problem: Problem) -> None:
+        self.make, self.fields, device = functools.partial(tuple.__new__, type(given)), fields, given[0].device
         self.run: Run = skip
         outputs = problem.outputs()
-        # The caller's numbers may be NumPy's, and a scale must round alike however it is given.
-        self.numbers = [
-            (i, round_to_fp32(value) if field.is_scale else value)
-            for i, (field, value) in enumerate(zip(fields, given, strict=True))
-            if field.plain and value is not None and not isinstance(value, Tensor)
-        ]
-        tensors = [(i, x) for i, x in enumerate(given) if isinstance(x, Tensor)]
-        self.host_scales = [i for i, x in tensors if x.device != self.device]
+        present = [(i, field, x) for i, (field, x) in enumerate(zip(fields, given, strict=True)) if x is not None]
+        tensors = [(i, field, x) for i, field, x in present if isinstance(x, Tensor) and x.device == device]
+        numbers = [(i, field, x) for i, field, x in present if not (isinstance(x, Tensor) and x.device == device)]
+        self.constants = [(i, x) for i, field, x in numbers if not field.varies]  # the caller's may be NumPy's
+        # A descale must round alike whether it is a number or a tensor.
+        self.variables = [(i, round_to_fp32 if field.is_scale else float) for i, field, _ in numbers if field.varies]
         self.missing = [
-            (i, allocator(*outputs[field.name], self.device))
+            (i, allocator(*outputs[field.name], device))
             for i, field in enumerate(fields)
             if field.name in outputs and given[i] is None
         ]
-        self.supplied = [(i, span(x)) for i, x in tensors if fields[i].name in outputs]
-        self.inputs = [(i, span(x)) for i, x in tensors if fields[i].name not in outputs]
+        self.spans = [(i, span(x)) for i, _, x in tensors if x.numel() and not x.is_meta]
+        self.written = [(i, size) for i, size in self.spans if fields[i].is_written]
         self.has_work = not outputs or any(0 not in shape for shape, _ in outputs.values())
 
     def complete(self, args: Sequence[Any]) -> Any:
         values = list(args)
-        for i, number in self.numbers:
-            values[i] = number
-        for i in self.host_scales:
-            values[i] = round_to_fp32(values[i].item())
+        for i, constant in self.constants:
+            values[i] = constant
+        for i, convert in self.variables:
+            values[i] = convert(values[i])
         for i, allocate in self.missing:
             values[i] = allocate()
         return self.make(values)
 
     def __call__(self, args: Sequence[Any]) -> Any:
         complete = self.complete(args)
-        if self.supplied and self._writes_over_an_input(complete):
-            self._run_through_copies(complete)
+        if self.written and (overlaps := self._overlaps(complete)):
+            self._run_through_copies(complete, overlaps)
         else:
             self.run(complete)
         return complete
 
-    def _writes_over_an_input(self, args: Sequence[Any]) -> bool:
-        for i, size in self.supplied:
+    def _overlaps(self, args: Sequence[Any]) -> list[tuple[int, int]]:
+        """The places of each written tensor and of any other that shares a byte with it."""
+        found = []
+        for i, size in self.written:
             start = args[i].data_ptr()
-            for j, other_size in self.inputs:
-                if isinstance(args[j], Tensor) and -other_size < args[j].data_ptr() - start < size:
-                    return self.device.type != "meta"
-        return False
+            for j, other in self.spans:
+                if j != i and -other < args[j].data_ptr() - start < size and share_memory(args[i], args[j]):
+                    found.append((i, j))
+        return found
 
-    def _run_through_copies(self, args: Sequence[Any]) -> None:
-        """Kernels write results while others still read, so a result that shares memory with an input goes aside."""
-        values = list(args)
-        for i, _ in self.supplied:
+    def _run_through_copies(self, args: Sequence[Any], overlaps: list[tuple[int, int]]) -> None:
+        """Kernels write while they still read. So a result is written aside, and beside an update the input is."""
+        values, results = list(args), set()
+        for i, j in overlaps:
+            written, other = self.fields[i], self.fields[j]
+            if other.is_written and written.is_result == other.is_result:
+                raise ValueError(f"{written.name} and {other.name} are both written, so they must not share memory")
+            if written.is_result:
+                results.add(i)
+            elif not other.is_result:
+                values[j] = copy_of(args[j])
+        for i in results:
             values[i] = twin(args[i])
         self.run(self.make(values))
-        for i, _ in self.supplied:
+        for i in results:
             write_back(args[i], values[i])
-
-
-def skip(args: Any) -> None:
-    """The run of a call with nothing to compute."""
-
-
-def preceded(run: Run, first: Run) -> Run:
-    def run_both(args: Any) -> None:
-        first(args)
-        run(args)
-
-    return run_both
-
-
-def poison_results(names: Sequence[str], args: Any) -> None:
-    for name in names:
-        fill_with_poison(getattr(args, name))
-
-
-def guarded(run: Run, backend: Backend, device: torch.device) -> Run:
-    """Shield a kernel from the caller's PyTorch state: autograd, autocast and the current device."""
-    if not backend.is_compiled:
-
-        def run_plainly(args: Any) -> None:
-            with torch.inference_mode(), torch._C._DisableAutocast():
-                run(args)
-
-        return run_plainly
-    if device.type == "cuda" and torch.cuda.device_count() > 1:
-
-        def run_on_device(args: Any) -> None:
-            if torch.cuda.current_device() == device.index:
-                return run(args)
-            with torch.cuda.device(device):
-                return run(args)
-
-        return run_on_device
-    return run

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from topkern._core.unstable import TORCH_EXTENSION
+
 OPENMP_FUNCTIONS = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_get_num_threads")
 
 
@@ -58,7 +60,7 @@ def host_unit() -> VectorUnit:
 @functools.cache
 def openmp_addresses() -> dict[str, int]:
     """Of the runtime that PyTorch loaded, found through its extension module. Empty if it has another pool."""
-    runtime = ctypes.CDLL(torch._C.__file__)
+    runtime = ctypes.CDLL(TORCH_EXTENSION)
     if not torch.backends.openmp.is_available() or not all(hasattr(runtime, name) for name in OPENMP_FUNCTIONS):
         return {}
     return {name: ctypes.cast(getattr(runtime, name), ctypes.c_void_p).value or 0 for name in OPENMP_FUNCTIONS}

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from topkern._core.backends import BACKENDS, KERNEL_NAMES
 from topkern._core.device import Device
+from topkern._core.unstable import environment
 
 
 class Settings(NamedTuple):
@@ -15,26 +16,15 @@ class Settings(NamedTuple):
     batch_invariant: bool = False
     debug: bool = False
     avoided: frozenset[str] = frozenset()  # kernels and back ends that dispatch passes over
-    explaining: bool = False
-    # For tests and tools: run one kernel, with one tactic, as if on another device.
-    kernel: str | None = None
-    tactic: Any = None
-    device: Device | None = None
-    # For the tuner.
-    recorders: tuple[Any, ...] = ()  # are told of each new call's outline
-    dry: bool = False  # calls are recorded, and no kernel is prepared or run
-    untuned: frozenset[str] = frozenset()  # operations that take their defaults
-    trial: bool = False  # the environment's settings do not count
-    poisoned: bool = False  # results are filled with NaN before the kernel runs
-    # For warmup.
-    listeners: tuple[Any, ...] = ()  # are told of each new call's arguments
+    kernel: str | None = None  # forced, whatever its back end
+    tactic: Any = None  # forced
+    device: Device | None = None  # dispatch and compile as if for this one
     compile_only: bool = False  # kernels are compiled and loaded, and nothing runs
+    ignores_environment: bool = False
+    interceptors: tuple[Any, ...] = ()
 
 
 _scoped: ContextVar[Settings] = ContextVar("topkern_settings", default=Settings())  # noqa: B039
-
-# os.environ.get spends most of a microsecond on a missing name, and every call reads four.
-_environment = os.environ._data  # type: ignore[attr-defined]
 _BACKEND, _INVARIANT, _DEBUG, _AVOID = (
     os.environ.encodekey(f"TOPKERN_{name}") for name in ("BACKEND", "BATCH_INVARIANT", "DEBUG", "AVOID")
 )
@@ -42,13 +32,13 @@ _BACKEND, _INVARIANT, _DEBUG, _AVOID = (
 
 def fingerprint() -> list[Any]:
     """Cheap hashable values that differ whenever `current()` does."""
-    read = _environment.get
+    read = environment.get
     return [_scoped.get(), read(_BACKEND), read(_INVARIANT), read(_DEBUG), read(_AVOID)]
 
 
 def current() -> Settings:
     own = scoped()
-    if own.trial:
+    if own.ignores_environment:
         return own
     backend = own.backend or os.environ.get("TOPKERN_BACKEND") or None
     if backend is not None:
@@ -73,6 +63,11 @@ def override(**changes: Any) -> Iterator[None]:
         yield
     finally:
         _scoped.reset(token)
+
+
+def only(chosen: Settings) -> contextlib.AbstractContextManager[None]:
+    """These settings, whatever the enclosing blocks and the environment say."""
+    return override(**chosen._replace(ignores_environment=True)._asdict())
 
 
 def use_backend(backend: str) -> contextlib.AbstractContextManager[None]:

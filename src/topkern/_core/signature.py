@@ -3,7 +3,7 @@
 import math
 import struct
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,8 @@ _ACCEPTED: dict[type, tuple[type, ...]] = {
     str: (str,),
 }
 _PHRASES = {int: "an int", float: "a number", bool: "a bool", str: "a str"}
+_FP32 = struct.Struct("f")
+_library = torch.library.Library("topkern", "FRAGMENT")
 
 
 class Field(NamedTuple):
@@ -30,23 +32,36 @@ class Field(NamedTuple):
     takes_tensor: bool
     plain: type | None  # int, float, bool or str
     optional: bool
+    is_result: bool
+    is_written: bool
+    varies: bool  # a float that kernels read at each call
 
     @property
     def is_scale(self) -> bool:
         return self.takes_tensor and self.plain is float
 
+    @property
+    def has_two_slots(self) -> bool:
+        """In the schema: a tensor, then a plain value. One of them is given."""
+        return self.varies or (self.takes_tensor and self.plain is not None)
 
-def fields_of(arguments: type, results: Sequence[str]) -> tuple[Field, ...]:
+
+def fields_of(
+    arguments: type, results: Sequence[str], updates: Sequence[str] = (), varying: Sequence[str] = ()
+) -> tuple[Field, ...]:
     fields = []
     for name, annotation in typing.get_type_hints(arguments).items():
         kinds = typing.get_args(annotation) or (annotation,)
         plain = next((kind for kind in kinds if kind in _SCHEMA_TYPES), None)
-        fields.append(Field(name, Tensor in kinds, plain, type(None) in kinds or name in results))
+        optional, is_written = type(None) in kinds or name in results, name in (*results, *updates)
+        varies = name in varying or (Tensor in kinds and plain is float)
+        fields.append(Field(name, Tensor in kinds, plain, optional, name in results, is_written, varies))
     return tuple(fields)
 
 
-def round_to_fp32(value: float) -> float:
-    return value * math.inf if abs(value) > FP32_MAX else struct.unpack("f", struct.pack("f", value))[0]
+def round_to_fp32(scale: Any) -> float:
+    value = scale.item() if type(scale) is not float and isinstance(scale, Tensor) else float(scale)
+    return value * math.inf if abs(value) > FP32_MAX else _FP32.unpack(_FP32.pack(value))[0]
 
 
 def descale_of(x: Any, scale: Any) -> Any:
@@ -99,35 +114,47 @@ def _is_a(kind: type, value: Any) -> bool:
     return isinstance(value, _ACCEPTED[kind]) and (kind is bool or not isinstance(value, bool))
 
 
-def schema(name: str, fields: Sequence[Field], written: Sequence[str]) -> str:
-    """The operator returns nothing and writes into tensors that it is given. A tensor-or-number takes two places."""
-    parts = []
-    for field in fields:
-        mark = "?" if field.optional or (field.takes_tensor and field.plain) else ""
-        if field.takes_tensor:
-            alias = f"(a{written.index(field.name)}!)" if field.name in written else ""
-            parts.append(f"Tensor{alias}{mark} {field.name}")
+def register(name: str, fields: Sequence[Field], run: Callable[[list[Any]], Any]) -> list[Any]:
+    """Define `torch.ops.topkern.<name>`, which returns nothing and writes into tensors that it is given.
+
+    Returns its default overload, and one that torch.compile keeps out of CUDA graphs.
+    """
+
+    def implementation(*flat: Any) -> None:
+        run(_from_schema(fields, flat))
+
+    slots = []
+    for i, field in enumerate(fields):
+        mark = "?" if field.optional or field.has_two_slots else ""
+        if field.takes_tensor or field.varies:
+            slots.append(f"Tensor{f'(a{i}!)' if field.is_written else ''}{mark} {field.name}")
         if field.plain:
-            parts.append(f"{_SCHEMA_TYPES[field.plain]}{mark} {field.name}{'_value' if field.takes_tensor else ''}")
-    return f"{name}({', '.join(parts)}) -> ()"
+            slots.append(f"{_SCHEMA_TYPES[field.plain]}{mark} {field.name}{'_value' if field.has_two_slots else ''}")
+    for overload, tags in ((name, ()), (f"{name}.uncaptured", (torch.Tag.cudagraph_unsafe,))):
+        _library.define(f"{overload}({', '.join(slots)}) -> ()", tags=tags)
+        _library.impl(overload, implementation, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"topkern::{overload}", lambda *flat: None, lib=_library)
+    packet = getattr(torch.ops.topkern, name)
+    return [packet.default, packet.uncaptured]
 
 
 def to_schema(fields: Sequence[Field], values: Sequence[Any]) -> list[Any]:
     flat: list[Any] = []
     for field, value in zip(fields, values, strict=True):
-        if field.takes_tensor and field.plain:
-            flat += [value, None] if isinstance(value, Tensor) else [None, value]
-        else:
-            flat.append(value)
+        if field.varies and torch.compiler.is_dynamo_compiling() and isinstance(value, float):
+            # As a float, a number that changes would be traced anew for each of its values.
+            is_constant = torch.fx.experimental.symbolic_shapes.has_static_value(value)
+            value = value if is_constant else torch.ones((), dtype=torch.float64, device="cpu") * value
+        flat += [value] if not field.has_two_slots else [value, None] if isinstance(value, Tensor) else [None, value]
     return flat
 
 
-def from_schema(fields: Sequence[Field], flat: Sequence[Any]) -> list[Any]:
+def _from_schema(fields: Sequence[Field], flat: Sequence[Any]) -> list[Any]:
     rest, values = iter(flat), []
     for field in fields:
         value = next(rest)
-        if field.takes_tensor and field.plain:
+        if field.has_two_slots:
             number = next(rest)
-            value = number if value is None else value
+            value = number if value is None else value if field.takes_tensor else value.item()
         values.append(value)
     return values

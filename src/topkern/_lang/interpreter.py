@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 import triton.language as tl
-from triton.runtime import interpreter
 
+from topkern._core.unstable import triton_interpreter
+
+interpreter = triton_interpreter()
 Builder, Handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
 
 _NARROW = {"bf16": (torch.bfloat16, torch.uint16), "fp8e4nv": (torch.float8_e4m3fn, torch.uint8)}

@@ -10,8 +10,9 @@ import torch
 
 import topkern
 from topkern._core.device import Device, describe_device
-from topkern._core.dispatch import Kernel
-from topkern._core.explain import Explanation, explain
+from topkern._core.dispatch import Explanation, Kernel, why_not
+from topkern._core.explain import calls_of
+from topkern._core.operation import Call
 from topkern._core.settings import override
 from topkern._testing.case import Case, Sampler
 
@@ -65,30 +66,26 @@ def affordable_processes(device: torch.device, gib_each: int) -> int:
     return max(min(16, cores(), _memory(device) // (gib_each << 30)), 1)
 
 
-def explain_case(case: Case, device: Device, **settings: Any) -> Explanation:
-    """Allocates nothing and leaves the device alone."""
+def call_of(case: Case, device: Device, **settings: Any) -> Call:
+    """On meta tensors, so it allocates nothing and leaves the device alone."""
     with override(device=device, **settings):
-        return explain(case.function, **case.inputs(Sampler("meta")))
+        return calls_of(case.function, **case.inputs(Sampler("meta")))[0]
+
+
+def explain_case(case: Case, device: Device, **settings: Any) -> Explanation:
+    return call_of(case, device, **settings).explain()
 
 
 def takers(case: Case, device: Device) -> Iterator[Kernel]:
     """The kernels that take `case` when forced by name, best first."""
-    inputs = case.inputs(Sampler("meta"))
-    for kernel in case.operation.kernels:
-        with override(device=device, kernel=kernel.name):
-            takes = explain(case.function, **inputs).kernel
-        if takes:
-            yield kernel
+    call = call_of(case, device)
+    return (k for k in call.operation.kernels if not why_not(k, call.problem, call.settings._replace(kernel=k.name)))
 
 
 def tactics_of(case: Case, kernel: Kernel, device: Device) -> list[Any]:
     """Those that `kernel` offers for `case`; none if it declines."""
-    problems = []
-    with override(device=device, kernel=kernel.name, dry=True, listeners=(lambda *call: problems.append(call[2]),)):
-        if explain(case.function, **(inputs := case.inputs(Sampler("meta")))).kernel is None:
-            return []
-        case.function(**inputs)
-    return kernel.tactics(problems[0]) if problems else []
+    call = call_of(case, device, kernel=kernel.name)
+    return [] if why_not(kernel, call.problem, call.settings) else kernel.tactics(call.problem)
 
 
 def _memory(device: torch.device) -> int:

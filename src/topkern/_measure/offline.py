@@ -22,19 +22,18 @@ from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.jit import JITFunction
 
 from topkern import _ops
 from topkern._core.backends import GLUON
 from topkern._core.device import TARGETS, Device
 from topkern._core.dispatch import Kernel
-from topkern._core.explain import explain
 from topkern._core.settings import override
-from topkern._measure.machine import tactics_of
-from topkern._testing.case import Case, Sampler
+from topkern._core.unstable import triton_compiler
+from topkern._measure.machine import call_of, tactics_of
+from topkern._testing.case import Case
 
+_DRIVERS, _ACTIVE, GPUTarget, get_ptxas = triton_compiler()
 _MATRIX_INSTRUCTIONS = r"wgmma\.mma_async\S+|tcgen05\.mma\S+|mma\.sync\S+|v_mfma\w+"
 _FLOAT_ATOMICS = r"\b(?:atom|red)\.\S*add\S*\.b?f(?:16|32|64)|atomic_(?:pk_)?add_b?f\d\d"
 
@@ -92,7 +91,7 @@ def compile_only(device: Device, launches: list[Launched] | None = None) -> Iter
             launches.append(Launched(compiled[-1], tuple(grid), passed))
 
     with (
-        mock.patch.object(triton.runtime.driver, "_active", driver),
+        mock.patch.object(_DRIVERS, _ACTIVE, driver),
         mock.patch.object(JITFunction, "run", record),
         override(device=device),
     ):
@@ -158,11 +157,9 @@ def compile_case(
     case: Case, kernel: str, device: Device, tactic: Any = None, launches: list[Launched] | None = None
 ) -> list[Any]:
     """The functions that `kernel` compiles for `case`, by default with its default tactic; none if it declines."""
-    inputs = case.inputs(Sampler("meta"))
     with compile_only(device, launches) as compiled, override(kernel=kernel, tactic=tactic):
-        choice = explain(case.function, **inputs)
-        if choice.kernel is not None:
-            case.function(**inputs)
+        if (call := call_of(case, device)).explain().kernel is not None:
+            call.run()
     return compiled
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from topkern._core.checks import FLOATS, FP8
+from topkern._core.unstable import scaled_mm
 from topkern._measure.timing import Call, Timer
 from topkern._testing.case import Case, Sampler
 
@@ -36,7 +37,7 @@ def measure_ceilings(device: torch.device, timer: Timer, read_gbps: float | None
         a, b = sample.normal(size, size, dtype=dtype), sample.normal(size, size, dtype=dtype).T
         if dtype == FP8:
             one = torch.ones((), device=device)
-            time = us(lambda: torch._scaled_mm(a, b, one, one, out_dtype=torch.bfloat16, use_fast_accum=True))
+            time = us(lambda: scaled_mm(a, b, one, one, out_dtype=torch.bfloat16, use_fast_accum=True))
         else:
             time = us(lambda: a @ b)
         return 2 * size**3 / time / 1e6

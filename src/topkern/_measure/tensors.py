@@ -1,11 +1,12 @@
 """Saving, comparing and replacing the values of a case's tensors, whatever their strides and dtypes."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from topkern._core.memory import fill_with_poison
+from topkern._core.operation import Call
 from topkern._testing.case import Inputs
 
 
@@ -26,8 +27,15 @@ def memory(x: Tensor) -> Tensor:
 
 
 def poison(result: Any) -> None:
+    """Fill with NaN, or with a number that no index has, so that an element that is not written shows."""
     for x in tensors_in(result):
-        fill_with_poison(x)
+        x.fill_(torch.nan if x.is_floating_point() else torch.iinfo(x.dtype).max)
+
+
+def poison_results(call: Call, proceed: Callable[[Call], Any]) -> Any:
+    """An interceptor that poisons a call's results before its kernel runs."""
+    names = tuple(call.problem.outputs())
+    return proceed(call._replace(before=(*call.before, lambda args: poison([getattr(args, name) for name in names]))))
 
 
 def refill(inputs: Inputs, other: Inputs, device: torch.device) -> None:

@@ -1,9 +1,17 @@
 """For TOPKERN_DEBUG=1: find the first value on the device that a kernel would skip and that is not plain padding."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from topkern._core.checks import audit_values
+
+def audit_values(name: str, values: Tensor, is_wrong: Callable[[Tensor], Tensor], wanted: str) -> None:
+    """Sync, and name the first element that `is_wrong` marks."""
+    found = is_wrong(values.long()).nonzero()
+    if len(found):
+        at = found[0].tolist()
+        raise ValueError(f"{name}{at} must be {wanted}, got {values[tuple(at)].item()}")
 
 
 def audit_lengths(name: str, lengths: Tensor, most: int) -> None:

@@ -5,6 +5,7 @@ Each family's `cases.py` has:
     checks() -> list[Case]                small, with every edge; every kernel that takes one must pass it
     benchmarks(full: bool) -> list[Case]  the named shapes; with full=False, the same names at sizes for a CPU
     compiled() -> list[Case]              full-size calls that between them reach every default tactic
+    TUNING                                how the tuner makes up a call: see `made_up.py`
 """
 
 from collections.abc import Callable

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from topkern._core.tuning import digest
-from topkern._core.tuning_file import Entry, slot
+from topkern._core.unstable import job_store
 from topkern._measure.workers import one_line
+from topkern._tuning.file import Entry, identity
+from topkern._tuning.keys import digest
 from topkern._tuning.search import warn
 
 
@@ -19,7 +20,7 @@ class Board:
 
     def __init__(self, is_used: bool = True) -> None:
         has_ranks = is_used and dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-        self.store: Any = dist.distributed_c10d._get_default_store() if has_ranks else None
+        self.store: Any = job_store() if has_ranks else None
 
     def look(self, wanted: Entry) -> Entry | None:
         return self._ask(wanted, lambda name: self.store.get(name) if self.store.check([name]) else None)
@@ -32,7 +33,7 @@ class Board:
         if self.store is None:
             return None
         try:
-            answer = question(f"topkern/{digest(slot(entry))}")
+            answer = question(f"topkern/{digest(identity(entry))}")
         except RuntimeError as error:
             self.store = None
             warn(f"this rank's tuning is not shared, as the job's store does not answer ({error})")
@@ -46,7 +47,7 @@ def check_group(group: Any) -> None:
 
 
 def exchange(settled: list[Entry], others: list[Entry], group: Any) -> list[Entry]:
-    """One collective. Every rank gets all entries; for a slot that several hold, the lowest rank's.
+    """One collective. Every rank gets all entries; for a key that several hold, the lowest rank's.
 
     What a rank has `settled` comes before what any merely holds, which may be stale.
     """
@@ -61,5 +62,5 @@ def exchange(settled: list[Entry], others: list[Entry], group: Any) -> list[Entr
     table: dict[str, Entry] = {}
     for entries in [*(first for first, _ in gathered), *(second for _, second in gathered)]:
         for entry in entries:
-            table.setdefault(slot(entry), entry)
+            table.setdefault(identity(entry), entry)
     return list(table.values())

@@ -5,25 +5,30 @@ import math
 import numbers
 import os
 import time
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from topkern._core import tables
+from topkern._core.checks import check_int
 from topkern._core.device import is_capturing
+from topkern._core.operation import Call
 from topkern._core.plan import Run
-from topkern._core.settings import override, scoped
-from topkern._core.tuning import Outline, key_of, why_stale
-from topkern._core.tuning_file import Entry, slot, text_of
 from topkern._measure.timing import timer_for
 from topkern._measure.workers import DEADLINE_SECONDS, Worker, attempt
-from topkern._tuning import ranks, trials
-from topkern._tuning.outlines import has_work, with_batch
-from topkern._tuning.search import OutOfTime, recorded, search
+from topkern._storage.files import as_path
+from topkern._testing.outline import Outline
+from topkern._tuning import ranks, store, trials
+from topkern._tuning.file import Entry, identity, text_of
+from topkern._tuning.keys import is_tunable, key_of, may_be_tuned, why_stale
+from topkern._tuning.recording import recording, with_batch
 
 IsFresh = Callable[[Entry], bool]
+
+
+class OutOfTime(Exception):
+    """Raised in place of a job that would start after the time limit."""
 
 
 def refuse_capture(args: Any = None) -> None:
@@ -33,7 +38,7 @@ def refuse_capture(args: Any = None) -> None:
 
 def known(key: dict[str, Any], is_fresh: IsFresh) -> Entry | None:
     """The shipped table does not count: whoever asks for tuning gets their own measurement."""
-    return next((entry for entry, _ in tables.find(tables.own(), key) if is_fresh(entry)), None)
+    return next((entry for entry, _ in store.find(store.own(), key) if is_fresh(entry)), None)
 
 
 def _freshness(outline: Outline) -> IsFresh:
@@ -47,15 +52,16 @@ def is_known(outline: Outline) -> bool:
 class Session:
     """One run of the tuner, with one file or none.
 
-    `only` names the operations to tune, if not all. `isolate` is by default true on a GPU.
+    `wants` tells by name which operations to record. `isolate` is by default true on a GPU.
     """
 
     def __init__(
-        self, path: Path | None, *, seconds: float = math.inf, group: Any = None, only: Container[str] | None = None,
+        self, path: Path | None, *, seconds: float = math.inf, group: Any = None,
+        wants: Callable[[str], bool] = lambda operation: True,
         batch_sizes: Callable[[Outline], Iterable[int]] = lambda outline: (), make_timer: trials.MakeTimer = timer_for,
         isolate: bool | None = None, deadline: float = DEADLINE_SECONDS, clock: Callable[[], float] = time.monotonic,
     ) -> None:  # fmt: skip
-        self.path, self.seconds, self.group, self.only, self.batch_sizes = path, seconds, group, only, batch_sizes
+        self.path, self.seconds, self.group, self.wants, self.batch_sizes = path, seconds, group, wants, batch_sizes
         self.make_timer, self.isolate, self.deadline, self.clock = make_timer, isolate, deadline, clock
         self.outlines: dict[str, Outline] = {}
         self.settled: dict[str, Entry] = {}
@@ -65,29 +71,33 @@ class Session:
 
     @contextlib.contextmanager
     def running(self) -> Iterator["Session"]:
-        """Record the block's calls, then tune them. After an error in the block, nothing more is tuned."""
+        """Record the block's calls, then tune them. If the block raises, as when a server stops, they are stored."""
         refuse_capture()
         self.load()
         try:
             with self.recording():
                 yield self
         except BaseException:
-            if self.settled:
-                self.save()
+            if self.settled or self.outlines:
+                self.save(with_untuned=True)
             raise
         for _ in self.tune():
             pass
 
     def recording(self) -> contextlib.AbstractContextManager[None]:
-        return override(recorders=(*scoped().recorders, self.record))
+        return recording(self._records, self.record)
+
+    def _records(self, call: Call) -> bool:
+        name = call.operation.name
+        return may_be_tuned(call) and self.wants(name) and is_tunable(name)
 
     def load(self) -> None:
         if self.path is not None:
-            tables.adopt(tables.read_or_warn(self.path), tables.tuned_in(self.path))
+            store.adopt(store.read_or_warn(self.path), store.tuned_in(self.path))
 
     def record(self, outline: Outline) -> Run | None:
         """Returns what must precede each run of the call: a graph must not hold a choice that is about to change."""
-        if not has_work(outline) or (self.only is not None and outline.operation not in self.only):
+        if not outline.has_work:
             return None
         if self._note(outline):
             for size in self.batch_sizes(outline):
@@ -96,7 +106,7 @@ class Session:
 
     def _note(self, outline: Outline) -> bool:
         """Of a bucket's calls, the first is tuned."""
-        return has_work(outline) and self.outlines.setdefault(text_of(key_of(outline)), outline) is outline
+        return outline.has_work and self.outlines.setdefault(text_of(key_of(outline)), outline) is outline
 
     def settle(self, wanted: Entry, is_fresh: IsFresh, measure: Callable[[], Entry | None]) -> Entry | None:
         """The entry for `wanted`'s key: another rank's, a known one, or as a last resort a new one."""
@@ -105,8 +115,8 @@ class Session:
         if entry is None:
             return None
         entry = binding if is_fresh(binding := self.board.post(entry)) else entry
-        self.settled[slot(entry)] = entry
-        tables.adopt([entry], tables.UNSAVED)
+        self.settled[identity(entry)] = entry
+        store.adopt([entry], store.UNSAVED)
         return entry
 
     def tune(self) -> Iterator[tuple[Outline, Entry | None, bool]]:
@@ -123,11 +133,11 @@ class Session:
                         self.save()  # a run that is killed keeps what it has found
                     yield outline, entry, is_new
             if self.group is not None:
-                agreed = ranks.exchange(list(self.settled.values()), tables.own_entries(), self.group)
-                self.settled = {slot(entry): entry for entry in agreed}
+                agreed = ranks.exchange(list(self.settled.values()), store.own_entries(), self.group)
+                self.settled = {identity(entry): entry for entry in agreed}
         finally:
             trials.release()
-            self.save(left=[entry for entry in map(recorded, outlines) if slot(entry) not in self.settled])
+            self.save(with_untuned=True)
 
     def _settle_call(self, outline: Outline, worker: Worker, end: float) -> Entry | None:
         on_gpu = outline.device.type == "cuda"
@@ -141,21 +151,22 @@ class Session:
             if on_gpu:
                 torch.cuda.empty_cache()  # the child needs the room
             try:
-                return search(outline, run, self.make_timer)
+                return trials.tune_call(outline, run, self.make_timer)
             except OutOfTime:
                 self.out_of_time += 1
                 return None
 
-        return self.settle(recorded(outline), _freshness(outline), measure)
+        return self.settle(trials.untuned_entry(outline), _freshness(outline), measure)
 
-    def save(self, left: Iterable[Entry] = ()) -> None:
-        entries = [*self.settled.values(), *left]
-        self.is_saved = self.path is not None and tables.store_or_warn(self.path, entries)
-        tables.adopt(entries, tables.tuned_in(self.path) if self.path and self.is_saved else tables.UNSAVED)
+    def save(self, with_untuned: bool = False) -> None:
+        untuned = map(trials.untuned_entry, self.outlines.values() if with_untuned else ())
+        entries = [*self.settled.values(), *(entry for entry in untuned if identity(entry) not in self.settled)]
+        self.is_saved = self.path is not None and store.store_or_warn(self.path, entries)
+        store.adopt(entries, store.tuned_in(self.path) if self.path and self.is_saved else store.UNSAVED)
 
 
 def file_for(cache: Any) -> Path:
-    return tables.users_file() if cache is None else tables.as_path("cache", cache)
+    return store.users_file() if cache is None else as_path("cache", cache)
 
 
 def seconds_of(name: str, minutes: Any) -> float:
@@ -172,13 +183,7 @@ def sizes_of(name: str, sizes: Any) -> tuple[int, ...]:
     """Ascending, each once."""
     if not isinstance(sizes, Iterable) or isinstance(sizes, (str, bytes)):
         raise TypeError(f"{name} must be a sequence of ints, got {type(sizes).__name__}")
-    listed = list(sizes)
-    for size in listed:
-        if isinstance(size, bool) or not isinstance(size, numbers.Integral):
-            raise TypeError(f"{name} must hold ints, got {type(size).__name__}")
-        if int(size) < 1:
-            raise ValueError(f"{name} must hold sizes of at least 1, got {size}")
-    return tuple(sorted({int(size) for size in listed}))
+    return tuple(sorted({check_int(name, size, 1) for size in sizes}))
 
 
 @contextlib.contextmanager

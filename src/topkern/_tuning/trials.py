@@ -1,41 +1,88 @@
-"""Verifying and timing one candidate on made-up inputs. On a GPU all of this runs in a child process."""
+"""Tuning one call of an operation on made-up inputs. On a GPU the trials run in a child process."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from topkern._core.dispatch import Choice
+from topkern._core import settings, unstable
+from topkern._core.dispatch import RULE, Choice, did_not_fit
 from topkern._core.errors import UnsupportedError, WrongResult
 from topkern._core.memory import rows_are_aligned, twin
 from topkern._core.operation import OPERATIONS
-from topkern._core.settings import Settings, override
-from topkern._core.tuning import Form, Outline
-from topkern._core.tuning_file import text_of
+from topkern._measure.tensors import poison_results
 from topkern._measure.timing import Timer, Timing
+from topkern._measure.workers import Failure
 from topkern._testing.case import Case, Inputs, Sampler
-from topkern._tuning.outlines import to_record
+from topkern._testing.outline import Outline, TensorSpec
+from topkern._tuning.file import Entry, plain, text_of
+from topkern._tuning.keys import key_of, source_hash, triton_version, tuning_of
+from topkern._tuning.recording import to_record
+from topkern._tuning.search import Measured, Wrong, search, warn
 
 MakeTimer = Callable[[torch.device], Timer]
+RunJob = Callable[[Callable[[], Any]], Any]
+"""Gives a job's answer, or a Failure."""
 
 
-class Measured(NamedTuple):
-    timing: Timing
-    error: float
+def candidates(outline: Outline) -> list[Choice]:
+    """The default first."""
+    return [Choice(kernel, tactic, RULE) for kernel in outline.kernels for tactic in kernel.tactics(outline.problem)]
+
+
+def untuned_entry(outline: Outline) -> Entry:
+    return {"key": key_of(outline), "triton": triton_version(outline.problem.device), "call": to_record(outline)}
+
+
+def tune_call(outline: Outline, run: RunJob, make_timer: MakeTimer) -> Entry | None:
+    """None, after a warning, if nothing could be measured."""
+    if isinstance(answer := run(functools.partial(prepare, outline)), Failure):
+        warn(f"a call of {outline.operation} is not tuned, as its inputs could not be made ({answer.reason})")
+        return None
+    choices, passed_over = candidates(outline), set()
+
+    def screen_one(i: int) -> Any:
+        if (kernel := choices[i].kernel) in passed_over:
+            return None
+        answer = run(functools.partial(screen, outline, choices[i], make_timer))
+        if isinstance(answer, Failure) and answer.hung:
+            passed_over.add(kernel)
+        if isinstance(answer, Measured) and kernel.traits.is_compiled:  # PyTorch's would lose, and slowly
+            passed_over.update(other for other in outline.kernels if not other.traits.is_compiled)
+        return answer
+
+    labels = [f"{outline.operation}, {choice.kernel.name} with {plain(choice.tactic)}" for choice in choices]
+    verdict = search(
+        labels,
+        screen_one,
+        lambda places: run(functools.partial(race, outline, [choices[i] for i in places], make_timer)),
+    )
+    if verdict.winner is None:
+        warn(f"a call of {outline.operation} is not tuned, as {verdict.why_none}")
+        return None
+    best = choices[verdict.winner]
+    found = {"kernel": best.kernel.name, "tactic": best.tactic, "source_hash": source_hash(best.kernel)}
+    rejected = [
+        {"kernel": choices[i].kernel.name, "tactic": choices[i].tactic, "reason": reason}
+        for i, reason in verdict.rejected.items()
+    ]
+    found |= verdict.figures | ({"rejected": rejected} if rejected else {})
+    return plain({"key": None} | found | untuned_entry(outline))  # the key leads its line in the file
 
 
 def case_for(outline: Outline, ragged: bool) -> Case:
     """The family's case, with the call's own dtypes, alignment and omissions."""
-    case = outline.tuning.case(outline, ragged)
+    case, arguments = tuning_of(outline.operation).case(outline, ragged), outline.arguments
 
     def inputs(sample: Sampler) -> Inputs:
         fitted = {}
         for name, x in case.inputs(sample).items():
-            wanted = outline.arguments.get(name, x)
-            if isinstance(x, Tensor) and isinstance(wanted, Form):
+            wanted = arguments.get(name, x)
+            if isinstance(x, Tensor) and isinstance(wanted, TensorSpec):
                 is_bytes = x.element_size() == wanted.dtype.itemsize == 1  # a packed cache, under any dtype
                 x = x.view(wanted.dtype) if is_bytes else x.to(wanted.dtype)
                 x = _misaligned(x) if name in outline.problem.unaligned else _aligned(x)
@@ -68,8 +115,11 @@ class Trial:
     poisoned: bool = False
 
     def __call__(self) -> Any:
-        forced = Settings(kernel=self.choice.kernel.name, tactic=self.choice.tactic, device=self.outline.problem.device)
-        with override(**forced._replace(trial=True, poisoned=self.poisoned)._asdict()):
+        forced = settings.Settings(
+            kernel=self.choice.kernel.name, tactic=self.choice.tactic, device=self.outline.problem.device,
+            interceptors=(poison_results,) if self.poisoned else (),
+        )  # fmt: skip
+        with settings.only(forced):
             return self.case.function(**self.inputs)
 
 
@@ -97,7 +147,7 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 @contextlib.contextmanager
 def _plainly(device: torch.device) -> Iterator[None]:
     """Whatever state of PyTorch's or of topkern's the caller is in."""
-    with on_device(device), torch.no_grad(), torch._C._DisableAutocast(), override(**Settings(trial=True)._asdict()):
+    with on_device(device), torch.no_grad(), unstable.without_autocast(), settings.only(settings.Settings()):
         yield
 
 
@@ -120,16 +170,16 @@ def _verify(outline: Outline, choice: Choice, ragged: bool) -> float:
     return case.verify(inputs, Trial(choice, outline, case, inputs, poisoned=True)())
 
 
-def screen(outline: Outline, choice: Choice, make_timer: MakeTimer) -> Measured | str | None:
+def screen(outline: Outline, choice: Choice, make_timer: MakeTimer) -> Measured | Wrong | None:
     """Its time and error; or what is wrong with its result; or None if it does not fit the GPU."""
     with _plainly(outline.device):
         try:
             error = max(_verify(outline, choice, ragged) for ragged in (True, False))
         except WrongResult as wrong:
             release()  # it may have written into its inputs too
-            return str(wrong)
+            return Wrong(str(wrong))
         except UnsupportedError as refusal:
-            if "does not fit" in str(refusal):
+            if did_not_fit(refusal.__cause__):
                 return None
             raise
     return Measured(race(outline, [choice], make_timer)[0], error)

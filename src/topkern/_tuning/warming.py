@@ -2,60 +2,21 @@
 
 import contextlib
 import itertools
-import numbers
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor
-
+from topkern._core import settings
 from topkern._core.backends import CPU
+from topkern._core.checks import check_int
 from topkern._core.dispatch import why_not
 from topkern._core.errors import UnsupportedError
 from topkern._core.launch import cdiv
-from topkern._core.memory import restrided
-from topkern._core.operation import Operation
-from topkern._core.problem import Problem
-from topkern._core.settings import Settings, override, scoped
-from topkern._core.tuning import buckets_to
-from topkern._tuning.outlines import resized
+from topkern._core.operation import Call
+from topkern._testing.outline import Outline
+from topkern._tuning.keys import buckets_to, is_tunable, tuning_of
+from topkern._tuning.recording import recording
 from topkern._tuning.trials import on_device
 
 EVERY_SIZE_TO = 33
-
-
-class Layout(NamedTuple):
-    """All that a compiled kernel can know of a tensor."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-    offset: int  # elements past a boundary of 16 bytes
-
-    def at(self, shape: tuple[int, ...]) -> Tensor:
-        steps = restrided(self.shape, self.strides, shape)
-        size = self.offset + 1 + sum(max(n - 1, 0) * step for n, step in zip(shape, steps, strict=True))
-        return torch.empty(size, dtype=self.dtype, device="meta").as_strided(shape, steps, self.offset)
-
-
-class Call(NamedTuple):
-    operation: Operation[Any]
-    arguments: tuple[Any, ...]  # a Layout, a plain value or None
-    page_size: int
-    device: torch.device
-    settings: Settings
-
-    @property
-    def axes(self) -> Mapping[str, str]:
-        return tuning.axes if (tuning := self.operation.tuning) else {}
-
-
-def _without_data(x: Any, device: torch.device) -> Any:
-    if not isinstance(x, Tensor):
-        return x
-    if x.device != device:  # a scale on the host, which a kernel gets as a number
-        return 1.0
-    return Layout(tuple(x.shape), x.stride(), x.dtype, x.data_ptr() % 16 // x.element_size())
 
 
 def probes(most: int) -> list[int]:
@@ -72,56 +33,38 @@ def bucket_probes(most: int) -> list[int]:
     return [min(size, most) for size in buckets_to(most)]
 
 
-def _compiles(operation: Operation[Any], problem: Problem, now: Settings) -> bool:
-    if problem.device.is_gpu:
-        return not problem.device.interpreted
-    return any(kernel.traits is CPU and not why_not(kernel, problem, now) for kernel in operation.kernels)
+def _compiles(call: Call) -> bool:
+    if call.problem.device.is_gpu:
+        return not call.problem.device.interpreted
+    return any(k.traits is CPU and not why_not(k, call.problem, call.settings) for k in call.operation.kernels)
 
 
-def _arguments(call: Call, sizes: dict[str, int]) -> list[Any]:
-    operation, axes = call.operation, call.axes
-    given = dict(zip(operation.arguments._fields, call.arguments, strict=True))
-    made = {
-        name: x.at(resized(x.shape, axes.get(name, ""), sizes)) if isinstance(x, Layout) else x
-        for name, x in given.items()
-    } | dict.fromkeys(operation.results)
-    if supplied := [name for name in operation.results if given[name] is not None]:
-        outputs = operation.check(list(made.values()))[1].outputs()
-        made |= {name: given[name].at(outputs[name][0]) for name in supplied if name in outputs}
-    return list(made.values())
+def _at_other_sizes(outline: Outline, max_batch: int | None, max_length: int | None) -> Iterator[dict[str, int]]:
+    page_size = getattr(outline.problem, "page_size", 0) or 1
+    limits = {"batch": max_batch, "length": max_length, "pages": max_length and cdiv(max_length, page_size)}
+    named = " ".join(_axes(outline).values())
+    sizes_to = probes if outline.problem.device.is_gpu else bucket_probes
+    ranges = {axis: sizes_to(most) for axis, most in limits.items() if most and axis in named}
+    return (dict(zip(ranges, sizes, strict=True)) for sizes in itertools.product(*ranges.values()))
 
 
-def _limits(call: Call, max_batch: int | None, max_length: int | None) -> dict[str, int]:
-    limits = {"b": max_batch, "l": max_length, "p": max_length and cdiv(max_length, call.page_size)}
-    return {axis: most for axis, most in limits.items() if most and axis in "".join(call.axes.values())}
+def _axes(outline: Outline) -> Mapping[str, str]:
+    return tuning_of(outline.operation).axes if is_tunable(outline.operation) else {}
 
 
-def _kind(call: Call, limits: dict[str, int]) -> Call:
+def _signature(outline: Outline, sizes: dict[str, int]) -> tuple[object, ...]:
     """Equal for calls that differ only in the sizes that are about to vary."""
-    try:
-        made = _arguments(call, limits)
-    except ValueError:
-        return call
-    return call._replace(arguments=tuple(_without_data(x, torch.device("meta")) for x in made))
+    with contextlib.suppress(ValueError):
+        outline = Outline.of(outline.call_at(_axes(outline), sizes))._replace(device=outline.device)
+    return outline.operation, outline.device, outline.settings, *outline.given.values()
 
 
-def _compile(call: Call, limits: dict[str, int]) -> None:
-    sizes_to = probes if call.settings.device and call.settings.device.is_gpu else bucket_probes
-    with on_device(call.device), override(**call.settings._asdict()):
-        for sizes in itertools.product(*map(sizes_to, limits.values())):
-            # A call that is refused at some size needs no kernel for it.
-            with contextlib.suppress(ValueError, UnsupportedError):
-                call.operation.run_once(_arguments(call, dict(zip(limits, sizes, strict=True))))
-
-
-def _limit(name: str, value: Any) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    if not 1 <= int(value) < 2**31:
-        raise ValueError(f"{name} must be from 1 to {2**31 - 1}, got {value}")
-    return int(value)
+def _compile(outline: Outline, variants: list[dict[str, int]]) -> None:
+    outline = outline._replace(settings=outline.settings._replace(compile_only=True, debug=False))
+    with on_device(outline.device), settings.only(outline.settings):
+        for sizes in variants:
+            with contextlib.suppress(ValueError, UnsupportedError):  # a size that is refused needs no kernel
+                outline.call_at(_axes(outline), sizes).run()
 
 
 @contextlib.contextmanager
@@ -135,21 +78,14 @@ def warmup(*, max_batch: int | None = None, max_length: int | None = None) -> It
         max_batch: cover from 1 to this many requests, or tokens where an operation takes those.
         max_length: cover contexts and block tables of up to this many tokens. Not needed for tables of a fixed width.
     """
-    max_batch, max_length = _limit("max_batch", max_batch), _limit("max_length", max_length)
-    calls: dict[Call, None] = {}
-
-    def note(operation: Operation[Any], given: Any, problem: Problem, now: Settings) -> None:
-        if _compiles(operation, problem, now):
-            device = given[0].device
-            quiet = now._replace(recorders=(), listeners=(), debug=False, trial=True)
-            settings = quiet._replace(device=problem.device, compile_only=True)
-            arguments = tuple(_without_data(x, device) for x in given)
-            calls[Call(operation, arguments, getattr(problem, "page_size", 0) or 1, device, settings)] = None
-
-    with override(listeners=(*scoped().listeners, note)):
+    max_batch = None if max_batch is None else check_int("max_batch", max_batch, 1)
+    max_length = None if max_length is None else check_int("max_length", max_length, 1)
+    outlines: list[Outline] = []
+    with recording(_compiles, outlines.append):
         yield
     done = set()
-    for call in calls:
-        if (kind := _kind(call, limits := _limits(call, max_batch, max_length))) not in done:
-            done.add(kind)
-            _compile(call, limits)
+    for outline in outlines:
+        variants = list(_at_other_sizes(outline, max_batch, max_length))
+        if (signature := _signature(outline, variants[-1])) not in done:
+            done.add(signature)
+            _compile(outline, variants)

@@ -7,7 +7,7 @@ import stat
 import tempfile
 from pathlib import Path
 
-from topkern._core.tables import cache_folder
+from topkern._storage.files import cache_folder
 
 _SEAL_BYTES = 32
 

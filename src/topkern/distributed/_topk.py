@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from topkern._core import settings, signature
-from topkern._core.checks import INDICES, INT32_MAX, Shapes, audit_values, dtype_name
+from topkern._core.checks import INDICES, INT32_MAX, Shapes, dtype_name
+from topkern._ops.audits import audit_values
 from topkern._ops.topk.api import topk_indices
 from topkern.distributed._agreement import collectively
 from topkern.distributed._peers import Peers

@@ -22,6 +22,7 @@ from topkern._ops.dsa.logits_api import _dsa_decode_logits, _dsa_prefill_logits
 from topkern._ops.dsa.problem import least_scratch
 from topkern._ops.topk.reference import topk_indices
 from topkern._testing.case import Sampler
+from topkern._tuning.recording import recording
 from topkern._vector import Array, Kernel, Launch, Pointer, Rows, Scratch, const, thread, when
 
 pytestmark = needs_vectors
@@ -122,7 +123,7 @@ def test_the_bounds_are_narrow_for_usual_values_of_any_size(size):
 
 def tactics_for(function, inputs):
     outlines = []
-    with running_on("cpu"), override(recorders=(outlines.append,)):
+    with running_on("cpu"), recording(lambda call: True, outlines.append):
         function(**inputs)
     return cpu_indexer.tactics(outlines[0].problem)
 

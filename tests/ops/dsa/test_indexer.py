@@ -19,7 +19,9 @@ from topkern import (
     quantize_fp8,
 )
 from topkern._core.checks import FP8
+from topkern._core.operation import intercepted
 from topkern._core.settings import current, override
+from topkern._measure.tensors import poison_results
 from topkern._ops.cache.formats.views import field_views, typed
 from topkern._ops.cache.index_format import index_format
 from topkern._ops.dsa.cases import Decode, Prefill
@@ -27,6 +29,7 @@ from topkern._ops.dsa.logits_api import _dsa_decode_logits, _dsa_prefill_logits
 from topkern._ops.topk.cases import DISTRIBUTIONS
 from topkern._ops.topk.reference import topk_indices
 from topkern._testing.case import Sampler
+from topkern._tuning.recording import recording
 
 backend = backend_fixture("torch", "cpu", "triton", "gluon")
 
@@ -137,7 +140,7 @@ def test_empty_inputs():
     no_rows = {name: x[name][:0] for name in ("q", "weights", "starts", "ends")}
     assert dsa_prefill_topk(**x | no_rows, topk=4).shape == (0, 4)
     assert dsa_prefill_topk(**x, topk=0).shape == (1, 0)
-    with override(poisoned=True):
+    with intercepted(poison_results):
         results = [
             dsa_prefill_topk(**x | {"k": x["k"][:0], "k_scale": x["k_scale"][:0]}, topk=4),
             dsa_prefill_topk(**x | {"starts": x["ends"]}, topk=4),
@@ -238,7 +241,7 @@ def test_one_program_takes_more_tiles_than_its_ring_holds(backend, shape, monkey
 def test_every_tactic_for_scoring(backend, arch):
     case, outlines = Prefill(t=2, n=70).scoring("", 70), []
     with running_on(backend, arch=arch):
-        with override(recorders=(outlines.append,)):
+        with recording(lambda call: True, outlines.append):
             case.run(DEVICE)
         for tactic in outlines[0].kernels[0].tactics(outlines[0].problem)[1:]:
             with override(tactic=tactic):

@@ -17,6 +17,7 @@ from topkern._core.settings import override
 from topkern._ops.mla import cpu_attend, reference
 from topkern._ops.mla.cases import Decode, Prefill, SparseDecode
 from topkern._testing.case import Sampler
+from topkern._tuning.recording import recording
 from topkern._vector import Launch
 
 pytestmark = needs_vectors
@@ -28,7 +29,7 @@ SMALL = {"d_qk": 100, "d_v": 40, "q_dtype": torch.float32, "hostile": True}
 @pytest.mark.parametrize("sizes", [SMALL, {"d_qk": 64, "d_v": 48, "hostile": True}], ids=["fp32", "bf16"])
 def test_every_tactic(heads, sizes):
     case, outlines = Decode(lengths=(2300, 3), s_q=2, heads=heads, **sizes).named(""), []
-    with running_on("cpu"), override(recorders=(outlines.append,)):
+    with running_on("cpu"), recording(lambda call: True, outlines.append):
         case.run("cpu")
     for tactic in cpu_attend.tactics(outlines[0].problem):
         with running_on("cpu", tactic):

@@ -11,6 +11,7 @@ from support.backends import running_on, same_bits
 from topkern import batch_invariant, fp8_linear, fused_moe
 from topkern._core.checks import FP8
 from topkern._core.launch import cdiv
+from topkern._core.memo import Memo
 from topkern._core.settings import override
 from topkern._ops.moe import api, cases, reference
 from topkern._ops.moe.cases import BF16, FP16, FP32, LIMITS, Layer, Linear, judge
@@ -136,7 +137,7 @@ def test_chunks_and_busy_experts_are_right_and_scratch_stops_growing(monkeypatch
         return guarded(pieces)
 
     monkeypatch.setattr(scratch, "Layout", noted)
-    monkeypatch.setattr(api.FUSED_MOE, "plans", {})
+    monkeypatch.setattr(api.FUSED_MOE, "plans", Memo())
     for tokens in (2048, 4096 + 300):
         layer = Layer(tokens, experts=3, hidden=256, inter=128, top_k=2)
         assert layer.named("").run("cpu") < LIMITS[BF16][0]

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from support.backends import DEVICE, ON_GPU, backend_fixture, running_on, same_bits
 from topkern import batch_invariant, explain, fp8_linear
 from topkern._core.checks import FP8
+from topkern._core.memo import Memo
 from topkern._core.settings import current
 from topkern._ops.moe import api, operands, reference
 from topkern._ops.moe.cases import BF16, FP16, FP32, LIMITS, LINEAR_LIMITS, Linear, judge
@@ -107,7 +108,7 @@ def test_batch_invariant_bits_do_not_depend_on_the_token_count_or_the_chunks(mon
         for rows in (slice(69, 70), slice(3, 9)):
             assert same_bits(fp8_linear(**inputs | {"x": inputs["x"][rows]}), together[rows])
         monkeypatch.setattr(operands, "CHUNK_TOKENS", 48)
-        monkeypatch.setattr(api.FP8_LINEAR, "plans", {})
+        monkeypatch.setattr(api.FP8_LINEAR, "plans", Memo())
         assert same_bits(fp8_linear(**inputs), together)
 
 

@@ -11,6 +11,7 @@ from support.backends import DEVICE, ON_GPU, running_on, same_bits
 from support.vectors import each_vector, load_vector
 from topkern import batch_invariant, explain, fused_moe
 from topkern._core.checks import FP8
+from topkern._core.memo import Memo
 from topkern._core.settings import current
 from topkern._ops.moe import api, cases, operands, reference
 from topkern._ops.moe.cases import BF16, FP16, FP32, Layer
@@ -83,7 +84,7 @@ def test_scratch_that_is_not_written_is_not_read(monkeypatch):
 
     for module in ("sorting", "triton_gemv", "triton_few", "triton_grouped", "gluon_grouped"):
         monkeypatch.setattr(f"topkern._ops.moe.{module}.allocator", poisoned)
-    monkeypatch.setattr(api.FUSED_MOE, "plans", {})
+    monkeypatch.setattr(api.FUSED_MOE, "plans", Memo())
     assert replace(SMALL, hidden=192, inter=96, hostile=True).named("").run(DEVICE) > 0
 
 
@@ -241,7 +242,7 @@ def test_chunks_give_the_same_bits(monkeypatch):
     with batch_invariant():
         want = cases.fused_moe(**inputs)
         monkeypatch.setattr(operands, "CHUNK_TOKENS", 16)
-        monkeypatch.setattr(api.FUSED_MOE, "plans", {})
+        monkeypatch.setattr(api.FUSED_MOE, "plans", Memo())
         assert same_bits(cases.fused_moe(**inputs), want)
 
 

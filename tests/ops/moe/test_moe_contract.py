@@ -14,6 +14,7 @@ from topkern import UnsupportedError, batch_invariant, explain, fp8_linear, fuse
 from topkern._core.checks import FP8
 from topkern._core.device import TARGETS
 from topkern._core.dispatch import Kernel
+from topkern._core.memo import Memo
 from topkern._core.settings import override
 from topkern._ops.moe import api, cases, product, torch_moe
 from topkern._ops.moe.cases import BF16, MODELS, Layer, Linear
@@ -227,7 +228,7 @@ def test_the_cpu_kernel_decodes_only_the_experts_that_are_touched(monkeypatch):
 def test_pytorch_kernels_are_right_without_reading_values(way, monkeypatch):
     ran, real = [], getattr(torch_moe, way)
     monkeypatch.setattr(torch_moe, way, lambda *args: ran.append(real(*args)))
-    monkeypatch.setattr(api.FUSED_MOE, "plans", {})
+    monkeypatch.setattr(api.FUSED_MOE, "plans", Memo())
     layer = replace(SMALL, experts=8 if way == "_each_slot" else 4, hostile=True, per_expert=("alpha", "limit"))
     inputs = layer.inputs(Sampler(DEVICE))
     inputs["topk_ids"][inputs["topk_ids"] == 2] = -1

@@ -8,15 +8,15 @@ import torch
 from support.allocations import allocations
 from support.backends import DEVICE, needs_triton, running_on, same_bits
 from topkern import autotune, explain, moe_route, quantize_fp8
-from topkern._core import tables
 from topkern._core.device import TARGETS
 from topkern._core.errors import WrongResult
 from topkern._core.settings import override
 from topkern._ops.quantize import cases as quantize_cases
 from topkern._ops.route import cases as route_cases
 from topkern._testing.case import Sampler
-from topkern._tuning import trials
-from topkern._tuning.search import candidates
+from topkern._tuning import store, trials
+from topkern._tuning.keys import tuning_of
+from topkern._tuning.recording import recording
 
 CASES = route_cases.checks() + quantize_cases.checks()
 for_each = pytest.mark.parametrize("function", [moe_route, quantize_fp8], ids=lambda function: function.__name__)
@@ -75,11 +75,11 @@ def test_new_token_counts_compile_nothing(function, monkeypatch):
 @for_each_case
 def test_every_tactic_passes_the_tuner_s_trial(case, backend):
     outlines = []
-    with running_on(backend), override(recorders=(outlines.append,)):
+    with running_on(backend), recording(lambda call: True, outlines.append):
         case.function(**case.inputs(Sampler(DEVICE)))
     (outline,) = outlines
     made = trials.case_for(outline._replace(device=DEVICE), ragged=False)
-    for choice in candidates(outline)[1 if backend == "triton" else 0 :]:  # the default has its own tests
+    for choice in trials.candidates(outline)[1 if backend == "triton" else 0 :]:  # the default has its own tests
         if case.name == "route-softmax" and getattr(choice.tactic, "rows", None) == 1:
             continue  # 35 programs are slow in the interpreter, and the other cases have this tactic
         inputs = made.inputs(Sampler(DEVICE))
@@ -101,15 +101,15 @@ def test_autotune_stores_a_choice_for_each_bucket(tmp_path, monkeypatch):
             assert "tuned" not in explain(quantize_fp8, x).source
         assert len(json.loads((tmp_path / "tuned.json").read_text())["entries"]) == 4
     finally:
-        tables.forget()
+        store.forget()
 
 
 def test_tuning_on_weights_makes_up_only_a_part_of_them():
     outlines, weights = [], torch.zeros((), device="cpu").expand(20, 128, 256)
-    with override(backend="torch", recorders=(outlines.append,)):
+    with override(backend="torch"), recording(lambda call: True, outlines.append):
         quantize_fp8(weights, block=(128, 128))
     (outline,) = outlines
-    assert outline.tuning.case(outline, False).inputs(Sampler("meta"))["x"].shape == (16, 128, 256)
+    assert tuning_of("quantize_fp8").case(outline, False).inputs(Sampler("meta"))["x"].shape == (16, 128, 256)
 
 
 def test_the_judge_forgives_only_what_fp32_cannot_order():

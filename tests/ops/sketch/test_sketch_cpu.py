@@ -8,6 +8,7 @@ import torch
 
 from support.backends import backend_fixture, device_for, running_on, same_bits
 from topkern._core.checks import FP8
+from topkern._core.memo import Memo
 from topkern._core.operation import OPERATIONS
 from topkern._core.processor import UNITS
 from topkern._core.settings import override
@@ -142,7 +143,7 @@ def test_waves_do_not_change_a_bit(monkeypatch, wave_bytes):
     whole = _sketch_decode(**inputs, topk=300)
     for kernel in (cpu_sketch_topk, cpu_gqa):
         monkeypatch.setattr(kernel, "WAVE_BYTES", wave_bytes)
-    monkeypatch.setattr(OPERATIONS["_sketch_decode"], "plans", {})
+    monkeypatch.setattr(OPERATIONS["_sketch_decode"], "plans", Memo())
     assert same_bits(_sketch_decode(**inputs, topk=300), whole)
 
 
@@ -153,7 +154,7 @@ def test_waves_do_not_change_a_bit(monkeypatch, wave_bytes):
 def test_scratch_is_as_stated_for_many_requests_of_a_million_tokens(monkeypatch, topk, kernel, shared, own):
     pieces = []
     monkeypatch.setattr(kernel, "Launch", lambda *args, **bound: pieces.extend(bound.values()) or (lambda *_: None))
-    monkeypatch.setattr(OPERATIONS["_sketch_decode"], "plans", {})
+    monkeypatch.setattr(OPERATIONS["_sketch_decode"], "plans", Memo())
     layout = Layout([2**20] * 500, 8, d=128, d_v=128, page_size=32, padding=0)
     _sketch_decode(**cases.sketched_inputs(Sampler("meta"), layout), topk=topk)
     scratch = [piece for piece in pieces if isinstance(piece, Scratch)]
@@ -176,7 +177,7 @@ def test_scratch_is_as_stated_for_many_requests_of_a_million_tokens(monkeypatch,
 def test_each_unit_adds_bytes_with_its_best_instruction(monkeypatch, unit, instruction):
     wanted = []
     monkeypatch.setattr(compiler, "entry_of", lambda *key: wanted.append(key))
-    monkeypatch.setattr(OPERATIONS["sketch_topk"], "plans", {})
+    monkeypatch.setattr(OPERATIONS["sketch_topk"], "plans", Memo())
     with override(device=device_for("cpu")._replace(vectors=unit)):
         sketch_topk(**cases.topk("", RAGGED, topk=200).inputs(Sampler("meta")))
     assert re.search(instruction, compiler.assembly(*wanted[0]))

@@ -8,9 +8,9 @@ from unittest import mock
 import torch
 
 from support.executor.driver import Executor, executing
-from topkern._core.memory import fill_with_poison
 from topkern._core.plan import Plan
 from topkern._core.settings import scoped
+from topkern._measure.tensors import poison
 
 ORDERS = 4  # seeds that differ in kind
 MOST_POISONED = 64 << 20  # bytes; larger tensors are mostly untouched memory, which a fill would make real
@@ -24,7 +24,7 @@ class CallExecutor(Executor):
 def _poisoned(shape, strides, dtype):
     x = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
     if x.nbytes <= MOST_POISONED:
-        fill_with_poison(x)
+        poison(x)
     return x
 
 

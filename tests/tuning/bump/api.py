@@ -41,4 +41,4 @@ def bump(x, bias=None):
     return BUMP(x, bias, None).out
 
 
-bump.__module__ = "topkern.bump"  # `explain` takes only the package's functions
+bump.__module__ = "topkern._ops.bump"  # `explain` takes only the package's functions

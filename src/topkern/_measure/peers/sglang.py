@@ -17,7 +17,7 @@ from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from topkern._core.tables import cache_folder
+from topkern._storage.files import cache_folder
 
 ARCHIVE = "sglang.tar.xz"
 BUILD = "sglang"  # it has a `sgl_kernel` of its own

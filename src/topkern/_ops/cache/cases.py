@@ -1,6 +1,7 @@
 """Cases for the cache operations. Every result has one right value."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from topkern._core.checks import FP8
 from topkern._core.errors import WrongResult
+from topkern._core.launch import cdiv
 from topkern._ops.cache import reference
 from topkern._ops.cache.api import dsa_cache_append, dsa_cache_gather, mla_cache_append, mla_cache_gather
 from topkern._ops.cache.formats import FORMATS
@@ -16,6 +18,8 @@ from topkern._ops.cache.formats.layout import Format
 from topkern._ops.cache.formats.views import field_views, pack_rows
 from topkern._ops.cache.index_format import index_format
 from topkern._testing.case import Case, Inputs, Sampler, require_equal
+from topkern._testing.made_up import Tuning, most_tokens
+from topkern._testing.outline import Outline
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 UNUSED = 255  # the byte that fills unused memory: NaN in every float format
@@ -157,3 +161,28 @@ def compiled() -> list[Case]:
         Shape(packing=index_format(128), **sizes).index_append("index-append-prefill"),
         Shape(packing=index_format(128), **sizes).index_gather("index-gather-prefill"),
     ]
+
+
+def _made_up_shape(outline: Outline, ragged: bool) -> Shape:
+    """The cache has room for twice the rows, where the call's own has that much."""
+    problem = outline.problem
+    slots = min(2 * problem.tokens, most_tokens(outline, 8 * problem.width))
+    page_size = min(problem.page_size, max(slots, 256))
+    return Shape(
+        tokens=problem.tokens, width=problem.width, pages=min(cdiv(slots, page_size), problem.pages),
+        page_size=page_size, packing=problem.packing, dtype=FP32 if problem.dtype == FP8 else problem.dtype,
+        stored=problem.cache_dtype, hostile=ragged,
+    )  # fmt: skip
+
+
+def _tuning(case: Callable[[Shape, str], Case], *batched: str) -> Tuning:
+    axes = dict.fromkeys(batched, "batch")
+    return Tuning(lambda *call: case(_made_up_shape(*call), "tuned"), ("tokens",), axes, ignored=("pages",))
+
+
+TUNING = {
+    "mla_cache_append": _tuning(Shape.append, "kv", "slots"),
+    "mla_cache_gather": _tuning(Shape.gather, "slots"),
+    "dsa_cache_append": _tuning(Shape.index_append, "k", "slots"),
+    "dsa_cache_gather": _tuning(Shape.index_gather, "slots"),
+}

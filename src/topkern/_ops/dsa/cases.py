@@ -30,6 +30,8 @@ from topkern._testing.case import (
     spread_out,
     within,
 )
+from topkern._testing.made_up import Tuning, lengths_for, most_tokens, with_table_of
+from topkern._testing.outline import Outline
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 JUDGED_ROWS, JUDGED_PRODUCTS = 64, 1 << 24
@@ -248,3 +250,48 @@ def compiled() -> list[Case]:
         Prefill(t=4096, n=32768).scoring("indexer-prefill-scores-fp8", 32768),
         Decode(lengths=(32768,) * 64).scoring("indexer-decode-scores-fp8", 32768),
     ]
+
+
+def _indexer_like(outline: Outline, ragged: bool) -> dict[str, Any]:
+    """Ragged cases are exact; typical ones have random reals, which is what the top-k meets."""
+    problem = outline.problem
+    exact = ragged or problem.logits_dtype != torch.float32
+    return {"heads": problem.heads, "d": problem.d, "dtype": problem.dtype, "exact": exact, "hostile": ragged}
+
+
+def _made_up_case(shape: Indexer, outline: Outline, **options: Any) -> Case:
+    problem = outline.problem
+    if problem.topk is not None:
+        return shape.choosing("indexer-tuned", problem.topk, problem.scratch_bytes)
+    return shape.scoring("indexer-tuned", problem.columns, problem.clean, logits_dtype=problem.logits_dtype, **options)
+
+
+def _made_up_prefill(outline: Outline, ragged: bool) -> Case:
+    problem = outline.problem
+    return _made_up_case(
+        Prefill(**_indexer_like(outline, ragged), t=problem.s_q, n=problem.n), outline, shifted=problem.shifted
+    )
+
+
+def _made_up_decode(outline: Outline, ragged: bool) -> Case:
+    problem = outline.problem
+    tokens = min(problem.pages * problem.page_size, most_tokens(outline, problem.d))
+    to_alignment = -problem.page_size * (problem.d + 4) % 16
+    lengths = lengths_for(problem.requests, problem.n, tokens, ragged)
+    shape = Decode(
+        **_indexer_like(outline, ragged), lengths=lengths, s_q=problem.s_q,
+        page_size=problem.page_size, bytes_as=outline.arguments["index_cache"].dtype, causal=problem.causal,
+        page_padding=(to_alignment if problem.pages_aligned else to_alignment + 4) if problem.packed else 0,
+    )  # fmt: skip
+    return with_table_of(outline, _made_up_case(shape, outline))
+
+
+_PREFILL = {"q": "batch", "k": "length", "k_scale": "length", "weights": "batch", "starts": "batch", "ends": "batch"}
+_DECODE = {"q": "batch", "weights": "batch", "block_table": "batch pages", "seq_lens": "batch"}
+
+TUNING = {
+    "dsa_prefill_topk": Tuning(_made_up_prefill, ("s_q", "n"), _PREFILL),
+    "dsa_decode_topk": Tuning(_made_up_decode, ("requests", "n"), _DECODE, ("pages",)),
+    "_dsa_prefill_logits": Tuning(_made_up_prefill, ("s_q", "n", "columns"), _PREFILL),
+    "_dsa_decode_logits": Tuning(_made_up_decode, ("requests", "n", "columns"), _DECODE, ("pages",)),
+}

@@ -7,6 +7,8 @@ import torch
 from topkern._ops.merge import reference
 from topkern._ops.merge.api import merge_attention
 from topkern._testing.case import Case, Inputs, Sampler, verify_attention
+from topkern._testing.made_up import Tuning
+from topkern._testing.outline import Outline
 
 
 def _case(name: str, shape: tuple[int, ...], dtype: torch.dtype, transposed: bool = False) -> Case:
@@ -41,3 +43,16 @@ def benchmarks(full: bool) -> list[Case]:
 
 def compiled() -> list[Case]:
     return [_case("full", (8, 64, 128, 512), torch.bfloat16)]
+
+
+def _made_up(outline: Outline, ragged: bool) -> Case:
+    """Some parts are always empty."""
+    outs = outline.arguments["outs"]
+    return _case("tuned", outs.shape, outs.dtype)
+
+
+TUNING = {
+    "merge_attention": Tuning(
+        _made_up, ("parts", "rows"), {"outs": "parts batch ... d_v", "lses": "parts batch"}, ignored=("heads",)
+    )
+}

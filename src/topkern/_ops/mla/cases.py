@@ -13,8 +13,11 @@ from topkern._ops.cache.formats.views import field_views
 from topkern._ops.fp8 import narrow
 from topkern._ops.mla import reference
 from topkern._ops.mla.api import mla_decode, sparse_mla_prefill
+from topkern._ops.mla.problem import MlaProblem
 from topkern._ops.mla.sparse_api import sparse_mla_decode
 from topkern._testing.case import Case, Inputs, Sampler, sized_by_device, verify_attention
+from topkern._testing.made_up import Tuning, lengths_for, most_tokens, with_table_of
+from topkern._testing.outline import Outline
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 JUDGED_GROUPS = 16  # the FP64 reference of a whole benchmark would take minutes
@@ -331,3 +334,62 @@ def compiled() -> list[Case]:
     v4 = SparseDecode(batch=64, heads=16, topk=512, d_qk=512, cache_format="dsv4", extra_topk=128, lengths=True)
     more = [shapes["SD2-fp8"].named("sparse-decode-dsv32-full"), v4.named("sparse-decode-dsv4-full")]
     return [shapes[name].named(name) for name in names] + more
+
+
+def _heads_like(problem: MlaProblem, ragged: bool) -> dict[str, Any]:
+    shared = {name: getattr(problem, name) for name in ("heads", "q_dtype", "kv_dtype", "d_qk", "d_v")}
+    return {**shared, "sink": problem.has_sink, "hostile": ragged}
+
+
+def _made_up_prefill(outline: Outline, ragged: bool) -> Case:
+    problem = outline.problem
+    rows = max(min(problem.pages, most_tokens(outline, problem.d_qk)), 2)
+    return Prefill(
+        **_heads_like(problem, ragged), queries=problem.groups, topk=problem.capacity, rows=rows,
+        lengths=problem.has_lengths, max_logits=problem.max_logits,
+    ).named("prefill-tuned")  # fmt: skip
+
+
+def _made_up_decode(outline: Outline, ragged: bool) -> Case:
+    problem = outline.problem
+    tokens = min(problem.pages * problem.page_size, most_tokens(outline, problem.d_qk))
+    shape = Decode(
+        **_heads_like(problem, ragged), lengths=lengths_for(problem.groups, problem.capacity, tokens, ragged),
+        s_q=problem.queries[1], page_size=problem.page_size, causal=problem.causal,
+    )  # fmt: skip
+    return with_table_of(outline, shape.named("decode-tuned"))
+
+
+def _made_up_sparse_decode(outline: Outline, ragged: bool) -> Case:
+    problem, (batch, s_q) = outline.problem, outline.problem.queries
+    tokens = min(problem.pages * problem.page_size, most_tokens(outline, problem.d_qk))
+    lengths = [name for name in ("topk_lens", "extra_topk_lens") if outline.arguments[name] is not None]
+    shape = SparseDecode(
+        **_heads_like(problem, ragged), batch=batch, s_q=s_q, topk=problem.capacity, context=max(tokens // batch, 2),
+        page_size=problem.page_size, cache_format=problem.cache_format, lengths=bool(lengths),
+        extra_topk=problem.extra_capacity,
+    )  # fmt: skip
+
+    def inputs(sample: Sampler) -> Inputs:
+        """Past its length a list names slot 0, which holds NaN. Where the call gives no length, -1 stands there."""
+        made = shape.inputs(sample)
+        for name, listed in (("topk_lens", "indices"), ("extra_topk_lens", "extra_indices")):
+            if name in made and name not in lengths:
+                made[listed] = made[listed].masked_fill(made[listed] == 0, -1)
+        return made
+
+    return replace(shape.named("sparse-decode-tuned"), inputs=inputs)
+
+
+_LISTS = dict.fromkeys(("q", "indices", "topk_lens", "extra_indices", "extra_topk_lens"), "batch")
+_SIZES, _POOL = ("queries", "capacity"), ("pages",)
+
+TUNING = {
+    "sparse_mla_prefill": Tuning(
+        _made_up_prefill, _SIZES, {"q": "batch", "kv": "length", "indices": "batch", "topk_lens": "batch"}, _POOL
+    ),
+    "mla_decode": Tuning(
+        _made_up_decode, _SIZES, {"q": "batch", "block_table": "batch pages", "seq_lens": "batch"}, _POOL
+    ),
+    "sparse_mla_decode": Tuning(_made_up_sparse_decode, _SIZES, _LISTS, _POOL),
+}

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, FP8, INDICES, Shapes, audit_values, check_dtype, check_range
+from topkern._core.checks import FLOATS, FP8, INDICES, Shapes, check_dtype, check_range
 from topkern._core.operation import Operation
 from topkern._core.signature import descale_of, require_scale
+from topkern._ops.audits import audit_values
 from topkern._ops.moe.problem import BLOCK, LinearArgs, LinearProblem, MoeArgs, MoeProblem
 
 

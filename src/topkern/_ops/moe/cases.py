@@ -22,6 +22,8 @@ from topkern._testing.case import (
     within,
     worst_row_error,
 )
+from topkern._testing.made_up import Tuning
+from topkern._testing.outline import TOKENS, Outline
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 CODE_SPREAD = 108.0  # of made-up FP8 codes: 448 is four deviations
@@ -220,3 +222,27 @@ def compiled() -> list[Case]:
         replace(MODELS["MA"], tokens=1).named("moe-full-fp8"),
         Linear((1024,), 7168, 2048).named("linear-full-fp8"),
     ]
+
+
+_AS_IN_THE_CALL = (
+    "tokens", "experts", "hidden", "inter", "top_k", "x_dtype", "w_dtype", "up_first", "shuffled", "blocked",
+    "per_expert",
+)  # fmt: skip
+
+
+def _made_up_layer(outline: Outline, ragged: bool) -> Case:
+    """Typical routing is uniform over the local experts, since a call does not tell how many others there are."""
+    sizes = {name: getattr(outline.problem, name) for name in _AS_IN_THE_CALL}
+    return Layer(**sizes, hostile=ragged, swiglu_limit=2.0 if outline.problem.clamped else None).named("moe-tuned")
+
+
+def _made_up_linear(outline: Outline, ragged: bool) -> Case:
+    problem = outline.problem
+    shape = Linear(problem.leading, problem.n, problem.k, problem.x_dtype, problem.has_bias, problem.w_dtype)
+    return shape.named("linear-tuned")
+
+
+TUNING = {
+    "fused_moe": Tuning(_made_up_layer, ("tokens",), dict.fromkeys(BY_TOKEN, "batch"), ignored=("whole_rows",)),
+    "fp8_linear": Tuning(_made_up_linear, ("tokens",), {"x": TOKENS}, ignored=("leading",)),
+}

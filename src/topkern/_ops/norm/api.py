@@ -38,7 +38,7 @@ def _describe(args: NormArgs) -> NormProblem:
     return NormProblem(shape=tuple(args.x.shape), dtype=args.x.dtype)
 
 
-_NORM = Operation("_rms_norm", NormArgs, _describe, results=("out",), kernels=("cpu_norm", "torch_norm"), tunable=False)
+_NORM = Operation("_rms_norm", NormArgs, _describe, results=("out",), kernels=("cpu_norm", "torch_norm"))
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

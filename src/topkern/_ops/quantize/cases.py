@@ -9,6 +9,8 @@ from topkern._ops.fp8 import FP8_MAX
 from topkern._ops.quantize import reference
 from topkern._ops.quantize.api import quantize_fp8
 from topkern._testing.case import Case, Inputs, Sampler, require_equal, within
+from topkern._testing.made_up import Tuning, most_tokens
+from topkern._testing.outline import TOKENS, Outline
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -59,3 +61,19 @@ def benchmarks(full: bool) -> list[Case]:
 
 def compiled() -> list[Case]:
     return [*benchmarks(full=True), case("quantize-full-weights", (32, 4096, 7168), (128, 128))]
+
+
+JUDGE_MEMORY_FACTOR = 16  # the FP64 judge takes many times the tensor's memory
+
+
+def _made_up(outline: Outline, ragged: bool) -> Case:
+    """A large tensor loses some of its outer extent: a part of it that fills the device has the same best tile."""
+    problem, room = outline.problem, most_tokens(outline, JUDGE_MEMORY_FACTOR)
+    shape: list[int] = []
+    for size in reversed(problem.shape):
+        shape.insert(0, min(size, room))
+        room //= shape[0]
+    return case("quantize-tuned", tuple(shape), problem.block, problem.dtype, problem.pow2_scales)
+
+
+TUNING = {"quantize_fp8": Tuning(_made_up, ("rows", "cols"), {"x": TOKENS}, ignored=("shape",))}

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, INDICES, Shapes, audit_values, check_contiguous, check_dtype, check_range
+from topkern._core.checks import FLOATS, INDICES, Shapes, check_contiguous, check_dtype, check_range
 from topkern._core.operation import Operation
 from topkern._core.problem import Outputs, Problem
-from topkern._ops.audits import audit_block_table
+from topkern._ops.audits import audit_block_table, audit_values
 
 MOST_TOKENS = 2**30  # in one row of a block table; leaves int32 room to round a length up
 INT64_MAX = 2**63 - 1

@@ -69,7 +69,6 @@ _APPEND = Operation(
     updates=("k_cache", "v_cache", "seq_lens"),
     results=("rotated",),
     kernels=("cpu_append_token", "torch_append_token"),
-    tunable=False,
 )
 
 

@@ -12,6 +12,8 @@ from torch import Tensor
 from topkern._ops.quest import append_cases, pooled_cases, reference
 from topkern._ops.quest.api import quest_decode, quest_select, quest_update, ranking_queries
 from topkern._testing.case import Case, Inputs, Sampler, require_equal, spread_out, verify_attention
+from topkern._testing.made_up import Tuning, lengths_for, most_tokens, with_table_of
+from topkern._testing.outline import Outline
 
 VERIFIED_REQUESTS = 4
 STALE = 7.0  # what summaries hold before an update
@@ -163,3 +165,47 @@ def compiled() -> list[Case]:
     step = Layout([32768] * 16, 8, d=128, d_v=128, padding=0, ragged=False)
     others = _update("full", step, 1), _select("full", step, budget=2048), *pooled_cases.compiled()
     return [*benchmarks(full=True)[1:], *others]
+
+
+def layout_like(outline: Outline, ragged: bool) -> Layout:
+    problem = outline.problem
+    group, d_v = getattr(problem, "group", 1), getattr(problem, "d_v", 1)
+    tokens = min(problem.pool * problem.page_size, most_tokens(outline, problem.h_kv * (problem.d + d_v)))
+    lengths = lengths_for(problem.b, problem.capacity, tokens, ragged)
+    return Layout(
+        lengths, problem.h_kv, group, problem.d, d_v, problem.page_size, problem.dtype, padding=0, ragged=ragged
+    )
+
+
+def _rule_like(outline: Outline) -> dict[str, Any]:
+    """The spread keeps its default, with which the case's scores are exact."""
+    return {name: outline.arguments[name] for name in ("budget", "first_pages", "recent_pages")}
+
+
+def new_lens_like(outline: Outline, layout: Layout) -> int | list[int] | None:
+    new_lens = outline.arguments["new_lens"]
+    return new_lens if new_lens is None or isinstance(new_lens, int) else [(n + 1) // 2 for n in layout.lengths]
+
+
+def _made_up_update(outline: Outline, ragged: bool) -> Case:
+    layout = layout_like(outline, ragged)
+    return with_table_of(outline, _update("tuned", layout, new_lens_like(outline, layout)))
+
+
+def _made_up_select(outline: Outline, ragged: bool) -> Case:
+    return with_table_of(outline, _select("tuned", layout_like(outline, ragged), **_rule_like(outline)))
+
+
+def _made_up_decode(outline: Outline, ragged: bool) -> Case:
+    case = _decode("quest-decode-tuned", layout_like(outline, ragged), sink=True, **_rule_like(outline))
+    return with_table_of(outline, case)
+
+
+_TABLE = {"block_table": "batch pages", "seq_lens": "batch"}
+_IGNORED = ("pool", "spread", "softmax_scale")
+
+TUNING = {
+    "quest_update": Tuning(_made_up_update, ("b", "width", "new_tokens"), {**_TABLE, "new_lens": "batch"}, _IGNORED),
+    "quest_select": Tuning(_made_up_select, ("b", "width"), {"q": "batch", **_TABLE}, _IGNORED),
+    "quest_decode": Tuning(_made_up_decode, ("b", "width"), {"q": "batch", **_TABLE}, _IGNORED),
+}

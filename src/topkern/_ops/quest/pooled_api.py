@@ -104,7 +104,6 @@ _BOUNDS = Operation(
     _describe_bounds,
     updates=("page_k_min", "page_k_max", "page_valid"),
     kernels=("triton_pooled_bounds", "torch_pooled_bounds"),
-    tunable=False,
 )
 _SCORES = Operation(
     "_quest_pooled_scores",
@@ -112,7 +111,6 @@ _SCORES = Operation(
     _describe_scores,
     results=("scores",),
     kernels=("triton_pooled_scores", "torch_pooled_scores"),
-    tunable=False,
 )
 
 

@@ -60,7 +60,6 @@ _ROTARY = Operation(
     _describe,
     results=("rotated_q", "rotated_k"),
     kernels=("cpu_rotary", "torch_rotary"),
-    tunable=False,
 )
 
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from topkern._ops.route import reference
 from topkern._ops.route.api import RAW, ROUTE, RouteArgs, moe_route
 from topkern._testing.case import Case, Inputs, Sampler, require_equal, within, worst_row_error
+from topkern._testing.made_up import Tuning
+from topkern._testing.outline import Outline
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 DEEPSEEK_V3: dict[str, Any] = {"top_k": 8, "scoring": "sigmoid", "n_groups": 8, "topk_groups": 4, "scale": 2.5}
@@ -88,3 +90,16 @@ def benchmarks(full: bool) -> list[Case]:
 
 def compiled() -> list[Case]:
     return benchmarks(full=True)
+
+
+def _made_up(outline: Outline, ragged: bool) -> Case:
+    """Every token costs the same, so nothing is ragged."""
+    options = dict(outline.arguments)
+    logits, bias, replay = (options.pop(name) for name in ("logits", "bias", "replay"))
+    tokens, experts = logits.shape
+    return case(
+        "route-tuned", tokens, experts, logits.dtype, biased=bias is not None, replayed=replay is not None, **options
+    )
+
+
+TUNING = {"moe_route": Tuning(_made_up, ("tokens",), {"logits": "batch", "replay": "batch"})}

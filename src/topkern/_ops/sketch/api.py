@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, FP8, INDICES, Shapes, audit_values, check_contiguous, check_dense, check_range
+from topkern._core.checks import FLOATS, FP8, INDICES, Shapes, check_contiguous, check_dense, check_range
 from topkern._core.operation import Operation
 from topkern._core.problem import Outputs
-from topkern._ops.audits import audit_block_table
+from topkern._ops.audits import audit_block_table, audit_values
 from topkern._ops.quest.api import MOST_TOKENS, PagedProblem, UpdateProblem, most_new_tokens
 from topkern._ops.sketch.layout import Layout
 

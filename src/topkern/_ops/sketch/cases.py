@@ -9,13 +9,15 @@ from torch import Tensor
 from topkern._core.checks import FP8
 from topkern._core.errors import WrongResult
 from topkern._ops.fp8 import narrow
-from topkern._ops.quest.cases import VERIFIED_REQUESTS, Layout, paged_inputs
+from topkern._ops.quest.cases import VERIFIED_REQUESTS, Layout, layout_like, new_lens_like, paged_inputs
 from topkern._ops.sketch import layout as bytes_layout
 from topkern._ops.sketch import reference
 from topkern._ops.sketch.api import new_sketch, sketch_topk, sketch_update
 from topkern._ops.sketch.decode_api import _sketch_decode
 from topkern._ops.sketch.gqa_api import sparse_gqa
 from topkern._testing.case import Case, Inputs, Sampler, require_equal, spread_out, verify_attention, within
+from topkern._testing.made_up import Tuning, most_tokens, with_table_of
+from topkern._testing.outline import Outline
 
 STALE = 0xFF  # what a sketch holds before an update: its levels read as NaN
 PAGES_AT_ONCE = 256
@@ -209,3 +211,33 @@ def compiled() -> list[Case]:
     step = Layout([32768] * 16, 8, d=128, d_v=128, page_size=32, padding=0, ragged=False)
     parts = update("full", step, 1), topk("full", step, topk=2048), gqa("full-fp8", step, 2048, fp8=True)
     return [benchmarks(full=True)[1], *parts]
+
+
+def _made_up_update(outline: Outline, ragged: bool) -> Case:
+    layout, fp8 = layout_like(outline, ragged), outline.problem.dtype == FP8
+    layout = layout._replace(dtype=Layout._field_defaults["dtype"]) if fp8 else layout
+    return with_table_of(outline, update("tuned", layout, new_lens_like(outline, layout), fp8))
+
+
+def _made_up_topk(outline: Outline, ragged: bool) -> Case:
+    rule = {name: outline.arguments[name] for name in ("topk", "first_tokens", "recent_tokens")}
+    return with_table_of(outline, topk("tuned", layout_like(outline, ragged), **rule))
+
+
+def _made_up_gqa(outline: Outline, ragged: bool) -> Case:
+    problem = outline.problem
+    tokens = min(problem.pool * problem.page_size, most_tokens(outline, problem.h_kv * (problem.d + problem.d_v)))
+    sizes = problem.h_kv, problem.group, problem.d, problem.d_v, problem.page_size, problem.dtype
+    layout = Layout([max(tokens // problem.t, 1)] * problem.t, *sizes, padding=0, ragged=ragged)
+    return gqa("tuned", layout, problem.n, problem.cache_dtype == FP8, problem.shares_list, sink=True)
+
+
+_TABLE = {"block_table": "batch pages", "seq_lens": "batch"}
+
+TUNING = {
+    "sketch_update": Tuning(_made_up_update, ("b", "width", "new_tokens"), {**_TABLE, "new_lens": "batch"}, ("pool",)),
+    "sketch_topk": Tuning(_made_up_topk, ("b", "width"), {"q": "batch", **_TABLE}, ("pool",)),
+    "sparse_gqa": Tuning(
+        _made_up_gqa, ("t", "n"), {"q": "batch", "indices": "batch _ length"}, ("pool", "softmax_scale")
+    ),
+}

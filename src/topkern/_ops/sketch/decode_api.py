@@ -106,7 +106,6 @@ _DECODE = Operation(
     updates=("sketch",),
     results=("out", "lse", "indices"),
     kernels=("triton_sketch", "cpu_sketch", "torch_sketch"),
-    tunable=False,
 )
 
 

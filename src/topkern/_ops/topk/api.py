@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, INDICES, Shapes, audit_values, check_contiguous, check_range
+from topkern._core.checks import FLOATS, INDICES, Shapes, check_contiguous, check_range
 from topkern._core.operation import Operation
 from topkern._core.problem import Outputs, Problem
+from topkern._ops.audits import audit_values
 
 MOST_COLUMNS = 2**30  # leaves int32 room to round a position up to a whole tile
 

@@ -9,6 +9,8 @@ from torch import Tensor
 from topkern._ops.topk import reference
 from topkern._ops.topk.api import topk_indices
 from topkern._testing.case import Case, Inputs, Sampler, require_equal, spread_out
+from topkern._testing.made_up import Tuning
+from topkern._testing.outline import Outline
 
 VERIFIED_ROWS = 32
 
@@ -84,3 +86,23 @@ def benchmarks(full: bool) -> list[Case]:
 
 def compiled() -> list[Case]:
     return [*benchmarks(full=True), _causal("topk-resident", 64, 32768, 2048)]
+
+
+def _made_up(outline: Outline, ragged: bool) -> Case:
+    rows, n = outline.problem.rows, outline.problem.n
+
+    def inputs(sample: Sampler) -> Inputs:
+        scores, starts = sample.normal(rows, n), torch.zeros(rows, dtype=torch.int32, device=sample.device)
+        ends = starts + n
+        if ragged:
+            for row, distribution in zip(reversed(range(rows)), DISTRIBUTIONS.values(), strict=False):
+                scores[row] = distribution(sample, 1, n)[0]
+            starts, ends = sample.integers(0, n // 4 + 1, rows), sample.integers(n // 2, n + 1, rows)
+        return {"scores": scores, "k": outline.problem.k, "starts": starts, "ends": ends}
+
+    return Case("topk-tuned", topk_indices, inputs, _verify)
+
+
+TUNING = {
+    "topk_indices": Tuning(_made_up, ("rows", "n"), {"scores": "batch length", "starts": "batch", "ends": "batch"})
+}

@@ -1,5 +1,6 @@
 """Checks that speak of arguments by FlashInfer's names."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -10,11 +11,10 @@ from torch import Tensor
 
 from topkern._core.checks import FLOATS, FP8, Shapes, check_finite
 from topkern._core.errors import UnsupportedError
-from topkern.compat._arguments import check_count, check_tensor
+from topkern._core.memo import Memo
+from topkern.compat._arguments import check_tensor
 
 T = TypeVar("T")
-
-MOST_SIGNATURES = 4096
 
 
 def once_a_signature(check: Callable[..., T]) -> Callable[..., T]:
@@ -22,7 +22,7 @@ def once_a_signature(check: Callable[..., T]) -> Callable[..., T]:
 
     Repeating them would cost the host as long as a decode step's kernels run.
     """
-    passed: dict[tuple[Any, ...], T] = {}
+    passed = Memo[T]()
 
     @functools.wraps(check)
     def remembering(*args: Any) -> T:
@@ -33,17 +33,13 @@ def once_a_signature(check: Callable[..., T]) -> Callable[..., T]:
             kind = type(x)
             is_tensor = x is not None and kind is not int and isinstance(x, Tensor)  # isinstance is slow to refuse
             parts += (x.shape, x.dtype, x.device, x.layout) if is_tensor else (kind, x)
-        key: Any = tuple(parts)
         try:
-            return passed[key]
-        except TypeError:  # an unhashable argument: the checks name it
-            key = None
-        except KeyError:
-            if len(passed) >= MOST_SIGNATURES:
-                passed.clear()
+            return passed[tuple(parts)]
+        except (KeyError, TypeError):  # the second is an unhashable argument
+            pass
         result = check(*args)
-        if key is not None:
-            passed[key] = result
+        with contextlib.suppress(TypeError):
+            passed[tuple(parts)] = result
         return result
 
     return remembering
@@ -72,12 +68,6 @@ class Tensors(Shapes):
 def present(x: Any) -> Any:
     """FlashInfer writes "none" as an empty tensor too."""
     return None if x is None or (isinstance(x, Tensor) and x.numel() == 0) else x
-
-
-def integer(name: str, value: Any, low: int = 0) -> int:
-    """A plain int, from one of FlashInfer's enums too."""
-    check_count(name, value, low)
-    return int(value)
 
 
 def number_of(name: str, value: Any) -> float:

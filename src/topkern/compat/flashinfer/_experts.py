@@ -5,13 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FP8
+from topkern._core.checks import FP8, check_int
 from topkern._core.launch import cdiv
 from topkern._core.memory import check_written
 from topkern._core.signature import require_scale
 from topkern._ops.moe.problem import BLOCK
 from topkern.compat._arguments import flag
-from topkern.compat.flashinfer._arguments import Tensors, integer, once_a_signature, present, refuse
+from topkern.compat.flashinfer._arguments import Tensors, once_a_signature, present, refuse
 
 MAJOR_K, BLOCK_MAJOR_K = 0, 2
 DEEPSEEK_FP8, SWIGLU = 1, 3
@@ -23,8 +23,8 @@ def bind_sizes(
     hidden_states: Tensor, num_experts: Any, top_k: Any, intermediate_size: Any, offset: Any, local: Any, shared: int
 ) -> Tensors:
     tensors = Tensors(hidden_states)
-    experts, inter = integer("num_experts", num_experts, 1), integer("intermediate_size", intermediate_size, 1)
-    offset, local = integer("local_expert_offset", offset), integer("local_num_experts", local)
+    experts, inter = check_int("num_experts", num_experts, 1), check_int("intermediate_size", intermediate_size, 1)
+    offset, local = check_int("local_expert_offset", offset), check_int("local_num_experts", local)
     if offset + local > experts:
         raise ValueError(
             f"local_expert_offset + local_num_experts must be at most num_experts = {experts}, got {offset} + {local}"
@@ -32,7 +32,7 @@ def bind_sizes(
     if shared and local != experts:
         raise ValueError(f"num_fused_shared_experts needs all {experts} experts local, got local_num_experts = {local}")
     tensors.bind("num_experts", experts, "num_experts")
-    tensors.bind("top_k", integer("top_k", top_k, 1), "top_k")
+    tensors.bind("top_k", check_int("top_k", top_k, 1), "top_k")
     tensors.bind("local", local + shared, "local_num_experts" + (" + num_fused_shared_experts" if shared else ""))
     for name, size, source in (("hidden", tensors["hidden"], "hidden_states"), ("inter", inter, "intermediate_size")):
         tensors.bind(name, size, source)

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from topkern._core.checks import check_int
 from topkern._ops.moe.api import FUSED_MOE
 from topkern._ops.moe.problem import MoeArgs
-from topkern.compat.flashinfer._arguments import integer
 from topkern.compat.flashinfer._experts import bind_sizes, layer_arguments, refuse_unserved
 from topkern.compat.flashinfer._routing import route, unpack
 
@@ -54,7 +54,7 @@ def trtllm_fp8_block_scale_moe(
     before the gate rows. An option that is not served raises UnsupportedError. `enable_pdl`, `tune_max_num_tokens` and
     `workspace_buffer` cannot change a result, and are not needed.
     """
-    shared = 0 if num_fused_shared_experts is None else integer("num_fused_shared_experts", num_fused_shared_experts)
+    shared = 0 if num_fused_shared_experts is None else check_int("num_fused_shared_experts", num_fused_shared_experts)
     tensors = bind_sizes(
         hidden_states, num_experts, top_k, intermediate_size, local_expert_offset, local_num_experts, shared
     )

@@ -7,10 +7,10 @@ from torch import Tensor
 
 from topkern._core import settings
 from topkern._core.backends import GLUON, TRITON
-from topkern._core.checks import FLOATS, INDICES
+from topkern._core.checks import FLOATS, INDICES, check_int
 from topkern._ops.route.api import RAW, ROUTE, RouteArgs
 from topkern.compat._arguments import flag
-from topkern.compat.flashinfer._arguments import Tensors, integer, number_of, once_a_signature, present, refuse
+from topkern.compat.flashinfer._arguments import Tensors, number_of, once_a_signature, present, refuse
 
 
 class Method(NamedTuple):
@@ -38,14 +38,14 @@ METHODS = {
 
 
 def _groups(number: int, n_group: Any, topk_group: Any, experts: int) -> tuple[int, int]:
-    groups = 1 if n_group is None else integer("n_group", n_group)
+    groups = 1 if n_group is None else check_int("n_group", n_group)
     if groups <= 1:
         return 1, 1
     if number != DEEPSEEK_V3:
         raise ValueError(f"n_group must be None or 1 unless routing_method_type is 2 (DeepSeekV3), got {groups}")
     if experts % groups:
         raise ValueError(f"n_group must divide num_experts = {experts}, got {groups}")
-    if topk_group is None or not 1 <= integer("topk_group", topk_group) <= groups:
+    if topk_group is None or not 1 <= check_int("topk_group", topk_group) <= groups:
         raise ValueError(f"topk_group must be between 1 and n_group = {groups}, got {topk_group}")
     return groups, int(topk_group)
 
@@ -61,7 +61,7 @@ def _options(
     norm_topk_prob: Any, replay: Any,
 ) -> tuple[Method, tuple[int, int], float]:  # fmt: skip
     """The method, its groups and its factor."""
-    number = integer("routing_method_type", method_type)
+    number = check_int("routing_method_type", method_type)
     if number not in METHODS:
         raise refuse("routing_method_type", number, "0 to 9, 11 or 12")
     method, tokens = METHODS[number], tensors["tokens"]

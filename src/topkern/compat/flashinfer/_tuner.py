@@ -3,41 +3,43 @@
 import contextlib
 import functools
 import numbers
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from topkern._core import tables
+from topkern._core.checks import check_int
 from topkern._core.device import describe_device
-from topkern._core.settings import override, scoped
-from topkern._core.tuning import Outline, buckets_to, triton_version
-from topkern._core.tuning_file import Entry, slot, text_of
-from topkern._tuning.outlines import batch_of
-from topkern._tuning.search import warn
-from topkern._tuning.session import Session, refuse_capture, sizes_of
-from topkern.compat.flashinfer import _tuner_trials
-from topkern.compat.flashinfer._arguments import integer
-from topkern.compat.flashinfer._tuner_keys import PREFIX, Call, Kind, checked_call, describe, shapes_of, source_hash
-from topkern.compat.flashinfer._tuner_trials import FALLBACK, Candidate
-from topkern.compat.flashinfer._tuner_types import (
+from topkern._core.operation import Call, by_rule, intercepted
+from topkern._storage.files import as_path
+from topkern._testing.outline import Outline, TensorSpec
+from topkern._tuning import store
+from topkern._tuning.file import Entry, identity, text_of
+from topkern._tuning.keys import buckets_to, triton_version
+from topkern._tuning.recording import batch_of
+from topkern._tuning.runner_keys import PREFIX, RunnerCall, checked_call, describe, has_data, shapes_of, source_hash
+from topkern._tuning.runner_trials import FALLBACK, Candidate, tune_bucket
+from topkern._tuning.runner_types import (
     AutoTunerStatistics,
     OptimizationProfile,
     TunableRunner,
     TuningConfig,
     is_hashable,
 )
+from topkern._tuning.search import warn
+from topkern._tuning.session import Session, refuse_capture, sizes_of
 
 MOE_NAME = "flashinfer::trtllm_fp8_block_scale_moe"  # FlashInfer's name for both of its functions
 MOE_OPERATIONS = frozenset({"fused_moe", "moe_route"})
-MOST_REMEMBERED = 4096
+MOST_MISSES = 4096  # that the statistics list for one operation
 
 
 class Scope(NamedTuple):
     """What the enclosing `autotune` blocks ask for."""
 
     sessions: tuple[Session, ...] = ()
+    is_tuning: bool = False
     buckets: tuple[int, ...] | None = None
     round_up: bool = False
     skipped: frozenset[str] = frozenset()
@@ -45,9 +47,7 @@ class Scope(NamedTuple):
 
 
 _scope: ContextVar[Scope] = ContextVar("topkern_flashinfer_scope", default=Scope())  # noqa: B039
-_remembered: dict[Hashable, Candidate | None] = {}  # by signature
-_latest_inputs: dict[str, list[Kind]] = {}  # by operation
-tables.on_change.append(_remembered.clear)
+_latest_inputs: dict[str, list[tuple[Any, torch.device | None]]] = {}  # by operation: specs, or what has no data
 
 
 def _narrowed(scope: Scope, buckets: Any, round_up: Any, skip_ops: Any, replays: Any, tolerance: Any) -> Scope:
@@ -63,7 +63,7 @@ def _narrowed(scope: Scope, buckets: Any, round_up: Any, skip_ops: Any, replays:
             raise TypeError(f"skip_ops must be a str or a set of them, got {skip_ops!r:.80}")
         scope = scope._replace(skipped=scope.skipped.union(names))
     if replays is not None:
-        integer("cuda_graph_profile_replays", replays, 1)
+        check_int("cuda_graph_profile_replays", replays, 1)
     if tolerance is not None:
         if not isinstance(tolerance, numbers.Real):
             raise TypeError(f"tie_tolerance must be a number, got {type(tolerance).__name__}")
@@ -76,6 +76,14 @@ def _narrowed(scope: Scope, buckets: Any, round_up: Any, skip_ops: Any, replays:
 def _token_counts(outline: Outline) -> Iterable[int]:
     """An engine makes one call of its largest size, and relies on every smaller one being tuned with it."""
     return _scope.get().buckets or buckets_to(batch_of(outline))
+
+
+def _tunes_moe(operation: str) -> bool:
+    return operation in MOE_OPERATIONS and _scope.get().is_tuning
+
+
+def _untuned_moe(call: Call, proceed: Callable[[Call], Any]) -> Any:
+    return proceed(call._replace(choose=by_rule) if call.operation.name in MOE_OPERATIONS else call)
 
 
 @contextlib.contextmanager
@@ -100,16 +108,16 @@ def autotune(
         tie_tolerance: a runner's earliest tactic within this share of the fastest wins.
     """
     scope = _narrowed(_scope.get(), tuning_buckets, round_up, skip_ops, cuda_graph_profile_replays, tie_tolerance)
-    path = None if cache is None else tables.as_path("cache", cache)
-    session = Session(path, only=MOE_OPERATIONS, batch_sizes=_token_counts)
+    path = None if cache is None else as_path("cache", cache)
+    session = Session(path, wants=_tunes_moe, batch_sizes=_token_counts)
     with contextlib.ExitStack() as stack:
         if tune_mode:
             stack.enter_context(session.running())
-            scope = scope._replace(sessions=(*scope.sessions, session))
+            scope = scope._replace(sessions=(*scope.sessions, session), is_tuning=True)
         else:
             session.load()
         if MOE_NAME in scope.skipped:
-            stack.enter_context(override(untuned=scoped().untuned | MOE_OPERATIONS))
+            stack.enter_context(intercepted(_untuned_moe))
         stack.callback(_scope.reset, _scope.set(scope))
         yield
 
@@ -118,11 +126,11 @@ def _is_flashinfers(key: dict[str, Any]) -> bool:
     return key["operation"].startswith(PREFIX) or key["operation"] in MOE_OPERATIONS
 
 
-def _runner_name(call: Call, i: int) -> str:
+def _runner_name(call: RunnerCall, i: int) -> str:
     return f"{i}:{type(call.runners[i]).__qualname__}"
 
 
-def _runner_of(call: Call, entry: Entry) -> int | None:
+def _runner_of(call: RunnerCall, entry: Entry) -> int | None:
     """None if the entry is stale."""
     if entry.get("triton") != triton_version(describe_device(call.device)):
         return None
@@ -132,13 +140,13 @@ def _runner_of(call: Call, entry: Entry) -> int | None:
     return None
 
 
-def _is_fresh(call: Call, entry: Entry) -> bool:
+def _is_fresh(call: RunnerCall, entry: Entry) -> bool:
     return _runner_of(call, entry) is not None
 
 
-def _stored(call: Call, key: dict[str, Any]) -> Candidate | None:
+def _stored(call: RunnerCall, key: dict[str, Any]) -> Candidate | None:
     """Only a tactic that the runner offers for these very inputs is ever returned."""
-    for entry, _ in tables.find(tables.own(), key):
+    for entry, _ in store.find(store.own(), key):
         if (i := _runner_of(call, entry)) is not None:
             offered = call.runners[i].get_valid_tactics(list(call.inputs), OptimizationProfile(shapes_of(call.inputs)))
             for tactic in [*offered, -1]:
@@ -147,24 +155,29 @@ def _stored(call: Call, key: dict[str, Any]) -> Candidate | None:
     return None
 
 
-def _look_up(call: Call, scope: Scope) -> Candidate | None:
+def _look_up(call: RunnerCall, scope: Scope) -> Candidate | None:
     def by_key() -> Candidate | None:
         return _stored(call, call.key(call.identity(), call.present(scope.buckets, scope.round_up), scope.buckets))
 
+    signature = call.signature(), scope.buckets, scope.round_up
     try:
-        hash(signature := (call.signature(), scope.buckets, scope.round_up))
-    except TypeError:
+        return store.runner_choices[signature]
+    except TypeError:  # something in it cannot be hashed
         return by_key()
-    return _remember(signature, by_key)
+    except KeyError:
+        found = store.runner_choices[signature] = by_key()
+        return found
 
 
-def _remember(name: Hashable, find: Callable[[], Candidate | None]) -> Candidate | None:
-    with contextlib.suppress(KeyError):
-        return _remembered[name]
-    if len(_remembered) >= MOST_REMEMBERED:
-        _remembered.clear()
-    found = _remembered[name] = find()
-    return found
+def _at_shape(x: Any, device: torch.device | None, shape: Sequence[int]) -> Any:
+    """An uninitialised tensor like the one that `x` describes; an input that had no data stays as it was."""
+    if device is None:
+        return x
+    return (
+        x.resized(shape).empty(device)
+        if len(shape) == len(x.shape)
+        else torch.empty(shape, dtype=x.dtype, device=device)
+    )
 
 
 class AutoTuner:
@@ -185,8 +198,13 @@ class AutoTuner:
 
     @property
     def is_tuning_mode(self) -> bool:
-        """Whether this thread is inside `autotune(tune_mode=True)`."""
-        return bool(_scope.get().sessions)
+        """Whether `choose_one` tunes in this thread: inside `autotune(tune_mode=True)`, unless set otherwise."""
+        return _scope.get().is_tuning
+
+    @is_tuning_mode.setter
+    def is_tuning_mode(self, value: bool) -> None:
+        """Holds until the enclosing `autotune` block ends."""
+        _scope.set(_scope.get()._replace(is_tuning=bool(value)))
 
     def choose_one(
         self, custom_op: str, runners: list[TunableRunner], tuning_config: TuningConfig, inputs: list[Any],
@@ -200,44 +218,47 @@ class AutoTuner:
         call, scope = checked_call(custom_op, runners, tuning_config, inputs), _scope.get()
         if custom_op in scope.skipped:
             return runners[0], -1
-        if scope.sessions and len(call.specs()) == len(tuning_config.dynamic_tensor_specs):
-            self._tune(call, scope, kwargs)
+        if scope.is_tuning and len(call.specs()) == len(tuning_config.dynamic_tensor_specs):
+            self._tune(call, scope._replace(sessions=scope.sessions or (Session(None),)), kwargs)
         found = _look_up(call, scope)
         if found is None:
             self.stats.cache_misses += 1
-            if len(missed := self.stats.cache_miss_config_collection.setdefault(custom_op, set())) < MOST_REMEMBERED:
+            if len(missed := self.stats.cache_miss_config_collection.setdefault(custom_op, set())) < MOST_MISSES:
                 missed.add(OptimizationProfile(shapes_of(inputs)))
         i, tactic = found or FALLBACK
         return runners[i], tactic
 
-    def _tune(self, call: Call, scope: Scope, kwargs: dict[str, Any]) -> None:
-        session, identity, entries = scope.sessions[-1], call.identity(), list[Entry]()
-        _latest_inputs[call.name] = [Kind.of(x) for x in call.inputs]
+    def _tune(self, call: RunnerCall, scope: Scope, kwargs: dict[str, Any]) -> None:
+        session, common, entries = scope.sessions[-1], call.identity(), list[Entry]()
+        _latest_inputs[call.name] = [(TensorSpec.of(x), x.device) if has_data(x) else (x, None) for x in call.inputs]
         is_fresh, version = functools.partial(_is_fresh, call), triton_version(describe_device(call.device))
         try:
             for sizes in call.buckets(scope.buckets):
-                wanted = {"key": call.key(identity, sizes, scope.buckets), "triton": version}
+                wanted = {"key": call.key(common, sizes, scope.buckets), "triton": version}
                 measure = functools.partial(self._measure, call, sizes, wanted, scope, kwargs)
-                if entry := session.settled.get(slot(wanted)) or session.settle(wanted, is_fresh, measure):
+                if entry := session.settled.get(identity(wanted)) or session.settle(wanted, is_fresh, measure):
                     entries.append(entry)
         except torch.OutOfMemoryError:
             warn(f"tuning {call.name} ran out of memory; the buckets that are left take tactic -1")
-        if (after := call.identity()) != identity:  # a runner has set an attribute, as in its preparation
+        if (after := call.identity()) != common:  # a runner has set an attribute, as in its preparation
             entries = [entry | {"key": entry["key"] | after} for entry in entries]
-            tables.adopt(entries, tables.UNSAVED)
+            store.adopt(entries, store.UNSAVED)
         for enclosing in scope.sessions:
-            enclosing.settled |= {slot(entry): entry for entry in entries}
+            enclosing.settled |= {identity(entry): entry for entry in entries}
 
-    def _measure(self, call: Call, sizes: Sequence[int], wanted: Entry, scope: Scope, kwargs: dict[str, Any]) -> Entry:
+    def _measure(
+        self, call: RunnerCall, sizes: Sequence[int], wanted: Entry, scope: Scope, kwargs: dict[str, Any]
+    ) -> Entry:
         refuse_capture()
         shapes, timer = call.shapes_at(sizes), scope.sessions[-1].make_timer(call.device)
-        best, figures, rejected = _tuner_trials.search(call, shapes, kwargs, timer, scope.tie_tolerance)
+        candidates, verdict = tune_bucket(call, shapes, kwargs, timer, scope.tie_tolerance)
+        best = None if verdict.winner is None else candidates[verdict.winner]
         name, stats, notes = call.name, self.stats, []
         stats.tuned_op_total_configs[name] = stats.tuned_op_total_configs.get(name, 0) + 1
         stats.tuned_op_successful_configs[name] = stats.tuned_op_successful_configs.get(name, 0) + (best is not None)
-        for (i, tactic), reason in rejected:
+        for place, reason in verdict.rejected.items():
+            i, tactic = candidates[place]
             kind = type(call.runners[i]).__name__
-            warn(f"tuning {name}, {kind} with tactic {tactic!r} {reason}")
             stats.failed_profiling_count.setdefault(name, set()).add(OptimizationProfile(shapes))
             stats.failed_tactics.setdefault(f"{name}::{kind}", set()).add(
                 tactic if is_hashable(tactic) else repr(tactic)
@@ -245,7 +266,7 @@ class AutoTuner:
             notes.append({"kernel": _runner_name(call, i), "tactic": describe(tactic), "reason": reason})
         i, tactic = best or FALLBACK
         found = {"kernel": _runner_name(call, i), "tactic": {"tactic": describe(tactic)}}
-        found |= {"source_hash": source_hash(type(call.runners[i]))} | figures
+        found |= {"source_hash": source_hash(type(call.runners[i]))} | verdict.figures
         return wanted | found | ({"rejected": notes} if notes else {})
 
     def search_cache(
@@ -259,24 +280,24 @@ class AutoTuner:
         if inputs is None:
             if len(kinds := _latest_inputs.get(custom_op, [])) != len(input_shapes):
                 return False, 0, -1, None
-            inputs = [kind.with_shape(shape) for kind, shape in zip(kinds, input_shapes, strict=True)]
+            inputs = [_at_shape(*kind, shape) for kind, shape in zip(kinds, input_shapes, strict=True)]
         found = _look_up(checked_call(custom_op, runners, tuning_config, inputs), _scope.get())
         return (False, 0, -1, None) if found is None else (True, found.runner, found.tactic, None)
 
     def save_configs(self, path: str) -> None:
         """Add what this process knows of runners and of the MoE functions to a tuning file."""
-        entries = [entry for entry in tables.own_entries() if _is_flashinfers(entry["key"])]
-        tables.store_or_warn(tables.as_path("path", path), entries)
+        entries = [entry for entry in store.own_entries() if _is_flashinfers(entry["key"])]
+        store.store_or_warn(as_path("path", path), entries)
 
     def load_configs(self, path: str) -> bool:
         """Return whether the file had entries. One that is missing or cannot be used gives a warning."""
-        return tables.load(tables.as_path("path", path))
+        return store.load(as_path("path", path))
 
     def clear_cache(self) -> None:
         """Forget, in this process, what it knows of runners and of the MoE functions. No file changes."""
         for session in _scope.get().sessions:
             session.settled.clear()
-        tables.forget(only=_is_flashinfers)
+        store.forget(only=_is_flashinfers)
 
     def reset_statistics(self) -> None:
         self.stats = AutoTunerStatistics()

@@ -1,71 +1,34 @@
-"""What tuning knows of a call: its outline, its key, and whether a stored entry suits it.
-
-Each family's `tuning.py` has `TUNING`, a `Tuning` for each of its operations by name. An operation that has none, such
-as one that only a shim uses, always takes its defaults.
-"""
+"""The key under which a call's winner is stored, and whether a stored entry still suits the call."""
 
 import dataclasses
 import hashlib
 import importlib
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
-import torch
-
-from topkern._core import tables
 from topkern._core.backends import why_not_triton
 from topkern._core.checks import INDICES
 from topkern._core.device import Device
-from topkern._core.dispatch import Choice, Kernel
+from topkern._core.dispatch import Choice, Kernel, why_not
 from topkern._core.launch import next_power_of_2
-from topkern._core.tuning_file import Entry, plain
+from topkern._core.operation import OPERATIONS, Call, by_rule
 from topkern._storage.sources import sources_of
-
-if TYPE_CHECKING:
-    from topkern._testing.case import Case
-
-
-class Form(NamedTuple):
-    """A tensor without its values."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
+from topkern._testing.made_up import Tuning
+from topkern._testing.outline import Outline, TensorSpec
+from topkern._tuning import store
+from topkern._tuning.file import Entry, plain
 
 
-class Outline(NamedTuple):
-    """A call without its data. It pickles, and keeps nothing of the caller's alive."""
-
-    operation: str
-    problem: Any
-    arguments: dict[str, Any]  # by name, less the results: a Form, a plain value or None
-    kernels: tuple[Kernel, ...]  # those that take it, best first
-    backend: str | None  # if forced
-    device: torch.device
-
-    @property
-    def tuning(self) -> "Tuning":
-        return tunings_of(self.kernels[0].package)[self.operation]
+def is_tunable(operation: str) -> bool:
+    return operation in _tunings_beside(operation)
 
 
-class Tuning(NamedTuple):
-    case: Callable[[Outline, bool], "Case"]  # made-up inputs of the same sizes: typical ones, or if True ragged ones
-    bucketed: tuple[str, ...]  # fields or properties of the Problem; of a tuple, its first element
-    axes: Mapping[str, str]  # the leading dimensions of arguments: b the batch, l a length, p one in pages, . another
-    ignored: tuple[str, ...] = ()  # fields that do not bear on the choice
-
-    @property
-    def batched(self) -> list[str]:
-        """The arguments that have a batch: the queries or the hidden states, then the small ones that go with them."""
-        return [name for name, axes in self.axes.items() if "b" in axes]
+def tuning_of(operation: str) -> Tuning:
+    return _tunings_beside(operation)[operation]
 
 
-def tunings_of(package: str) -> Mapping[str, Tuning]:
-    try:
-        return importlib.import_module(f"{package}.tuning").TUNING
-    except ModuleNotFoundError as error:
-        if error.name != f"{package}.tuning":
-            raise
-        return {}
+def _tunings_beside(operation: str) -> dict[str, Tuning]:
+    return getattr(importlib.import_module(f"{OPERATIONS[operation].package}.cases"), "TUNING", {})
 
 
 def bucket(size: int) -> int:
@@ -88,8 +51,8 @@ def device_key(device: Device) -> dict[str, Any]:
 
 def key_of(outline: Outline) -> dict[str, Any]:
     """For storing and for look-up alike. A field at its default is left out, so adding one keeps old keys valid."""
-    problem, tuning = outline.problem, outline.tuning
-    dtypes = {name: x.dtype for name, x in outline.arguments.items() if isinstance(x, Form)}
+    problem, tuning = outline.problem, tuning_of(outline.operation)
+    dtypes = {name: x.dtype for name, x in outline.arguments.items() if isinstance(x, TensorSpec)}
     # Indices and a token's weights or scales are aligned or not by the sizes alone, and no trial is given a result.
     large = {name for name, dtype in dtypes.items() if dtype not in INDICES}.difference(tuning.batched[1:])
     problem = dataclasses.replace(problem, unaligned=tuple(name for name in problem.unaligned if name in large))
@@ -134,10 +97,10 @@ def why_stale(entry: Entry, outline: Outline) -> str | None:
     return None
 
 
-def stored_choice(outline: Outline, known: list[tables.Table]) -> Choice | str:
+def _stored_choice(outline: Outline, known: list[store.Table]) -> Choice | str:
     """The first entry that suits the call; else why the first one found does not, if there is one."""
     refusals = []
-    for entry, origin in tables.find(known, key_of(outline)):
+    for entry, origin in store.find(known, key_of(outline)):
         if not (reason := why_stale(entry, outline)):
             kernel = next(kernel for kernel in outline.kernels if kernel.name == entry["kernel"])
             # Only what the kernel itself offers for this very call ever runs. A field that is newer than the entry
@@ -147,3 +110,25 @@ def stored_choice(outline: Outline, known: list[tables.Table]) -> Choice | str:
                     return Choice(kernel, tactic, origin)
         refusals.append(f"the stored entry is ignored, as {reason or 'its tactic does not suit this call'}")
     return refusals[0] if refusals else ""
+
+
+def may_be_tuned(call: Call) -> bool:
+    """Tactics sum in different orders, so a choice by batch size would break batch invariance."""
+    is_forced = call.settings.kernel is not None or call.settings.tactic is not None
+    return call.choose is tuned_first and not (call.problem.batch_invariant or is_forced)
+
+
+def tuned_first(call: Call, declined: dict[str, str]) -> Iterator[Choice]:
+    """Dispatch's chooser: a stored winner if one suits the call, then the choices of the kernels' own rules."""
+    name, kernels, note = call.operation.name, call.operation.kernels, ""
+    tables = store.for_device(call.problem.device) if may_be_tuned(call) else []
+    known = [table for table in tables if name in table.operations]
+    if known and is_tunable(name) and (outline := Outline.of(call)).kernels:
+        if isinstance(stored := _stored_choice(outline, known), str):
+            note = stored
+        else:
+            for kernel in kernels[: kernels.index(stored.kernel)]:
+                declined[kernel.name] = why_not(kernel, call.problem, call.settings) or "lost when this call was tuned"
+            yield stored
+    for choice in by_rule(call, declined):
+        yield choice._replace(source=f"{choice.source}; {note}") if note else choice

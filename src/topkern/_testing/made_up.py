@@ -1,13 +1,30 @@
-"""Sizes for the tuner's made-up caches, which follow a call's capacity without growing with it."""
+"""How a family makes up calls for the tuner. Their caches follow a call's capacity without growing with it.
 
+A family's `cases.py` has `TUNING`: a `Tuning` for each operation by name. One that has none takes its defaults.
+"""
+
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
-from topkern._core.tuning import Outline
 from topkern._testing.case import Case, Inputs, Sampler
+from topkern._testing.outline import Outline
 
 CACHE_ELEMENTS = {"cuda": 1 << 29, "cpu": 1 << 23}
+
+
+class Tuning(NamedTuple):
+    case: Callable[[Outline, bool], Case]  # made-up inputs of the same sizes: typical ones, or if True ragged ones
+    bucketed: tuple[str, ...]  # fields or properties of the Problem; of a tuple, its first element
+    axes: Mapping[str, str]  # the arguments' dimensions that vary: "batch", "length", and "pages" for a length in pages
+    ignored: tuple[str, ...] = ()  # fields that do not bear on the choice
+
+    @property
+    def batched(self) -> list[str]:
+        """The arguments that have a batch: the queries or the hidden states, then the small ones that go with them."""
+        return [name for name, axes in self.axes.items() if "batch" in axes]
 
 
 def most_tokens(outline: Outline, token_elements: int) -> int:

@@ -3,7 +3,6 @@
 A file is read when first needed, and again only on request, so choices do not change under a running server.
 """
 
-import functools
 import os
 import re
 import warnings
@@ -11,9 +10,12 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from topkern._core import tuning_file
 from topkern._core.device import Device
-from topkern._core.tuning_file import Entry, UnusableFile, is_tuned, slot, text_of
+from topkern._core.memo import Memo
+from topkern._core.operation import OPERATIONS
+from topkern._storage.files import as_path, cache_folder
+from topkern._tuning import file
+from topkern._tuning.file import Entry, UnusableFile, identity, is_tuned, text_of
 
 SHIPPED = Path(__file__).parents[1] / "tuned"
 UNSAVED = "tuned in this process"
@@ -31,41 +33,22 @@ class Table:
         for entry in filter(is_tuned, entries):
             self.operations.add(entry["key"]["operation"])
             text = text_of(entry["key"])
-            self.by_key[text] = {**self.by_key.get(text, {}), slot(entry): (entry, origin)}
+            self.by_key[text] = {**self.by_key.get(text, {}), identity(entry): (entry, origin)}
 
     def entries(self) -> list[Entry]:
-        return [entry for slots in list(self.by_key.values()) for entry, _ in slots.values()]
+        return [entry for by_triton in list(self.by_key.values()) for entry, _ in by_triton.values()]
 
 
-on_change: list[Callable[[], None]] = []  # whoever remembers a choice forgets it here
+runner_choices = Memo[Any]()  # for users' runners what plans are for operations
 _adopted = Table()
 _files: dict[Path, Table] = {}
 _warned: set[Path] = set()
-
-
-def as_path(name: str, path: Any) -> Path:
-    if not isinstance(path, (str, os.PathLike)):
-        raise TypeError(f"{name} must be a str or a path, got {type(path).__name__}")
-    if not (text := os.fsdecode(path)) or "\0" in text:
-        raise ValueError(f"{name} must name a file, got {text!r}")
-    return Path(os.path.expanduser(text)).absolute()
 
 
 def users_file() -> Path:
     if chosen := os.environ.get("TOPKERN_TUNING_FILE"):
         return as_path("TOPKERN_TUNING_FILE", chosen)
     return cache_folder() / "tuning.json"
-
-
-def cache_folder() -> Path:
-    return as_path("TOPKERN_CACHE_DIR", os.environ.get("TOPKERN_CACHE_DIR") or _users_folder())
-
-
-@functools.cache
-def _users_folder() -> str:
-    import platformdirs
-
-    return platformdirs.user_cache_dir("topkern", appauthor=False)
 
 
 def shipped_file(device: Device) -> Path:
@@ -85,7 +68,7 @@ def warn_once(path: Path, error: UnusableFile) -> None:
 
 def read_or_warn(path: Path) -> list[Entry]:
     try:
-        return tuning_file.read(path)
+        return file.read(path)
     except UnusableFile as error:
         warn_once(path, error)
         return []
@@ -93,7 +76,7 @@ def read_or_warn(path: Path) -> list[Entry]:
 
 def store_or_warn(path: Path, entries: Iterable[Entry]) -> bool:
     try:
-        tuning_file.add(path, entries)
+        file.add(path, entries)
     except UnusableFile as error:
         warn_once(path, error)
         return False
@@ -112,8 +95,8 @@ def own() -> list[Table]:
 
 
 def own_entries() -> list[Entry]:
-    """For each slot, the entry in use."""
-    return list({slot(entry): entry for table in reversed(own()) for entry in table.entries()}.values())
+    """For each key, the entry in use."""
+    return list({identity(entry): entry for table in reversed(own()) for entry in table.entries()}.values())
 
 
 def for_device(device: Device) -> list[Table]:
@@ -148,8 +131,9 @@ def forget(only: Callable[[dict[str, Any]], bool] | None = None) -> None:
 
 
 def _changed() -> None:
-    for forget_choices in on_change:
-        forget_choices()
+    runner_choices.clear()
+    for operation in OPERATIONS.values():
+        operation.plans = Memo()
 
 
 def load_tuning(path: str | os.PathLike[str]) -> None:

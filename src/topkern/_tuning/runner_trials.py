@@ -10,17 +10,19 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from topkern._core.memory import restrided, span, twin
+from topkern._core.memory import copy_of, extent
 from topkern._core.settings import override
+from topkern._core.unstable import count_writes
 from topkern._measure.tensors import bits, tensors_in
 from topkern._measure.timing import Captured, Timer, Timing
-from topkern._measure.workers import one_line
+from topkern._measure.workers import Failure, one_line
 from topkern._ops.fp8 import narrow
 from topkern._testing.case import Sampler, relative_error
-from topkern._tuning.search import figures, finalists_of, winner
+from topkern._testing.outline import TensorSpec
+from topkern._tuning.runner_keys import RunnerCall, has_data
+from topkern._tuning.runner_types import OptimizationProfile, Shape
+from topkern._tuning.search import Measured, Verdict, Wrong, search
 from topkern._tuning.trials import on_device
-from topkern.compat.flashinfer._tuner_keys import Call, has_data
-from topkern.compat.flashinfer._tuner_types import OptimizationProfile, Shape
 
 # Relative L2. Tactics may differ in how they round, FP8 included; one that skips work is far beyond this.
 LIMIT = 0.1
@@ -35,12 +37,6 @@ class Candidate(NamedTuple):
 FALLBACK = Candidate(0, -1)
 
 
-class Outcome(NamedTuple):
-    best: Candidate | None
-    figures: dict[str, Any]
-    rejected: list[tuple[Candidate, str]]
-
-
 class _Poisoning(TorchFunctionMode):
     """Fresh floats are NaN, or the allocator would hand a candidate the right answer of the one before it."""
 
@@ -53,11 +49,6 @@ def _takes_nan(x: Tensor) -> bool:
     return has_data(x) and x.is_floating_point() and "float4" not in str(x.dtype)
 
 
-def _flat(x: Tensor) -> Tensor:
-    """All the memory from the first element to the last, which can be copied however the elements overlap."""
-    return x.detach().as_strided((span(x) // x.element_size(),), (1,))
-
-
 def _resized(x: Tensor, shape: Shape, sample: Sampler) -> Tensor:
     """Floats are random. Other values repeat the caller's, which keeps indices valid."""
     if _takes_nan(x):
@@ -66,7 +57,7 @@ def _resized(x: Tensor, shape: Shape, sample: Sampler) -> Tensor:
         values = x
         for dim, size in enumerate(shape):
             values = values.index_select(dim, torch.arange(size, device=x.device) % x.shape[dim])
-    steps = restrided(x.shape, x.stride(), shape)
+    steps = TensorSpec.of(x).resized(shape).strides
     stored = tuple(slice(None) if step else slice(1) for step in steps)
     made = torch.empty_strided(shape, steps, dtype=x.dtype, device=x.device)
     made[stored].copy_(values[stored])
@@ -76,7 +67,7 @@ def _resized(x: Tensor, shape: Shape, sample: Sampler) -> Tensor:
 class Sandbox:
     """A bucket's inputs. Runners see copies, which are reset before each check."""
 
-    def __init__(self, call: Call, shapes: tuple[Shape, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, call: RunnerCall, shapes: tuple[Shape, ...], kwargs: dict[str, Any]) -> None:
         self.call, self.copies = call, dict[int, tuple[Tensor, Tensor]]()
         config, sample, count = call.config, Sampler("cpu" if call.device.type != "cuda" else call.device), len(shapes)
         initializers = {i % count: make for i, make in config.tensor_initializers}
@@ -98,8 +89,7 @@ class Sandbox:
         if not has_data(x):
             return x
         if id(x) not in self.copies:
-            self.copies[id(x)] = x, (copy := twin(x.detach()))
-            _flat(copy).copy_(_flat(x))
+            self.copies[id(x)] = x, copy_of(x)
         return self.copies[id(x)][1]
 
     def run(self, candidate: Candidate, **options: Any) -> Any:
@@ -107,9 +97,9 @@ class Sandbox:
 
     def reset(self) -> None:
         for original, copy in self.copies.values():
-            _flat(copy).copy_(_flat(original))
+            extent(copy).copy_(extent(original))
         for x in self.poisoned:
-            _flat(x).fill_(torch.nan)
+            extent(x).fill_(torch.nan)
 
     def results(self, candidate: Candidate) -> list[Tensor]:
         """The tensors that it returns. With none, the inputs that the fallback writes, less workspaces of bytes."""
@@ -122,12 +112,12 @@ class Sandbox:
         """The fallback's results; None if they cannot judge others, since it fails or does not repeat itself."""
         try:
             self.reset()
-            versions = {id(copy): copy._version for _, copy in self.copies.values()}
+            versions = {id(copy): count_writes(copy) for _, copy in self.copies.values()}
             self.run(FALLBACK)
             self.written = [
                 copy
                 for original, copy in self.copies.values()
-                if copy._version != versions[id(copy)] or not torch.equal(bits(original), bits(copy))
+                if count_writes(copy) != versions[id(copy)] or not torch.equal(bits(original), bits(copy))
             ]
             want = self.results(FALLBACK)
             if _difference(self.results(FALLBACK), want):
@@ -162,30 +152,34 @@ def _difference(got: list[Tensor], want: list[Tensor]) -> str | None:
 def _unseen(device: torch.device) -> Iterator[None]:
     """A user's initialisers and runners may draw from the global generators, and may call topkern."""
     devices = [device] if device.type == "cuda" else []
-    with on_device(device), torch.random.fork_rng(devices), override(recorders=(), listeners=()):  # noqa: SIM117
+    with on_device(device), torch.random.fork_rng(devices), override(interceptors=()):  # noqa: SIM117
         with torch.inference_mode(False), torch.no_grad():  # an inference tensor does not count its writes
             yield
 
 
-def _guarded(step: Callable[[], Any]) -> Any:
-    """Its answer, or a str that says how it failed."""
-    try:
-        return step()
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        return f"failed: {one_line(error)}"
+def _guarded(step: Callable[..., Any]) -> Callable[..., Any]:
+    """`step`, giving a Failure in place of any error but running out of memory, which ends the search."""
+
+    def attempt(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return step(*args, **kwargs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            return Failure(one_line(error))
+
+    return attempt
 
 
-def search(
-    call: Call, shapes: tuple[Shape, ...], kwargs: dict[str, Any], timer: Timer, tie_tolerance: float | None
-) -> Outcome:
+def tune_bucket(
+    call: RunnerCall, shapes: tuple[Shape, ...], kwargs: dict[str, Any], timer: Timer, tie_tolerance: float | None
+) -> tuple[list[Candidate], Verdict]:
     with _unseen(call.device):
         box, candidates = Sandbox(call, shapes, kwargs), list[Candidate]()
         for i, runner in enumerate(call.runners):
             tactics = list(runner.get_valid_tactics(list(box.inputs), OptimizationProfile(shapes)))
             if tactics and "do_preparation" in inspect.signature(runner.forward).parameters:
-                _guarded(functools.partial(box.run, Candidate(i, -1), do_preparation=True))
+                _guarded(box.run)(Candidate(i, -1), do_preparation=True)
             candidates += [Candidate(i, tactic) for tactic in tactics]
         want = box.expected() if candidates else None
 
@@ -194,21 +188,9 @@ def search(
             runs = [functools.partial(box.run, candidates[i]) for i in places]
             return timer.burst([timer.capture(f) if call.config.use_cuda_graph else Captured(f, f()) for f in runs])
 
-        def screen(i: int) -> Timing | str:
+        def screen(i: int) -> Measured | Wrong:
             wrong = want and _difference(box.results(candidates[i]), want)
-            return f"gave a WRONG RESULT: {wrong}" if wrong else race([i])[0]
+            return Wrong(wrong) if wrong else Measured(race([i])[0], None)
 
-        answers = {i: _guarded(functools.partial(screen, i)) for i in range(len(candidates))}
-        rejected = [(candidates[i], answer) for i, answer in answers.items() if isinstance(answer, str)]
-        passed = {i: answer for i, answer in answers.items() if isinstance(answer, Timing)}
-        if not passed:
-            return Outcome(None, {}, rejected)
-        if tie_tolerance is not None:
-            slowest = min(timing.us for timing in passed.values()) * (1 + tie_tolerance)
-            best = next(i for i, timing in passed.items() if timing.us <= slowest)
-            return Outcome(candidates[best], figures(passed[best], None), rejected)
-        finalists = finalists_of(passed)
-        timings = _guarded(functools.partial(race, finalists)) if len(finalists) > 1 else None
-        timings = timings if isinstance(timings, list) else [passed[i] for i in finalists]
-        place = winner(timings)
-        return Outcome(candidates[finalists[place]], figures(timings[place], None), rejected)
+        labels = [f"{call.name}, {type(call.runners[i]).__name__} with tactic {tactic!r}" for i, tactic in candidates]
+        return candidates, search(labels, _guarded(screen), _guarded(race), tie_tolerance)

@@ -1,5 +1,6 @@
-"""A runner's call: its buckets, and the key under which a choice is stored and looked up."""
+"""A call of a user's runners: its buckets, and the key under which a choice is stored and looked up."""
 
+import bisect
 import enum
 import functools
 import inspect
@@ -13,11 +14,10 @@ import torch
 from torch import Tensor
 
 from topkern._core.device import describe_device
-from topkern._core.memory import restrided
-from topkern._core.tuning import device_key, digest
-from topkern._core.tuning_file import plain
-from topkern._tuning.session import sizes_of
-from topkern.compat.flashinfer._tuner_types import (
+from topkern._testing.outline import TensorSpec
+from topkern._tuning.file import plain
+from topkern._tuning.keys import device_key, digest
+from topkern._tuning.runner_types import (
     DynamicTensorSpec,
     Shape,
     TunableRunner,
@@ -25,6 +25,7 @@ from topkern.compat.flashinfer._tuner_types import (
     attributes_of,
     is_hashable,
 )
+from topkern._tuning.session import sizes_of
 
 PREFIX = "runner:"  # keeps a user's names apart from topkern's operations
 
@@ -33,7 +34,7 @@ _own_hashes: dict[tuple[str, type], dict[int, int]] = {}
 
 
 def has_data(x: Any) -> bool:
-    """All else is carried through tuning as it is."""
+    """Whether the tuner makes its own version of `x`. Anything else reaches the runner as it is."""
     return isinstance(x, Tensor) and x.layout == torch.strided and not x.is_meta and x.numel() > 0
 
 
@@ -91,35 +92,13 @@ def source_hash(kind: type) -> str:
 def _layout(x: Any, shape: Shape) -> Any:
     if not has_data(x):
         return "no data" if isinstance(x, Tensor) else type(x).__qualname__
-    steps = restrided(x.shape, x.stride(), shape)
+    steps = TensorSpec.of(x).resized(shape).strides
     in_use = [(step, size) for step, size in zip(steps, shape, strict=True) if size > 1]
     packed = all(step == inner * size for (step, _), (inner, size) in itertools.pairwise([*in_use, (1, 1)]))
     return [plain(x.dtype), "contiguous" if packed else "rows" if in_use[-1][0] == 1 else "strided"]
 
 
-class Kind(NamedTuple):
-    """An input without its data."""
-
-    example: Any  # a tensor's is on the meta device
-    device: torch.device | None
-
-    @classmethod
-    def of(cls, x: Any) -> "Kind":
-        if not has_data(x):
-            return cls(x, None)
-        return cls(torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"), x.device)
-
-    def with_shape(self, shape: Sequence[int]) -> Any:
-        """Its memory is never written."""
-        x = self.example
-        if self.device is None:
-            return x
-        if len(shape) != x.dim():
-            return torch.empty(tuple(shape), dtype=x.dtype, device=self.device)
-        return torch.empty_strided(shape, restrided(x.shape, x.stride(), shape), dtype=x.dtype, device=self.device)
-
-
-class Call(NamedTuple):
+class RunnerCall(NamedTuple):
     """The arguments of `choose_one`, checked."""
 
     name: str
@@ -159,7 +138,8 @@ class Call(NamedTuple):
     def present(self, chosen: tuple[int, ...] | None, round_up: bool) -> tuple[int, ...]:
         if not (chosen or round_up):
             return tuple(size for _, size in self.specs())
-        return tuple(_step(chosen or _ladder(spec, size) or (size,), size, round_up) for spec, size in self.specs())
+        ladders = ((size, chosen or _ladder(spec, size) or (size,)) for spec, size in self.specs())
+        return tuple(round_to_nearest_bucket(size, ladder, round_up) for size, ladder in ladders)
 
     def signature(self) -> tuple[Any, ...]:
         """Cheap values that differ whenever the key or the valid tactics do. Hashing them may raise a TypeError."""
@@ -194,7 +174,7 @@ class Call(NamedTuple):
 
 
 def _stand_in(runner: TunableRunner) -> Any:
-    """A list among its attributes is hashed by its address, which a later list may take. Then it stands for itself."""
+    """The runner's hash, and its identity too where that hash holds an address, which a later object may reuse."""
     if type(runner).__hash__ is not TunableRunner.__hash__ or is_hashable(tuple(attributes_of(runner).values())):
         return hash(runner)
     return hash(runner), weakref.ref(runner)
@@ -205,18 +185,19 @@ def _ladder(spec: DynamicTensorSpec, size: int) -> tuple[int, ...]:
     return sizes_of("gen_tuning_buckets", [n for n in (made(size) if callable(made) else made) if n != 0])
 
 
-def _step(ladder: Sequence[int], size: int, round_up: bool) -> int:
-    """The nearest in that direction, or else the end of the ladder."""
-    if round_up:
-        return next((n for n in ladder if n >= size), ladder[-1])
-    return next((n for n in reversed(ladder) if n <= size), ladder[0])
+def round_to_nearest_bucket(x: int, buckets: Sequence[int], round_map: bool = False) -> int:
+    """The nearest of the ascending `buckets` below `x`, or with `round_map` above it; failing that, the end one."""
+    if not buckets:
+        raise ValueError("buckets must hold at least one size, got none")
+    place = bisect.bisect_left(buckets, x) if round_map else bisect.bisect_right(buckets, x) - 1
+    return buckets[min(max(place, 0), len(buckets) - 1)]
 
 
 def _own_sizes_first(spec: DynamicTensorSpec, sizes: Sequence[int]) -> list[int]:
     return sorted(sizes, key=lambda size: spec.map_to_tuning_buckets(size) != size)
 
 
-def checked_call(custom_op: Any, runners: Any, config: Any, inputs: Any) -> Call:
+def checked_call(custom_op: Any, runners: Any, config: Any, inputs: Any) -> RunnerCall:
     if not isinstance(custom_op, str):
         raise TypeError(f"custom_op must be a str, got {type(custom_op).__name__}")
     if not isinstance(runners, (list, tuple)) or not all(isinstance(x, TunableRunner) for x in runners):
@@ -237,4 +218,4 @@ def checked_call(custom_op: Any, runners: Any, config: Any, inputs: Any) -> Call
             raise ValueError(f"tuning_config names input {i}, and inputs holds {len(inputs)}")
         if dim is not None and has_data(x := inputs[i]) and not -x.dim() <= dim < x.dim():
             raise ValueError(f"tuning_config names dimension {dim} of input {i}, whose shape is {list(x.shape)}")
-    return Call(custom_op, runners, config, inputs)
+    return RunnerCall(custom_op, runners, config, inputs)

@@ -1,7 +1,7 @@
 from tuning.bump.api import bump
 
-from topkern._core.tuning import Tuning
 from topkern._testing.case import Case, require_equal
+from topkern._testing.made_up import Tuning
 
 
 def _case(outline, ragged):
@@ -13,4 +13,4 @@ def _case(outline, ragged):
     return Case("bump", bump, inputs, lambda inputs, out: require_equal("out", out, 2 * inputs["x"]))
 
 
-TUNING = {"bump": Tuning(_case, ("rows",), {"x": "b"})}
+TUNING = {"bump": Tuning(_case, ("rows",), {"x": "batch"})}

@@ -3,6 +3,7 @@
 Whatever a reader does not understand, in the file or in an entry, it skips, and keeps when it writes.
 """
 
+import contextlib
 import json
 import os
 import stat
@@ -13,7 +14,7 @@ from typing import Any
 import torch
 
 from topkern._core.checks import dtype_name
-from topkern._storage.files import write_atomically
+from topkern._storage.files import give_to_owner_of, remove_drafts, write_atomically
 
 FORMAT, VERSION = "topkern-tuning", 1
 MOST_BYTES = 64 << 20
@@ -61,7 +62,7 @@ def is_tuned(entry: Entry) -> bool:
     return isinstance(entry.get("kernel"), str) and isinstance(entry.get("tactic"), dict)
 
 
-def slot(entry: Entry) -> str:
+def identity(entry: Entry) -> str:
     """A file holds one entry for each. Installations with different Tritons may share a file."""
     return text_of([entry["key"], entry.get("triton")])
 
@@ -130,10 +131,16 @@ def add(path: Path, entries: Iterable[Entry]) -> None:
             return
         check_writable(path)
         target = path.resolve()
-        with FileLock(f"{target}.lock", timeout=LOCK_SECONDS):
+        with FileLock(lock := Path(f"{target}.lock"), timeout=LOCK_SECONDS):
+            if target.exists() and lock.exists():
+                with contextlib.suppress(OSError):  # the file's owner must be able to take the lock too
+                    give_to_owner_of(target, lock)
+            remove_drafts(target)
             document = _load(path)
             _merge(document, entries)
-            write_atomically(target, _format(document))
+            if len(data := _format(document)) > MOST_BYTES:
+                raise UnusableFile(f"would grow past {MOST_BYTES >> 20} MiB")
+            write_atomically(target, data)
     except (OSError, NotImplementedError) as error:  # the second: a file system without locks
         raise UnusableFile(f"cannot be written ({error})") from None
 
@@ -141,9 +148,9 @@ def add(path: Path, entries: Iterable[Entry]) -> None:
 def _merge(document: dict[str, Any], entries: list[Entry]) -> bool:
     """Returns whether anything changed."""
     items, changed = document["entries"], False
-    places = {slot(item): i for i, item in enumerate(items) if is_entry(item)}
+    places = {identity(item): i for i, item in enumerate(items) if is_entry(item)}
     for entry in entries:
-        place = places.setdefault(slot(entry), len(items))
+        place = places.setdefault(identity(entry), len(items))
         if place == len(items) or (items[place] != entry and (is_tuned(entry) or not is_tuned(items[place]))):
             items[place : place + 1], changed = [entry], True
     return changed
