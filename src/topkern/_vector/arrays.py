@@ -119,7 +119,7 @@ class Floats:
     """A tensor of up to `RANK` dimensions in any float dtype, or None. One code serves all, so it moves whole rows."""
 
     RANK = 3
-    DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64, FP8
+    DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64, FP8, torch.float8_e8m0fnu
 
     def __init__(self, raw: Array, code: Value) -> None:
         self.raw, self.code = raw, code  # `raw` is as in `Indices`; `code` is a place in DTYPES, or -1
@@ -149,7 +149,7 @@ class Floats:
                 (target + i).store(from_storage(place.load(lanes), dtype))
 
     def copy_from(self, source: Pointer, count: Index) -> None:
-        """f32 values into the start of a row, which must not be FP8 or FP64."""
+        """f32 values into the start of a row, which must be FP32, BF16 or FP16."""
         for dtype in self._dtypes(3):
             for i, place, lanes in self._pieces(dtype, count):
                 place.store(to_storage((source + i).load(lanes), dtype))
@@ -167,6 +167,10 @@ class Floats:
             yield i, self.raw.pointer.view(kind) + i, lanes
         for i in loop(whole, count):
             yield i, self.raw.at(i).pointer.view(kind), 0
+
+
+def either_floats(condition: Value, a: Floats, b: Floats) -> Floats:
+    return Floats(either(condition, a.raw, b.raw), where(condition, a.code, b.code))
 
 
 def either(condition: Value, a: Array, b: Array) -> Array:

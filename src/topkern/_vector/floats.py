@@ -9,6 +9,7 @@ from topkern._vector.values import Kind, Pointer, Value, unit
 STORAGE: dict[torch.dtype, Kind] = {
     torch.float64: "f64", torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "i16", FP8: "i8",
     torch.int64: "i64", torch.int32: "i32", torch.int16: "i16", torch.int8: "i8", torch.uint8: "i8", torch.bool: "i8",
+    torch.float8_e8m0fnu: "i8",
 }  # fmt: skip
 E4M3_STEP = 256.0  # e4m3's fields, moved into FP16's, give its value over this
 
@@ -19,10 +20,18 @@ def from_e4m3(codes: Value) -> Value:
     return (moved ^ ((moved + 0x80) & 0x4000)).view("f16").to("f32")
 
 
+def from_e8m0(exponent: Value) -> Value:
+    """2 ** (exponent - 127) for an integer in [0, 254], and NaN for 255."""
+    wide = exponent.to("i32", unsigned=True)
+    return (wide << 23 | ((wide == 0) | (wide == 255)).to("i32") << 22).view("f32")
+
+
 def from_storage(stored: Value, dtype: torch.dtype) -> Value:
     """Floats as f32, and integers as i64."""
     if dtype == FP8:
         return from_e4m3(stored) * E4M3_STEP
+    if dtype == torch.float8_e8m0fnu:
+        return from_e8m0(stored)
     if dtype == torch.bfloat16:
         return (stored.to("i32", unsigned=True) << 16).view("f32")
     return stored.to("f32") if dtype.is_floating_point else stored.to("i64", unsigned=not dtype.is_signed)

@@ -133,8 +133,11 @@ def multiply_high(a: Value, b: Value) -> Value:
 
 
 def look_up(table: Sequence[int] | Value, index: Value) -> Value:
-    """Entries of a table of 16 bytes, by the low half of each byte whose top bit is clear. For x86 only."""
+    """Entries of a table of 16 bytes, by bytes from 0 to 15. x86 ignores their bits 4 to 6."""
     entries = table if isinstance(table, Value) else const(table, "i8")
+    if not unit().is_x86:
+        parts = (call("llvm.aarch64.neon.tbl1.v16i8", x.node.type, entries.node, x.node) for x in index.split(16))
+        return joined([Value(part) for part in parts])
     return _x86("pshuf.b", "pshuf.b", "i8", entries.shuffle(i % 16 for i in range(index.lanes)), index)
 
 

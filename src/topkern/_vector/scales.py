@@ -27,9 +27,3 @@ def block_scale(largest: Value, pow2: Value) -> tuple[Value, Value]:
     exponent = ((largest.view("i32") + 0x1FFFFF) >> 23) - 8
     scale, factor = ((x << 23).view("f32") for x in (exponent, 254 - exponent))
     return where(pow2, scale, largest * (1 / FP8_MAX)), where(pow2, factor, FP8_MAX / largest)
-
-
-def from_e8m0(exponent: Value) -> Value:
-    """2 ** (exponent - 127) for an integer in [0, 254], and NaN for 255."""
-    wide = exponent.to("i32")
-    return (wide << 23 | ((wide == 0) | (wide == 255)).to("i32") << 22).view("f32")

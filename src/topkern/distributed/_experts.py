@@ -9,11 +9,13 @@ from topkern._core.checks import FP8, HALVES, dtype_name
 from topkern._core.memory import check_written, write_back
 from topkern._core.signature import descale_of
 from topkern._ops.audits import audit_values
-from topkern._ops.moe.api import FUSED_MOE, fused_moe
+from topkern._ops.moe.api import FUSED_MOE
 from topkern._ops.moe.problem import MoeArgs
 from topkern._ops.quantize.api import quantize_fp8
 from topkern.distributed._agreement import Terms, collectively
 from topkern.distributed._records import Record
+
+_OPTIONAL = "w13_factor", "w2_factor", "w13_bias", "w2_bias"
 
 
 def _terms(args: MoeArgs, fp8_dispatch: bool, size: int) -> Terms:
@@ -29,7 +31,9 @@ def _terms(args: MoeArgs, fp8_dispatch: bool, size: int) -> Terms:
         "the dtype of w13": dtype_name(args.w13.dtype),
         "the dtype of x": dtype_name(args.x.dtype),
         "the last dimension of topk_ids": args.topk_ids.shape[1],
-        "swiglu_limit": args.swiglu_limit,
+        **{name: getattr(args, name) for name in ("swiglu_limit", "weight_format", "activation", "interleaved")},
+        "the caps": args.formula.caps and list(args.formula.caps),
+        "the factors and biases that are given": [name for name in _OPTIONAL if getattr(args, name) is not None],
         "fp8_dispatch": fp8_dispatch,
     }
 
@@ -67,11 +71,13 @@ def _layout(goes: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
 
 
 def _run_experts(args: MoeArgs, record: Record, rows: Tensor, first_expert: int) -> Tensor:
+    """A rank's part of an FP16 result stays in FP32: it may overflow where the sum of all parts does not."""
     x, weights, ids, *scales = record.fields(rows)
-    return fused_moe(
-        x, args.w13, args.w2, weights, ids, w13_scale=args.w13_scale, w2_scale=args.w2_scale,
-        x_scale=scales[0] if scales else None, expert_offset=first_expert, swiglu_limit=args.swiglu_limit,
+    arrived = args._replace(
+        x=x, topk_weights=weights, topk_ids=ids, x_scale=scales[0] if scales else None, expert_offset=first_expert,
+        fp32_out=x.dtype == torch.float16, out=None,  # type: ignore[arg-type]
     )  # fmt: skip
+    return FUSED_MOE(*arrived).out
 
 
 def _sum_rows(rows: Tensor, places: Tensor) -> Tensor:
@@ -93,6 +99,15 @@ def expert_parallel_moe(
     w2_scale: Tensor | None = None,
     x_scale: Tensor | None = None,
     swiglu_limit: float | None = None,
+    weight_format: str | None = None,
+    w13_factor: Tensor | None = None,
+    w2_factor: Tensor | None = None,
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    activation: str = "swiglu",
+    gate_cap: float | None = None,
+    up_cap: float | None = None,
+    interleaved: bool = False,
     fp8_dispatch: bool = True,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -106,16 +121,20 @@ def expert_parallel_moe(
         topk_weights: [t, top_k].
         topk_ids: [t, top_k], ids among all the group's experts. One that is out of range adds nothing.
         group: the ranks that take part; None for all.
-        w13_scale, w2_scale, x_scale, swiglu_limit, out: as in `fused_moe`.
         fp8_dispatch: beside FP8 weights, send a 16-bit `x` as FP8 with a scale for every 128 values.
+
+    The other arguments are those of `fused_moe`. Scales, factors and biases are of this rank's experts.
 
     Returns:
         out [t, hidden] in the dtype of `x`, or BF16 for an FP8 `x`.
     """
     with collectively("expert_parallel_moe", group) as call:
+        if weight_format is None:
+            w13_scale, w2_scale = descale_of(w13, w13_scale), descale_of(w2, w2_scale)
         given = MoeArgs(
-            x, w13, w2, topk_weights, topk_ids, descale_of(w13, w13_scale), descale_of(w2, w2_scale),
-            descale_of(x, x_scale), swiglu_limit=swiglu_limit, out=out,  # type: ignore[arg-type]
+            x, w13, w2, topk_weights, topk_ids, w13_scale, w2_scale, descale_of(x, x_scale), 0, swiglu_limit,
+            weight_format, w13_factor, w2_factor, w13_bias, w2_bias, activation, gate_cap, up_cap, interleaved,
+            out=out,  # type: ignore[arg-type]
         )  # fmt: skip
         args, problem = FUSED_MOE.check(given)
         call.runs_on("x", x)

@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -6,7 +7,8 @@ from on_ranks.common import backends, layer_for, quantised, strided
 from support.backends import same_bits
 from topkern._core.settings import override
 from topkern._ops.moe import reference
-from topkern._testing.case import worst_row_error
+from topkern._ops.moe.cases import Layer
+from topkern._testing.case import Sampler, worst_row_error
 from topkern.distributed import expert_parallel_moe
 
 # Each rank's part is rounded to the dtype, and so is their sum.
@@ -69,6 +71,23 @@ def check_parts_are_summed_in_fp32(rank, size):
         assert out.item() == torch.tensor(255.0 + size).bfloat16().item()
 
 
+def check_an_fp16_part_may_pass_the_range_of_the_sum(rank, size):
+    x, w13 = torch.ones(1, 1).half(), torch.tensor([[[32.0], [32]]]).half()
+    w2 = torch.full((1, 1, 1), [1025, -1024, 0, 0][rank]).half()
+    out = expert_parallel_moe(x, w13, w2, torch.ones(1, size), torch.arange(size)[None])
+    assert out.dtype == torch.float16 and out.item() == 1024
+
+
+def check_four_bits_biases_and_activations(rank, size):
+    options = {"packed": "nvfp4", "has_bias": True, "interleaved": True, "activation": "situ"}
+    whole = Layer(3, 2 * size, 64, 32, top_k=3, **options).inputs(Sampler("cpu")) | {"gate_cap": 0.5}
+    mine = {name: x[2 * rank : 2 * rank + 2] for name, x in whole.items() if name.startswith(("w13", "w2"))}
+    with topkern.use_backend("torch"):  # spares each rank a compile
+        assert_close(expert_parallel_moe(**whole | mine), whole, LIMITS[torch.bfloat16])
+    with pytest.raises(ValueError, match="activation"):
+        expert_parallel_moe(**whole | mine | ({"activation": "swiglu", "gate_cap": None} if rank else {}))
+
+
 def check_ids_out_of_range_add_nothing(rank, size):
     mine, whole = layer_for(rank, size, [4] * size)
     ids = mine["topk_ids"].long()
@@ -96,9 +115,9 @@ def check_empty_dimensions(rank, size):
 def check_a_bad_token_harms_only_itself(rank, size):
     mine, _ = layer_for(rank, size, [4] * size, fp8=True)
     clean = expert_parallel_moe(**mine)
-    mine["x"][0] = torch.nan
+    mine["x"][0], mine["x"][1, 5] = torch.nan, torch.inf
     out = expert_parallel_moe(**mine)
-    assert out[0].isnan().all() and same_bits(out[1:], clean[1:])
+    assert out[0].isnan().all() and not out[1].isfinite().any() and same_bits(out[2:], clean[2:])
 
 
 def check_bits_depend_on_no_layout_or_mode(rank, size):

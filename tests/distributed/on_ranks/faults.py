@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.distributed as dist
 
-import topkern
 from on_ranks.common import layer_for, quantised
 from topkern._core.settings import override
 from topkern.distributed import _agreement, _experts, expert_parallel_moe, merge_across_ranks, topk_across_ranks
@@ -121,10 +120,12 @@ def check_other_refusals_reach_every_rank(rank, size):
 
 
 def fail_in_the_experts(patch, fail):
-    def fused_moe(x, *args, **options):
-        return fail() if len(x) else topkern.fused_moe(x, *args, **options)
+    run = _experts._run_experts
 
-    patch.setattr(_experts, "fused_moe", fused_moe)
+    def run_experts(args, record, rows, first_expert):
+        return fail() if len(rows) else run(args, record, rows, first_expert)
+
+    patch.setattr(_experts, "_run_experts", run_experts)
 
 
 def impatient_group(seconds):

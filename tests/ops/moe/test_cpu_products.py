@@ -94,6 +94,24 @@ def test_outliers_that_meet_small_weights_beside_a_large_one(outlier, largest_we
     assert worst_row_error(fp8_linear(*inputs), reference.fp8_linear(*inputs)) < 6e-3
 
 
+@pytest.mark.parametrize("small", [1e-2, 1e-3, 1e-5])
+def test_many_large_values_that_meet_no_weight_hide_nothing(small):
+    inputs = made(9, k=1024)
+    inputs["w"].view(torch.uint8).view(64, -1, 4)[:32, :, :2] = 0
+    inputs["x"].view(9, -1, 4)[::2, :, 2:] *= small
+    got, want = fp8_linear(**inputs), reference.fp8_linear(**inputs)
+    assert worst_row_error(got[:, :32], want[:, :32]) < 4e-3
+
+
+@pytest.mark.parametrize("small", [1e-4, 3e-4, 1e-3])
+def test_equal_values_do_not_all_round_one_way(small):
+    torch.manual_seed(0)
+    x, w = torch.ones(9, 7168), torch.randn(64, 7168).sign() * 448
+    x[:, 1::2], w[:, 1::2] = small, 448
+    inputs = x.to(BF16), w.to(FP8), torch.ones(1, 56)
+    assert worst_row_error(fp8_linear(*inputs), reference.fp8_linear(*inputs)) < 2.5e-3
+
+
 @few_and_many
 @pytest.mark.parametrize(("size", "scale"), [(1e30, 1e-3), (1e-30, 1), (1e-20, 1e25), (1e25, 1e-25), (1e10, 1e20)])
 def test_the_whole_range_of_floats(tokens, size, scale):

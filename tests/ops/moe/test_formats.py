@@ -16,4 +16,4 @@ def test_a_short_block_has_a_scale_of_its_own(matrix, scales):
 
 
 def test_a_block_need_not_be_square():
-    assert WeightFormat("by rows", FP8, torch.float32, 1, 32).scale_shape(5, 70) == (5, 3)
+    assert WeightFormat("by rows", FP8, (torch.float32,), 1, 32).scale_shape(5, 70) == (5, 3)

@@ -12,6 +12,7 @@ from topkern._core.memo import Memo
 from topkern._core.settings import current
 from topkern._ops.moe import api, operands, reference
 from topkern._ops.moe.cases import BF16, FP16, FP32, LIMITS, LINEAR_LIMITS, Linear, judge
+from topkern._ops.moe.formats import E8M0
 from topkern._testing.case import Sampler
 
 backend = backend_fixture("torch", "cpu", "triton")
@@ -92,13 +93,35 @@ def test_offsets_beyond_32_bits(tokens):
     assert same_bits(fp8_linear(**inputs, out=far(want * 0, 2**17)), want)
 
 
+@each_product
+@pytest.mark.parametrize("scale_dtype", [FP32, BF16, E8M0])
+def test_an_fp8_x_and_narrow_scales_add_no_error(tokens, scale_dtype):
+    inputs = Linear((1, tokens), 136, 264, FP8, bias=True, scale_dtype=scale_dtype).inputs(Sampler(DEVICE))
+    got = fp8_linear(**inputs)
+    assert got.dtype == BF16 and judge(got, reference.fp8_linear(**inputs), LIMITS[BF16]) > 0
+
+
+def test_the_least_and_the_last_exponent():
+    x, scale = torch.full((1, 8), 2.0**100), torch.tensor([[0], [255]], dtype=torch.uint8).view(E8M0)
+    got = fp8_linear(x, torch.ones(256, 8).to(FP8), scale)[0]
+    assert (got[:128] == 2.0**-24).all() and got[128:].isnan().all()
+
+
+def test_an_fp8_x_needs_its_scale():
+    inputs = Linear((2, 3), 8, 200, FP8).inputs(Sampler(DEVICE))
+    for wrong in (None, inputs["x_scale"][0]):
+        with pytest.raises(ValueError, match="x_scale"):
+            fp8_linear(**inputs | {"x_scale": wrong})
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.parametrize("tokens", [5, 65])
-def test_a_bad_row_harms_only_itself(tokens):
+def test_a_bad_row_harms_only_itself(tokens, bad):
     inputs = made(tokens)
     want = fp8_linear(**inputs)
-    inputs["x"][0, 200] = torch.nan
+    inputs["x"][0, 200] = bad
     got = fp8_linear(**inputs)
-    assert got[0].isnan().all() and same_bits(got[1:], want[1:])
+    assert not got[0].isfinite().any() and same_bits(got[1:], want[1:])
 
 
 def test_batch_invariant_bits_do_not_depend_on_the_token_count_or_the_chunks(monkeypatch):

@@ -15,6 +15,7 @@ from topkern._core.memo import Memo
 from topkern._core.settings import current
 from topkern._ops.moe import api, cases, operands, reference
 from topkern._ops.moe.cases import BF16, FP16, FP32, Layer
+from topkern._ops.moe.formats import E8M0
 from topkern._testing.case import Sampler, relative_error
 
 KERNELS = [kernel.name for kernel in api.FUSED_MOE.kernels]
@@ -154,6 +155,57 @@ def test_batch_invariant_bits_do_not_depend_on_the_token_count():
         for rows in (slice(0, 1), slice(31, 36)):
             part = inputs | {name: inputs[name][rows] for name in ("x", "topk_weights", "topk_ids")}
             assert together[rows].any() and same_bits(fused_moe(**part), together[rows])
+
+
+@pytest.mark.parametrize("w_dtype", [FP16, FP8])
+@pytest.mark.parametrize(("x_size", "w2_size"), [(200, 1e-2), (20, 1e3), (1e-3, 1e3)], ids=["act", "y", "small"])
+def test_only_the_result_needs_to_fit_fp16(kernel, w_dtype, x_size, w2_size):
+    if kernel == "gluon_grouped" and w_dtype != FP8:
+        pytest.skip("takes FP8 weights only")
+    inputs, name = made(x_dtype=FP16, w_dtype=w_dtype), "w2_scale" if w_dtype == FP8 else "w2"
+    inputs |= {"x": inputs["x"] * x_size, name: inputs[name] * w2_size}
+    inputs["topk_weights"] /= 50 if x_size > 1 else 1
+    limits = cases.LIMITS[FP8 if w_dtype == FP8 and quantises(kernel) else FP16]
+    assert cases.judge(fused_moe(**inputs), reference.fused_moe(**inputs), limits) > 0
+
+
+def test_tiny_activations_keep_their_digits():
+    inputs = made()
+    inputs["x"] *= 1e-9
+    assert SMALL.verify(inputs, fused_moe(**inputs)) > 0
+
+
+def test_an_infinite_activation_does_not_become_a_number():
+    assert not fused_moe(**plain(1e30, 1e30)).isfinite().any()
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16, E8M0])
+def test_narrow_scales_give_the_same_bits(dtype):
+    inputs = made(hidden=256, x_dtype=FP8, scale_dtype=dtype)
+    wide = {name: x.float() for name, x in inputs.items() if name.endswith("_scale")}
+    assert same_bits(fused_moe(**inputs), fused_moe(**inputs | wide))
+
+
+@pytest.mark.parametrize(
+    ("options", "wants"),
+    [
+        ({"swiglu_limit": 10}, (1.46212, -99.9955)),
+        ({"swiglu_limit": 7, "activation": "swiglu_oai"}, (2.53739, -41.9997)),
+        ({"activation": "situ"}, (1.42935, -82.9527)),
+        ({"activation": "situ", "gate_cap": 1000, "up_cap": 1}, (0.704760, -11.9994)),
+    ],
+)
+def test_worked_examples_of_the_activations(kernel, options, wants):
+    dtype, limit = (BF16, 4e-3) if kernel == "gluon_grouped" else (FP32, 1e-5)
+    for (gate, up), want in zip([(1, 2), (12, -30)], wants, strict=True):
+        assert ((fused_moe(**plain(gate, up, dtype), **options).float() / want - 1).abs() < limit).all()
+
+
+@any_dtype
+@pytest.mark.parametrize("inter", [0, 40])
+def test_biases_and_interleaving_beside_floats(inter):
+    layer = replace(SMALL, inter=inter, x_dtype=FP32, w_dtype=BF16, has_bias=True, interleaved=True, hostile=True)
+    assert layer.named("").run(DEVICE) > 0
 
 
 def test_zeros_stay_zeros():

@@ -39,7 +39,7 @@ def meta(shape, **changes):
         ("w2", lambda w: w[:1], ValueError),
         ("w13_scale", lambda scale: None, ValueError),
         ("w13_scale", lambda scale: scale.mT, ValueError),
-        ("w2_scale", lambda scale: scale.half(), TypeError),
+        ("w2_scale", lambda scale: scale.double(), TypeError),
         ("topk_ids", lambda ids: ids.float(), TypeError),
         ("topk_ids", lambda ids: ids[:, :1], ValueError),
         ("topk_weights", lambda weights: weights[:2], ValueError),
@@ -65,7 +65,7 @@ def test_an_fp8_x_needs_its_scale():
 @pytest.mark.parametrize(
     ("name", "change", "error"),
     [
-        ("x", lambda x: x.to(FP8), TypeError),
+        ("x", lambda x: x.int(), TypeError),
         ("w", lambda w: w.to(BF16), TypeError),
         ("w", lambda w: w[:, :128], ValueError),
         ("w_scale", lambda scale: None, ValueError),

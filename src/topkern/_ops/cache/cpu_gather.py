@@ -23,7 +23,7 @@ from topkern._vector import (
     vectors,
     zeros,
 )  # fmt: skip
-from topkern._vector.scales import from_e8m0
+from topkern._vector.floats import from_e8m0
 
 
 @Kernel

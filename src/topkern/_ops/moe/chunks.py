@@ -37,12 +37,20 @@ def _write_zeros(args: Any) -> None:
     write_back(args.out, args.out.new_zeros(()))
 
 
+def _write_biases(args: Any) -> None:
+    """All that experts without channels give."""
+    experts = args.topk_ids.long().clamp(min=-1)[..., None] - args.expert_offset
+    inside = experts.clamp(0, len(args.w2_bias) - 1)
+    parts = args.w2_bias[inside[..., 0]] * args.topk_weights[..., None].float()
+    write_back(args.out, parts.where(experts == inside, 0).sum(1))
+
+
 def layer_in_chunks(
     prepare: Callable[[MoeProblem, MoeArgs], Run], problem: MoeProblem, example: MoeArgs, most: int
 ) -> Run:
     """`prepare` sees no empty dimension."""
     if 0 in (problem.top_k, problem.experts, problem.inter):
-        return _write_zeros
+        return _write_biases if problem.experts and example.w2_bias is not None else _write_zeros
     return _chunked(
         lambda part: prepare(dataclasses.replace(problem, tokens=len(part.x)), part), example,
         (*BY_TOKEN, "out"), most,
@@ -65,11 +73,12 @@ def linear_in_chunks(
 
     def flat(args: LinearArgs) -> LinearArgs:
         out = args.out.view(tokens, problem.n) if in_place else args.out.new_empty(tokens, problem.n)
-        return LinearArgs(args.x.reshape(tokens, problem.k), args.w, args.w_scale, args.bias, out)
+        x_scale = None if args.x_scale is None else args.x_scale.reshape(tokens, args.x_scale.shape[-1])
+        return LinearArgs(args.x.reshape(tokens, problem.k), args.w, args.w_scale, args.bias, x_scale, out)
 
     matrices = _chunked(
-        lambda part: prepare(dataclasses.replace(problem, leading=(len(part.x),)), part), flat(example), ("x", "out"),
-        most,
+        lambda part: prepare(dataclasses.replace(problem, leading=(len(part.x),)), part), flat(example),
+        ("x", "x_scale", "out"), most,
     )  # fmt: skip
 
     def run(args: LinearArgs) -> None:

@@ -2,7 +2,7 @@
 
 The rows of an item are read as several long streams, since one core draws more from those than from a single one. The
 tokens are first put in the decoder's order of columns, with the weights' block scales multiplied in. That leaves plain
-dot products for the inner loop.
+dot products for the inner loop. Four-bit weights have theirs in cpu_packed.py.
 """
 
 import functools
@@ -11,8 +11,9 @@ import operator
 from collections.abc import Callable
 
 from topkern._core.checks import FP8
+from topkern._ops.moe import cpu_packed
 from topkern._ops.moe.cpu_inputs import Inputs
-from topkern._ops.moe.cpu_weights import Decoder, Matrix, has_nan, watch_for_nan
+from topkern._ops.moe.cpu_weights import Decoder, Matrix, Workspace, has_nan, watch_for_nan
 from topkern._ops.moe.problem import BLOCK
 from topkern._vector import (
     Index,
@@ -44,18 +45,26 @@ def _tile(tokens: int) -> tuple[int, int]:
 
 
 def multiply_few(
-    w: Matrix, x: Inputs, source: Callable[[Index], Value], tokens: int, first: Value, height: Value, totals: Pointer,
-    packed: Pointer, spare: Pointer, ahead: Value,
+    w: Matrix, x: Inputs, source: Callable[[Index], Value], tokens: int, first: Value, height: Value, space: Workspace,
+    in_integers: bool = False,
 ) -> None:  # fmt: skip
-    """totals[t, r] = w[first + r] . x[source(t)], for a `height` of rows within one block of scales."""
-    lanes, (streams, _) = unit().lanes, _tile(tokens)
+    """totals[t, r] = w[first + r] . x[source(t)], for an item's `height` rows. Integers are for four-bit weights."""
+    lanes, (streams, _), totals = unit().lanes, _tile(tokens), space.totals
     factors, partial = stack("f32", tokens), stack("f32", tokens * BLOCK * lanes)
     for t in loop(tokens):
-        factors[t] = _pack(w, x.row(source(t)), first, packed + t * Decoder(w.dtype).width, tokens)
+        if w.stored.nibble:
+            cpu_packed.arrange(x, source(t), space.staging, t, tokens, in_integers)
+            factors[t] = cpu_packed.decoder_of(w).factor(in_integers)
+        else:
+            factors[t] = _pack(w, x.row(source(t)), first, space.staging + t * Decoder(w.dtype).width, tokens)
     gap = (height + (streams - 1)) // streams
-    largest = Var(const(0, "i8", 4 * lanes))
+    largest, sources = Var(const(0, "i8", 4 * lanes)), [source(t) for t in range(tokens)]
     for row in loop(gap):
-        for stream, by_token in enumerate(_dot_products(w, first + row, gap, tokens, packed, spare, ahead, largest)):
+        if w.stored.nibble:
+            sums = cpu_packed.dot_products(w, x, sources, first, row, gap, streams, space, in_integers)
+        else:
+            sums = _dot_products(w, first + row, gap, tokens, space, largest)
+        for stream, by_token in enumerate(sums):
             for token, total in enumerate(by_token):
                 (partial + (row + gap * stream + token * BLOCK) * lanes).store(total)
     for t in loop(tokens):
@@ -87,20 +96,18 @@ def _pack(w: Matrix, x: Pointer, first: Value, packed: Pointer, tokens: int) -> 
     return ((247 - half * 2) << 23).view("f32")
 
 
-def _dot_products(
-    w: Matrix, row: Value, gap: Value, tokens: int, packed: Pointer, spare: Pointer, ahead: Value, largest: Var
-) -> list[list[Value]]:
+def _dot_products(w: Matrix, row: Value, gap: Value, tokens: int, space: Workspace, largest: Var) -> list[list[Value]]:
     """For each stream's row and each token, a vector whose lanes add up to the product."""
     decode, lanes, (streams, chains) = Decoder(w.dtype), unit().lanes, _tile(tokens)
     sums = [[[Var(zeros()) for _ in range(chains)] for _ in range(tokens)] for _ in range(streams)]
     per_line, block = LINE // w.dtype.itemsize, Var(0)
     for _ in repeat(lambda: block.value < w.blocks):
-        start, stride, blocks = w.window(row, streams, gap, block.value, spare)
-        first = packed + block.value * (BLOCK * tokens)
+        start, stride, blocks = w.window(row, streams, gap, block.value, space.spare)
+        first = space.staging + block.value * (BLOCK * tokens)
         for line in loop(0, blocks * BLOCK, per_line):
             starts = [start + (stride * stream + line) for stream in range(streams)]
             for at in starts:
-                (at.view("i8") + ahead).prefetch(1)
+                (at.view("i8") + space.ahead).prefetch(1)
             for c in range(0, per_line, decode.width):
                 xs = first + (line + c) * tokens
                 for at, by_token in zip(starts, sums, strict=True):

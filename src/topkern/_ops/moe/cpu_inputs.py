@@ -1,28 +1,42 @@
 """Activations as the CPU's products read them: FP32 rows padded with zeros, and the same rounded to 16-bit integers.
 
 On x86, integer products are half again as quick as FP32's. Each 1 x 128 is scaled so that its sum with any weights
-fits 32 bits. One in which that leaves most values under 8 bits, as beside a large outlier, is marked for FP32.
+fits 32 bits. Rounding is dithered, so its errors add up like noise even where the values are alike. `is_drowned` then
+tells whether that noise is too loud beside a result, as when an outlier meets only zeros.
 """
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from topkern._core.launch import cdiv
+from topkern._ops.moe.formats import WeightFormat
 from topkern._ops.moe.problem import BLOCK
-from topkern._vector import Index, Pointer, Scratch, Value, absolute, fold, loop, maximum, minimum, unit, when, where
+from topkern._vector import (
+    Floats,
+    Index,
+    Pointer,
+    Scratch,
+    Value,
+    Var,
+    absolute,
+    const,
+    fma,
+    fold,
+    loop,
+    maximum,
+    unit,
+    when,
+    where,
+)
 from topkern._vector.maths import intrinsic
 
-WEIGHT_STEPS = 32  # a weight is rounded to a whole number of 1 / 32, so 448 becomes 14336
-MOST_SUM = 149_000  # of a block's magnitudes; below 2 ** 31 / 14336, with room for the rounding
-LEAST_STEPS = 256
+E4M3_STEPS = 32  # an e4m3 is rounded to a whole number of 1 / 32
 PADDING = 16  # words after each row, so that rows do not fall into the same sets of the cache
-
-
-def enough_of(columns: Value) -> Value:
-    """How many of a block's values must be large, for its rounding to count as harmless."""
-    return (columns * 3 + 7) // 8
+STRIP = 32  # rows whose results are judged together; a whole number of panels on every CPU
+MOST_NOISE = 2e-3  # of a strip's results: about what rounding them to BF16 adds
 
 
 def input_scratch(shapes: Sequence[tuple[int, int]], rounded: bool) -> dict[str, Scratch]:
@@ -40,10 +54,11 @@ def input_scratch(shapes: Sequence[tuple[int, int]], rounded: bool) -> dict[str,
 
 class Inputs(NamedTuple):
     values: Pointer  # f32 [rows, k]
-    pairs: Pointer  # i32 [rows, k / 2]
-    steps: Pointer  # f32 [rows, k / 128]: what the integer 1 stands for, or 0 where only FP32 will do
+    pairs: Pointer  # i32 [rows, k / 2]. For four-bit weights, columns j and j + 4 of each 8 make a pair
+    steps: Pointer  # f32 [rows, k / 128]: what the integer 1 stands for; not finite unless the values are
     k: Value
     rounded: Value  # whether the last two are filled
+    weights: WeightFormat
 
     @property
     def blocks(self) -> Value:
@@ -52,11 +67,17 @@ class Inputs(NamedTuple):
     def row(self, i: Index, block: Index = 0) -> Pointer:
         return self.values + ((self.blocks * BLOCK + PADDING) * i + block * BLOCK)
 
-    def row_of_pairs(self, i: Index, block: Index) -> Pointer:
+    def row_of_pairs(self, i: Index, block: Index = 0) -> Pointer:
         return self.pairs + ((self.blocks * (BLOCK // 2) + PADDING) * i + block * (BLOCK // 2))
 
     def step(self, i: Index, block: Index) -> Pointer:
         return self.steps + (self.blocks * i + block)
+
+    def widen(self, i: Value, x: Floats, scales: Floats) -> None:
+        x.copy_to(self.row(i), self.k)
+        with when(scales.is_given):
+            for c in loop(0, self.k, 32):
+                (self.row(i) + c).store((self.row(i) + c).load(32) * scales.get(c // BLOCK))
 
     def finish(self, i: Value) -> None:
         """Once the k values of a row are written."""
@@ -67,15 +88,34 @@ class Inputs(NamedTuple):
                 self._round(i, block)
 
     def _round(self, i: Value, block: Value) -> None:
-        lanes = unit().lanes
-        values = [(self.row(i, block) + c).load(lanes) for c in range(0, BLOCK, lanes)]
-        sizes = [absolute(x) for x in values]
+        lanes, largest_weight = max(unit().lanes, 8), 12 * 256 if self.weights.nibble else 448 * E4M3_STEPS
+        sizes = [absolute((self.row(i, block) + c).load(lanes)) for c in range(0, BLOCK, lanes)]
         peak, total = (fold(functools.reduce(combine, sizes), combine) for combine in (maximum, operator.add))
-        step = maximum(peak * (1 / 32767), total * (1 / MOST_SUM))  # NaN if any value is
-        large = fold(functools.reduce(operator.add, [(x >= step * LEAST_STEPS).to("i32") for x in sizes]))
-        is_harmless = (large >= enough_of(minimum(self.k - block * BLOCK, BLOCK))) & (step > 1e-20) & (step < 1e20)
-        self.step(i, block).store(where(is_harmless, step, 0.0))
-        with when(is_harmless):
-            for j, x in enumerate(values):
-                whole = intrinsic("rint", x * (1.0 / step)).to("i32").to("i16")
-                (self.row_of_pairs(i, block).view("i16") + j * lanes).store(whole)
+        step = maximum(1e-30, maximum(peak * (1 / 32766), total * (1 / (2**31 / largest_weight - 2 * BLOCK))))
+        self.step(i, block).store(step)
+        with when(step < math.inf):
+            for c in loop(0, BLOCK, lanes):
+                column = (block * BLOCK + c).to("i32") + const(range(lanes), "i32")
+                dither = (column * column * 0x9E3779B1).to("f32") * (0.99 / 2**32)
+                whole = intrinsic("rint", fma((self.row(i, block) + c).load(lanes), 1.0 / step, dither))
+                if self.weights.nibble:
+                    whole = whole.shuffle(j // 8 * 8 + j % 8 // 2 + j % 2 * 4 for j in range(lanes))
+                (self.row_of_pairs(i, block).view("i16") + c).store(whole.to("i32").to("i16"))
+
+    def is_drowned(self, i: Value, tops: Pointer, results: Pointer, rows: Value) -> Value:
+        """Whether a strip's results for row i must be taken again in FP32.
+
+        `tops` bounds the weights that met the integers, for each run of columns that has one scale.
+        """
+        group, lanes = self.weights.block_columns, unit().lanes
+        noise, signal = Var(const(0, "f64", BLOCK // group)), const(0, "f64", lanes)
+        for block in loop(self.blocks):
+            size = (tops + block * (BLOCK // group)).load(BLOCK // group).to("f64") * self.step(i, block)[0].to("f64")
+            noise.value += size * size
+        for r in range(0, STRIP, lanes):
+            y = where(const(range(r, r + lanes), "i32") < rows.to("i32"), (results + r).load(lanes), 0.0).to("f64")
+            signal += y * y
+        # A dithered rounding has a variance of 1 / 6. Below 1e-34, the sums' factors may have been subnormal.
+        variance, power = fold(noise.value) * (group / 6), fold(signal) / rows.to("f64")
+        is_clear = (variance > 1e-68) & (variance < power * MOST_NOISE**2) & (power < math.inf)
+        return ~(is_clear | (variance == 0.0))

@@ -5,8 +5,9 @@ from topkern._ops.moe import cpu_product
 from topkern._ops.moe.chunks import is_a_matrix, linear_in_chunks
 from topkern._ops.moe.cpu_inputs import Inputs
 from topkern._ops.moe.cpu_many import MOST_TOKENS
-from topkern._ops.moe.cpu_product import CHUNK_TOKENS, Multiplier, Tactic, bound_arguments, item_height
-from topkern._ops.moe.cpu_weights import matrix_of
+from topkern._ops.moe.cpu_product import CHUNK_TOKENS, Tactic, bound_arguments, item_height, multiply
+from topkern._ops.moe.cpu_weights import Workspace, matrix_of
+from topkern._ops.moe.formats import WeightFormat
 from topkern._ops.moe.problem import BLOCK, LinearArgs, LinearProblem
 from topkern._vector import (
     Array,
@@ -28,13 +29,15 @@ from topkern._vector import (
 
 @Kernel
 def linear(
-    x: Floats, w: Array, w_scale: Floats, bias: Floats, out: Floats, *, tokens: Int, values: Pointer, pairs: Pointer,
-    steps: Pointer, totals: Pointer, staging: Pointer, spare: Pointer, few: Int, ahead: Int, rounded: Int,
+    x: Floats, w: Array, w_scale: Floats, bias: Floats, x_scale: Floats, out: Floats, *, tokens: Int, values: Pointer,
+    pairs: Pointer, steps: Pointer, totals: Pointer, staging: Pointer, spare: Pointer, scales: Pointer, tops: Pointer,
+    few: Int, ahead: Int, rounded: Int, stored: WeightFormat,
 ) -> None:  # fmt: skip
     (n, k), lanes = w.shape, unit().lanes
-    inputs, matrix = Inputs(values, pairs, steps, k, rounded != 0), matrix_of(w, n, k, w_scale)
+    inputs, matrix = Inputs(values, pairs, steps, k, rounded != 0, stored), matrix_of(w, stored, n, k, w_scale)
+    space = Workspace(totals, staging, spare, scales, tops, few, ahead)
     for t in loop(*share(tokens)):
-        x.at(t).copy_to(inputs.row(t), k)
+        inputs.widen(t, x.at(t), x_scale.at(t))
         inputs.finish(t)
     barrier()
 
@@ -45,7 +48,7 @@ def linear(
         begin, end = (batch * tokens // batches for batch in (item // across, item // across + 1))
         first = item % across * step
         height = minimum(n - first, step)
-        Multiplier(totals, staging, spare, few, ahead)(matrix, inputs, lambda t: begin + t, end - begin, first, height)
+        multiply(matrix, inputs, lambda t: begin + t, end - begin, first, height, space)
         bias.after(first).copy_to(offsets, height)
         for t in loop(end - begin):
             y = totals + t * BLOCK
@@ -60,12 +63,12 @@ tactics = cpu_product.tactics
 
 def prepare(problem: LinearProblem, tactic: Tactic, example: LinearArgs) -> Run:
     def chunk(part: LinearProblem, args: LinearArgs) -> Run:
-        tokens, bound = part.tokens, bound_arguments(tactic, part.tokens, (part.tokens, part.k))
+        tokens, bound = part.tokens, bound_arguments(part, tactic, part.tokens, (part.tokens, part.k))
         launch = Launch(linear, part.device, args, work=tokens * part.n * part.k, tokens=tokens, **bound)
         return lambda args: launch(*args)
 
-    if problem.k and problem.tokens <= CHUNK_TOKENS and is_a_matrix(example.x) and is_a_matrix(example.out):
+    by_token = {name: x for name in ("x", "x_scale", "out") if (x := getattr(example, name)) is not None}
+    if problem.k and problem.tokens <= CHUNK_TOKENS and all(map(is_a_matrix, by_token.values())):
         # A launch takes only addresses from a call, so none need pay for these views.
-        x, out = example.x.view(-1, problem.k), example.out.view(-1, problem.n)
-        return chunk(problem, example._replace(x=x, out=out))
+        return chunk(problem, example._replace(**{name: x.view(-1, x.shape[-1]) for name, x in by_token.items()}))
     return linear_in_chunks(chunk, problem, example, CHUNK_TOKENS)

@@ -6,27 +6,30 @@
             for each few tokens: a register tile, with rows along the lanes and the tokens' values broadcast
 
 So any number of tokens fills the tiles, and a token's sums have one order whatever its company. The first tile of a
-panel prefetches a later panel. FP8 weights meet the tokens whose rounding is harmless as 16-bit integers, which hold
-them exactly from 1/4 up; a panel with a NaN, or a row of mostly small codes, stays in FP32.
+panel prefetches a later panel. 16-bit integers hold four-bit weights exactly, and e4m3 from 1/4 up; a panel with a NaN,
+or with more than a few smaller codes in a row, stays in FP32.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from topkern._core.checks import FP8
-from topkern._ops.moe.cpu_inputs import WEIGHT_STEPS, Inputs, enough_of
-from topkern._ops.moe.cpu_weights import Decoder, Matrix, has_nan, watch_for_nan, word_columns
+from topkern._ops.moe.cpu_inputs import E4M3_STEPS, STRIP, Inputs
+from topkern._ops.moe.cpu_packed import decoder_of, read_scales
+from topkern._ops.moe.cpu_weights import Decoder, Matrix, Workspace, has_nan, watch_for_nan, word_columns
 from topkern._ops.moe.problem import BLOCK
 from topkern._vector import (
     Index,
     Pointer,
     Value,
     Var,
-    branch,
+    absolute,
     const,
     fma,
+    fold,
     from_e4m3,
     loop,
+    maximum,
     minimum,
     repeat,
     stack,
@@ -36,14 +39,24 @@ from topkern._vector import (
     zeros,
 )  # fmt: skip
 from topkern._vector.floats import E4M3_STEP
-from topkern._vector.maths import any_lane, interleaved, joined, look_up, multiply_high, transposed, with_sign_of
+from topkern._vector.maths import (
+    any_lane,
+    interleaved,
+    intrinsic,
+    joined,
+    look_up,
+    multiply_high,
+    transposed,
+    with_sign_of,
+)
 from topkern._vector.tiles import add_products, empty_sums
 
 MOST_TOKENS = 256
 LINE = 64  # bytes
 PANELS_AHEAD = 2
-# Of e4m3's 16. A weight under 1/4 is rounded and may meet a token's outlier, so the others must be far larger.
-LARGE_EXPONENT = 11
+LEAST_EXACT = 0x28  # the code of 1 / 4
+MOST_INEXACT = 4  # among a row's even or odd columns in a block
+LEAST_TOP = 64.0  # the weights' own rounding, met by an outlier, is as loud as the tokens' is beside such codes
 
 
 def panel_vectors() -> int:
@@ -60,56 +73,84 @@ class _Panel(NamedTuple):
     w: Matrix
     x: Inputs
     source: Callable[[Index], Value]
-    order: Pointer  # of the tokens: those whose rounding is harmless come first
+    order: Pointer  # the tokens, by their places in the item
     block: Value
-    scale: Value
+    scales: Pointer  # f32 [groups, rows], or one for a block of e4m3
     decoded: Pointer  # [column, row] as f32, or [column / 2, row] as pairs of i16
     totals: Pointer  # of its first row
     later: Pointer  # the weights to prefetch
 
 
 def multiply_many(
-    w: Matrix, x: Inputs, source: Callable[[Index], Value], tokens: Value, first: Value, height: Value,
-    totals: Pointer, decoded: Pointer, spare: Pointer,
+    w: Matrix, x: Inputs, source: Callable[[Index], Value], order: Pointer, tokens: Value, first: Value, height: Value,
+    space: Workspace, in_integers: Value,
 ) -> None:  # fmt: skip
-    """As `multiply_few`, for up to `MOST_TOKENS`."""
-    rows, order = panel_rows(), stack("i64", MOST_TOKENS)
-    panels, rounds = (height + (rows - 1)) // rows, w.dtype == FP8 and unit().is_x86
-    for i in loop(0, tokens * BLOCK, unit().lanes):
-        (totals + i).store(zeros())
-    for block in loop(w.blocks):
-        harmless, scale = _order_tokens(x, source, tokens, block, order), w.scale(first, block)
-        for p in loop(panels):
-            start, stride, _ = w.window(first + p * rows, rows, 1, block, spare)
-            later = w.place(first + (p + PANELS_AHEAD) % panels * rows, block + (p + PANELS_AHEAD) // panels)
-            panel, done = _Panel(w, x, source, order, block, scale, decoded, totals + p * rows, later), Var(0)
-            if rounds:
-                with when(harmless > 0), when(_decode_integers(panel, start, stride)):
-                    _tiles(panel, const(0, "i64"), harmless, in_integers=True)
-                    done.value = harmless
-            with when(done.value < tokens):
-                _decode_floats(panel, start, stride)
-                _tiles(panel, done.value, tokens, in_integers=False)
-
-
-def _order_tokens(x: Inputs, source: Callable[[Index], Value], tokens: Value, block: Value, order: Pointer) -> Value:
-    """Fills `order`, and returns how many come first. Also prefetches the tokens' next block."""
-    front, back = Var(0), Var(tokens)
+    """As `multiply_few`, for the up to `MOST_TOKENS` in `order`."""
+    rows, scales = panel_rows(), stack("f32", BLOCK // w.stored.block_columns * panel_rows())
+    panels = (height + (rows - 1)) // rows
     for t in loop(tokens):
-        step = Var(0.0)
-        with when(x.rounded):
-            step.value = x.step(source(t), block).load()
-        for is_harmless in branch(step.value > 0.0):
-            soon = (x.row_of_pairs if is_harmless else x.row)(source(t), block + 1)
-            for offset in range(0, BLOCK * (2 if is_harmless else 4), LINE):
-                (soon.view("i8") + offset).prefetch()
-            if is_harmless:
-                order[front.value] = t
-                front.value += 1
-            else:
-                back.value -= 1
-                order[back.value] = t
-    return front.value
+        for r in loop(0, panels * rows, unit().lanes):
+            (space.totals + (order[t] * BLOCK + r)).store(zeros())
+    if w.stored.nibble:
+        for r in loop(panels * rows):
+            read_scales(w, first, r, space.scales + r * w.scale_pitch, space.tops)
+    for block in loop(w.blocks):
+        for t in loop(tokens):
+            _prefetch_inputs(x, source(order[t]), block + 1, in_integers)
+        if not w.stored.nibble:
+            scales.store(w.scale(first, block))
+        for p in loop(panels):
+            start, stride, _ = w.window(first + p * rows, rows, 1, block, space.spare)
+            later = w.place(first + (p + PANELS_AHEAD) % panels * rows, block + (p + PANELS_AHEAD) // panels)
+            panel = _Panel(w, x, source, order, block, scales, space.staging, space.totals + p * rows, later)
+            if w.stored.nibble:
+                _transpose_scales(panel, space.scales + p * rows * w.scale_pitch)
+            in_floats = Var(const(1, "i1"))
+            if w.stored.is_scaled and unit().is_x86:
+                top = space.tops + (p * rows // STRIP * w.scale_pitch + block)
+                with when(in_integers), when(_decode(panel, start, stride, top)):
+                    _tiles(panel, tokens, in_integers=True)
+                    in_floats.value = 0
+            with when(in_floats.value):
+                _decode(panel, start, stride, None)
+                _tiles(panel, tokens, in_integers=False)
+
+
+def _prefetch_inputs(x: Inputs, i: Value, block: Value, in_integers: Value) -> None:
+    start = where(in_integers, x.row_of_pairs(i, block).address, x.row(i, block).address)
+    for offset in loop(0, where(in_integers, 2 * BLOCK, 4 * BLOCK), LINE):
+        Pointer.at(start + offset, "i8").prefetch()
+
+
+def _decode(panel: _Panel, start: Pointer, stride: Value, top: Pointer | None) -> Value:
+    """To integers if there is a `top` to raise. Returns whether they hold the weights well enough."""
+    if panel.w.stored.nibble:
+        _decode_nibbles(panel, start, stride, in_integers=top is not None)
+    elif top is None:
+        _decode_floats(panel, start, stride)
+    else:
+        return _decode_integers(panel, start, stride, top)
+    return const(1, "i1")
+
+
+def _transpose_scales(panel: _Panel, by_row: Pointer) -> None:
+    w, lanes, rows = panel.w, unit().lanes, panel_rows()
+    groups = BLOCK // w.stored.block_columns
+    for v in loop(0, rows, lanes):
+        for g in range(0, groups, 4):
+            starts = [by_row + ((v + r) * w.scale_pitch + panel.block * groups + g) for r in range(lanes)]
+            for i, column in enumerate(word_columns(starts), g):
+                (panel.scales + (i * rows + v)).store(column)
+
+
+def _decode_nibbles(panel: _Panel, start: Pointer, stride: Value, in_integers: bool) -> None:
+    lanes, rows, decode = unit().lanes, panel_rows(), decoder_of(panel.w)
+    for v in loop(0, rows, lanes):
+        for c in loop(0, BLOCK // 8, 4):
+            starts = [(start + stride * (v + r)).view("i32") + c for r in range(lanes)]
+            for i, words in enumerate(word_columns(starts)):
+                for j, column in enumerate(columns := decode(words, in_integers)):
+                    (panel.decoded + (((c + i) * len(columns) + j) * rows + v)).store(column.view("f32"))
 
 
 def _decode_floats(panel: _Panel, start: Pointer, stride: Value) -> None:
@@ -130,12 +171,12 @@ def _decode_floats(panel: _Panel, start: Pointer, stride: Value) -> None:
                     (panel.decoded + ((c + i * in_word + j) * rows + v)).store(column)
 
 
-def _decode_integers(panel: _Panel, start: Pointer, stride: Value) -> Value:
-    """Returns whether that was harmless. A register holds two columns of twice as many rows as it has lanes."""
+def _decode_integers(panel: _Panel, start: Pointer, stride: Value, top: Pointer) -> Value:
+    """A register holds two columns of twice as many rows as it has lanes."""
     lanes, rows = unit().lanes, panel_rows()
-    is_harmless = Var(const(1, "i1"))
+    is_harmless, squares = const(1, "i1"), zeros()
     for v in range(0, rows, 2 * lanes):
-        largest, large = Var(const(0, "i8", 4 * lanes)), Var(const(0, "i8", 4 * lanes))
+        largest, inexact = Var(const(0, "i8", 4 * lanes)), Var(const(0, "i8", 4 * lanes))
         for c in loop(0, BLOCK, 16):
             pieces = [(start + (stride * (v + r) + c)).view("i16").load(8) for r in range(2 * lanes)]
             # Rows are dealt out so that widening, which works within 16 bytes, leaves them in order.
@@ -143,21 +184,21 @@ def _decode_integers(panel: _Panel, start: Pointer, stride: Value) -> Value:
             for i, pairs in enumerate(transposed(dealt)):
                 codes = pairs.view("i8")
                 watch_for_nan(largest, codes)
-                large.value += (_exponents(codes) >= LARGE_EXPONENT).to("i8")
+                inexact.value += (codes + codes + 126 < 2 * LEAST_EXACT - 130).to("i8")  # zero wraps to the top
                 for j, integers in enumerate(_integers(codes)):
                     (panel.decoded.view("i32") + ((c // 2 + i) * rows + v + j * lanes)).store(integers.view("i32"))
-        needed = enough_of(minimum(panel.w.k - panel.block * BLOCK, BLOCK) // 2).to("i8")
-        is_harmless.value &= ~(has_nan(largest) | any_lane(large.value < needed))
-    return is_harmless.value
-
-
-def _exponents(codes: Value) -> Value:
-    return codes.shift_in_zeros(3) & 15
+        is_harmless &= ~(has_nan(largest) | any_lane(inexact.value > MOST_INEXACT))
+        for size in from_e4m3(largest.value.shift_in_zeros(1)).split(lanes):
+            squares = fma(size, size, squares)
+    with when(is_harmless):
+        size = maximum(intrinsic("sqrt", fold(squares) * (0.5 / rows)) * E4M3_STEP, LEAST_TOP)
+        top.store(maximum(size * absolute(panel.scales.load()), top.load()))
+    return is_harmless
 
 
 def _integers(codes: Value) -> list[Value]:
     """32 times each e4m3, rounded: its signed mantissa in a high byte, times a power of two in 16 bits."""
-    exponents = _exponents(codes)
+    exponents = codes.shift_in_zeros(3) & 15
     powers = [0, *(2**e for e in range(15))]
     low, high = (look_up([power >> shift & 255 for power in powers], exponents) for shift in (0, 8))
     mantissas = look_up([8 * (8 + m % 8) for m in range(16)], codes & 15)
@@ -166,10 +207,10 @@ def _integers(codes: Value) -> list[Value]:
     return [multiply_high(a.view("i16"), b.view("i16")) for a, b in factors]
 
 
-def _tiles(panel: _Panel, begin: Value, end: Value, in_integers: bool) -> None:
+def _tiles(panel: _Panel, end: Value, in_integers: bool) -> None:
     """The last two tiles are made even, since a small one leaves the arithmetic units waiting."""
     most = unit().registers * 3 // 4 // panel_vectors() - in_integers  # those need a register for each product
-    at = Var(begin)
+    at = Var(0)
     for _ in repeat(lambda: at.value < end):
         left = end - at.value
         size = where(left <= most, left, minimum((left + 1) // 2, most))
@@ -184,24 +225,32 @@ def _tile(panel: _Panel, first: Value, tokens: int, in_integers: bool) -> None:
     places = [panel.order[first + i] for i in range(tokens)]
     sources = [panel.source(t) for t in places]
     starts = [(x.row_of_pairs if in_integers else x.row)(source, panel.block) for source in sources]
-    steps, decoded = BLOCK // (1 + in_integers), panel.decoded.view(starts[0].kind)
+    groups, decoded = BLOCK // w.stored.block_columns, panel.decoded.view(starts[0].kind)
+    steps = w.stored.block_columns // (1 + in_integers)
     later, stride = Var(panel.later.address), where(first == 0, w.row_stride, 0) * w.dtype.itemsize
+    if w.stored.nibble:
+        factor = decoder_of(w).factor(in_integers)
+    else:
+        factor = 1 / E4M3_STEPS if in_integers else E4M3_STEP if w.dtype == FP8 else 1.0
 
     def prefetch_a_row(_: Index) -> None:
-        for offset in range(0, BLOCK * w.dtype.itemsize, LINE):
+        for offset in range(0, w.width * w.dtype.itemsize, LINE):
             (Pointer.at(later.value, "i8") + offset).prefetch()
         later.value += stride
 
-    sums = empty_sums(tokens, panel_vectors(), decoded.kind)
-    add_products(
-        sums, steps, lambda t, step: starts[t] + step, lambda v, step: decoded + (step * rows + v * lanes),
-        unroll=steps // rows, each_turn=prefetch_a_row,
-    )  # fmt: skip
-    for t, source, by_vector in zip(places, sources, sums, strict=True):
-        if in_integers:
-            factor = panel.scale * (x.step(source, panel.block).load() * (1 / WEIGHT_STEPS))
-        else:
-            factor = panel.scale * (E4M3_STEP if w.dtype == FP8 else 1.0)
-        for v, part in enumerate(by_vector):
-            total = panel.totals + (t * BLOCK + v * lanes)
-            total.store(fma(part.value.to("f32"), factor, total.load(lanes)))
+    def add_group(group: Value) -> None:
+        sums, left = empty_sums(tokens, panel_vectors(), decoded.kind), [start + group * steps for start in starts]
+        add_products(
+            sums, steps, lambda t, step: left[t] + step,
+            lambda v, step: decoded + ((group * steps + step) * rows + v * lanes),
+            unroll=groups * steps // rows, each_turn=prefetch_a_row,
+        )  # fmt: skip
+        for t, source, by_vector in zip(places, sources, sums, strict=True):
+            gain = x.step(source, panel.block).load() * factor if in_integers else factor
+            for v, part in enumerate(by_vector):
+                scale = (panel.scales + (group * rows + v * lanes)).load(lanes) if groups > 1 else panel.scales.load()
+                total = panel.totals + (t * BLOCK + v * lanes)
+                total.store(fma(part.value.to("f32"), scale * gain, total.load(lanes)))
+
+    for group in loop(groups):
+        add_group(group)

@@ -19,8 +19,9 @@ from topkern._ops.moe import cpu_product
 from topkern._ops.moe.chunks import layer_in_chunks
 from topkern._ops.moe.cpu_inputs import PADDING, Inputs
 from topkern._ops.moe.cpu_many import MOST_TOKENS
-from topkern._ops.moe.cpu_product import CHUNK_TOKENS, Multiplier, Tactic, bound_arguments, item_height
-from topkern._ops.moe.cpu_weights import matrix_of
+from topkern._ops.moe.cpu_product import CHUNK_TOKENS, Tactic, bound_arguments, item_height, multiply
+from topkern._ops.moe.cpu_weights import Workspace, matrix_of
+from topkern._ops.moe.formats import WeightFormat, typed_scale
 from topkern._ops.moe.problem import BLOCK, MoeArgs, MoeProblem
 from topkern._vector import (
     Array,
@@ -34,9 +35,11 @@ from topkern._vector import (
     Scratch,
     Value,
     Var,
+    absolute,
     barrier,
     claim,
     clamp,
+    const,
     exp,
     fma,
     loop,
@@ -49,7 +52,7 @@ from topkern._vector import (
     where,
     zeros,
 )  # fmt: skip
-from topkern._vector.arrays import either
+from topkern._vector.arrays import either, either_floats
 
 _UNSHUFFLED = [i // 2 + i % 2 * 8 for i in range(16)]
 _SUMMED_COLUMNS = 512  # at once
@@ -96,64 +99,83 @@ class _Routing(NamedTuple):
 @Kernel
 def layer(
     x: Floats, w13: Array, w2: Array, topk_weights: Floats, topk_ids: Indices, w13_scale: Floats, w2_scale: Floats,
-    x_scale: Floats, alpha: Floats, beta: Floats, limit: Floats, swiglu_limit: Float, out: Floats, *, hidden: Int,
-    inter: Int, offset: Int, up_first: Int, shuffled: Int, ends: Pointer, order: Pointer, batches: Pointer,
-    results: Pointer, pitch: Int, values: Pointer, pairs: Pointer, steps: Pointer, totals: Pointer, staging: Pointer,
-    spare: Pointer, few: Int, ahead: Int, rounded: Int,
+    x_scale: Floats, w13_factor: Floats, w2_factor: Floats, w13_bias: Floats, w2_bias: Floats, alphas: Floats,
+    betas: Floats, limits: Floats, alpha: Float, beta: Float, gate_cap: Float, up_cap: Float, limit: Float, out: Floats,
+    *, hidden: Int, inter: Int, offset: Int, up_first: Int, interleaved: Int, shuffled: Int, ends: Pointer,
+    order: Pointer, batches: Pointer, results: Pointer, pitch: Int, values: Pointer, pairs: Pointer, steps: Pointer,
+    totals: Pointer, staging: Pointer, spare: Pointer, scales: Pointer, tops: Pointer, few: Int, ahead: Int,
+    rounded: Int, stored: WeightFormat,
 ) -> None:  # fmt: skip
     tokens, top_k = topk_ids.shape
     routing = _Routing(topk_ids, offset, w13.shape[0], order, batches)
+    space = Workspace(totals, staging, spare, scales, tops, few, ahead)
     with when(thread()[0] == thread()[1] - 1):
         routing.sort(ends)
     for phase in loop(2):
         is_first = phase == 0
         n, k = where(is_first, inter * 2, hidden), where(is_first, hidden, inter)
-        inputs = Inputs(values, pairs, steps, k, rounded != 0)
+        inputs = Inputs(values, pairs, steps, k, rounded != 0, stored)
         for i in loop(*share(where(is_first, tokens, tokens * top_k))):
             e, is_local = routing.local(i)
             with when(is_first):
-                _widen(x.at(i), x_scale.at(i), inputs.row(i), k)
+                inputs.widen(i, x.at(i), x_scale.at(i))
             with when(~is_first & is_local):
-                gate, up = (results + (i * pitch + where(up_first == half, 0, inter)) for half in (0, 1))
-                shape = alpha.get(e, default=1.0), beta.get(e), limit.get(e, default=swiglu_limit)
-                _activate(gate, up, *shape, inputs.row(i), k)
+                shape = alphas.get(e, default=alpha), betas.get(e, default=beta), limits.get(e, default=limit)
+                for c in loop(0, inter, unit().lanes):
+                    gate, up = _gates_and_ups(results + i * pitch, c, inter, up_first != 0, interleaved != 0)
+                    (inputs.row(i) + c).store(_activation(gate, up, *shape, gate_cap, up_cap))
             with when(is_first | is_local):
                 inputs.finish(i)
         barrier()
 
-        weights = either(is_first, w13, w2)
-        scales = Floats(either(is_first, w13_scale.raw, w2_scale.raw), where(is_first, w13_scale.code, w2_scale.code))
+        weights, w_scales = either(is_first, w13, w2), either_floats(is_first, w13_scale, w2_scale)
+        factors, biases = either_floats(is_first, w13_factor, w2_factor), either_floats(is_first, w13_bias, w2_bias)
         step, slots_of_input = item_height(batches[0] * n), where(is_first, top_k, 1)
-        across, sources = (n + step - 1) // step, stack("i64", MOST_TOKENS)
+        across, sources, offsets = (n + step - 1) // step, stack("i64", MOST_TOKENS), stack("f32", BLOCK)
         for item in claim(batches[0] * across):
             e, begin, end = (batches[item // across * 3 + i] for i in (1, 2, 3))
             first = item % across * step
-            height, matrix = minimum(n - first, step), matrix_of(weights.at(e), n, k, scales.at(e))
+            height, matrix = minimum(n - first, step), matrix_of(weights.at(e), stored, n, k, w_scales.at(e))
             for t in loop(end - begin):
                 sources[t] = order[begin + t] // slots_of_input
-            Multiplier(totals, staging, spare, few, ahead)(
-                matrix, inputs, sources.__getitem__, end - begin, first, height
-            )
-            for t in loop(end - begin):
-                for r in loop(0, height, 16):
+            multiply(matrix, inputs, sources.__getitem__, end - begin, first, height, space)
+            biases.at(e).after(first).copy_to(offsets, height)
+            # w2's factors have no second dimension, so both of these are the expert's one.
+            gate_factor, up_factor = (factors.get(e, half, default=1.0) for half in (0, 1))
+            for r in loop(0, height, 16):
+                rows = (first + r).to("i32") + const(range(16), "i32")
+                is_up = where(interleaved != 0, rows & 1, (rows >= inter.to("i32")).to("i32")) != 0
+                factor, bias = where(is_up, up_factor, gate_factor), where(biases.is_given, (offsets + r).load(16), 0.0)
+                for t in loop(end - begin):
                     y = (totals + (t * BLOCK + r)).load(16)
                     y = where(shuffled != 0, y.shuffle(_UNSHUFFLED), y)
-                    (results + (order[begin + t] * pitch + first + r)).store(y)
+                    (results + (order[begin + t] * pitch + first + r)).store(fma(y, factor, bias))
     _combine(routing, topk_weights, results, pitch, out, hidden)
 
 
-def _widen(x: Floats, scales: Floats, row: Pointer, k: Value) -> None:
-    x.copy_to(row, k)
-    with when(scales.is_given):
-        for c in loop(0, k, 32):
-            (row + c).store((row + c).load(32) * scales.get(c // BLOCK))
-
-
-def _activate(gates: Pointer, ups: Pointer, alpha: Value, beta: Value, limit: Value, row: Pointer, k: Value) -> None:
+def _gates_and_ups(both: Pointer, c: Value, inter: Value, up_first: Value, interleaved: Value) -> list[Value]:
     lanes = unit().lanes
-    for c in loop(0, k, lanes):
-        gate, up = minimum(limit, (gates + c).load(lanes)), clamp((ups + c).load(lanes), -limit, limit)
-        (row + c).store(gate / (exp(gate * -alpha) + 1.0) * (up + beta))
+    in_turn = (both + 2 * c).load(2 * lanes)
+    apart = [(both + (where(up_first, 1 - half, half) * inter + c)).load(lanes) for half in (0, 1)]
+    return [where(interleaved, in_turn.shuffle(range(half, 2 * lanes, 2)), apart[half]) for half in (0, 1)]
+
+
+def _capped(x: Value, cap: Value) -> Value:
+    """cap * tanh(x / cap). Near zero the exponential would cancel, so a series takes over."""
+    z = x / cap
+    series = fma(x * z * z, z * z * (2 / 15) - 1 / 3, x)
+    return where(absolute(z) < 0.125, series, cap - cap * 2.0 / (exp(z * 2.0) + 1.0))
+
+
+def _activation(
+    gate: Value, up: Value, alpha: Value, beta: Value, limit: Value, gate_cap: Value, up_cap: Value
+) -> Value:
+    """Caps of 0 stand for none."""
+    gate, up = minimum(limit, gate), clamp(up, -limit, limit) + beta
+    outer, other = Var(gate), Var(up)
+    with when(gate_cap > 0.0):
+        outer.value, other.value = _capped(gate, gate_cap), _capped(up, up_cap)
+    return outer.value / (exp(gate * -alpha) + 1.0) * other.value
 
 
 def _combine(routing: _Routing, weights: Floats, results: Pointer, pitch: Value, out: Floats, hidden: Value) -> None:
@@ -176,24 +198,28 @@ tactics = cpu_product.tactics
 
 
 def prepare(problem: MoeProblem, tactic: Tactic, example: MoeArgs) -> Run:
-    has_scales, has_x_scale = problem.w_dtype == FP8, problem.x_dtype == FP8
+    has_scales, has_x_scale, formula = problem.weight_format.is_scaled, problem.x_dtype == FP8, example.formula
+    numbers = formula.alpha or 1.0, formula.beta or 0.0, *(formula.caps or (0, 0))
 
     def passed(args: MoeArgs) -> tuple[Any, ...]:
         return (
             args.x, args.w13, args.w2, args.topk_weights, args.topk_ids, args.w13_scale if has_scales else None,
-            args.w2_scale if has_scales else None, args.x_scale if has_x_scale else None, args.alpha, args.beta,
-            args.limit, args.swiglu_limit or math.inf, args.out,
+            args.w2_scale if has_scales else None, args.x_scale if has_x_scale else None, args.w13_factor,
+            args.w2_factor, args.w13_bias, args.w2_bias, args.alpha, args.beta, args.limit, *numbers,
+            args.swiglu_limit or math.inf, args.out,
         )  # fmt: skip
 
     def chunk(part: MoeProblem, example: MoeArgs) -> Run:
         slots, hidden, inter = part.slots, part.hidden, part.inter
         pitch = cdiv(max(2 * inter, hidden), 16) * 16 + PADDING
-        bound = bound_arguments(tactic, slots, (part.tokens, hidden), (slots, inter))
+        bound = bound_arguments(part, tactic, slots, (part.tokens, hidden), (slots, inter))
+        if example.w13_scale is not None and example.w2_scale is not None:  # calls pass only their addresses
+            example = example._replace(w13_scale=typed_scale(example.w13_scale), w2_scale=typed_scale(example.w2_scale))
         launch = Launch(
             layer, part.device, passed(example), work=3 * slots * hidden * inter, hidden=hidden, inter=inter,
-            offset=example.expert_offset, up_first=part.up_first, shuffled=part.shuffled, pitch=pitch,
-            ends=Scratch("i64", part.experts), order=Scratch("i64", slots), batches=Scratch("i64", 1 + 3 * slots),
-            results=Scratch("f32", slots * pitch), **bound,
+            offset=example.expert_offset, up_first=part.up_first, interleaved=part.interleaved, shuffled=part.shuffled,
+            pitch=pitch, ends=Scratch("i64", part.experts), order=Scratch("i64", slots),
+            batches=Scratch("i64", 1 + 3 * slots), results=Scratch("f32", slots * pitch), **bound,
         )  # fmt: skip
         return lambda args: launch(*passed(args))
 

@@ -5,67 +5,92 @@ from typing import Any, NamedTuple
 
 import torch
 
-from topkern._core.checks import FP8
 from topkern._core.launch import cdiv
 from topkern._ops.moe import cpu_few, cpu_many
-from topkern._ops.moe.cpu_inputs import Inputs, input_scratch
-from topkern._ops.moe.cpu_weights import Matrix
+from topkern._ops.moe.cpu_inputs import STRIP, Inputs, input_scratch
+from topkern._ops.moe.cpu_weights import SCALE_PADDING, Matrix, Workspace
 from topkern._ops.moe.problem import BLOCK, ProductProblem
-from topkern._vector import Index, Pointer, Scratch, Value, branch, thread, when, where
+from topkern._vector import Index, Scratch, Value, Var, const, loop, minimum, stack, thread, unit, when, where
 
 CHUNK_TOKENS = 2048
-LEAST_HEIGHT = 32  # a whole number of panels on every CPU
 
 
 class Tactic(NamedTuple):
     few: int  # the most tokens of an item whose weights are decoded in registers
     ahead: int  # bytes by which those are prefetched
-    integers: bool = False  # more tokens are multiplied as 16-bit integers
+    integers: bool = False  # activations are rounded to 16-bit integers; beside FP8 weights, only for more tokens
 
 
 def tactics(problem: ProductProblem) -> list[Tactic]:
     """Integers err a fifth as much as the rounding of a BF16 result, so they serve no finer one."""
-    integers = problem.w_dtype == FP8 and problem.out_dtype == torch.bfloat16 and problem.device.vector_unit.is_x86
+    integers = problem.weight_format.is_scaled and problem.out_dtype == torch.bfloat16
+    integers &= problem.device.vector_unit.is_x86
     default = Tactic(0 if problem.batch_invariant else cpu_few.MOST_TOKENS, 768, integers)
     others = [default._replace(ahead=256), default._replace(ahead=1536), default._replace(few=min(default.few, 2))]
     return list(dict.fromkeys([default, *others, default._replace(integers=False)]))
 
 
-def bound_arguments(tactic: Tactic, tokens: int, *shapes: tuple[int, int]) -> dict[str, Any]:
+def bound_arguments(problem: ProductProblem, tactic: Tactic, tokens: int, *shapes: tuple[int, int]) -> dict[str, Any]:
     """For items of up to `tokens` tokens, out of inputs of these shapes."""
-    rounded, k = tactic.integers and tokens > tactic.few, max(k for _, k in shapes)
-    return input_scratch(shapes, rounded) | {
-        "totals": Scratch("f32", min(tokens, cpu_many.MOST_TOKENS) * BLOCK, each_thread=True),
-        "staging": Scratch("f32", BLOCK * max(cpu_few.MOST_TOKENS * cdiv(k, BLOCK), LEAST_HEIGHT), each_thread=True),
-        "spare": Scratch("f32", BLOCK * LEAST_HEIGHT, each_thread=True),
-        "few": tactic.few,
-        "ahead": tactic.ahead,
-        "rounded": rounded,
+    stored, blocks = problem.weight_format, cdiv(max(k for _, k in shapes), BLOCK)
+    rounded = tactic.integers and (tokens > tactic.few or bool(stored.nibble))
+    scale_pitch = blocks * BLOCK // stored.block_columns + SCALE_PADDING
+    own = {
+        "totals": min(tokens, cpu_many.MOST_TOKENS) * BLOCK,
+        "staging": BLOCK * max(cpu_few.MOST_TOKENS * blocks, STRIP),
+        "spare": BLOCK * STRIP,
+        "scales": BLOCK * scale_pitch if stored.nibble else 0,
+        "tops": BLOCK // STRIP * scale_pitch,
     }
+    few = min(tactic.few, 1) if stored.nibble and not rounded else tactic.few  # its code in FP32 takes one token
+    scratch = input_scratch(shapes, rounded) | {name: Scratch("f32", n, each_thread=True) for name, n in own.items()}
+    return scratch | {"few": few, "ahead": tactic.ahead, "rounded": rounded, "stored": stored}
 
 
 def item_height(rows: Value) -> Value:
     """Lower where the threads would have too few items. A row's bits do not depend on it."""
     each = rows // thread()[1]
-    return where(each >= 2 * BLOCK, BLOCK, where(each >= BLOCK, BLOCK // 2, LEAST_HEIGHT))
+    return where(each >= 2 * BLOCK, BLOCK, where(each >= BLOCK, BLOCK // 2, STRIP))
 
 
-class Multiplier(NamedTuple):
-    totals: Pointer  # f32 [tokens, 128]: an item's result
-    staging: Pointer
-    spare: Pointer
-    few: Value
-    ahead: Value
+def multiply(
+    w: Matrix, x: Inputs, source: Callable[[Index], Value], tokens: Value, first: Value, height: Value, space: Workspace
+) -> None:
+    """totals[t, r] = w[first + r] . x[source(t)].
 
-    def __call__(
-        self, w: Matrix, x: Inputs, source: Callable[[Index], Value], tokens: Value, first: Value, height: Value
-    ) -> None:
-        """totals[t, r] = w[first + r] . x[source(t)]."""
-        memory = self.totals, self.staging, self.spare
-        for is_few in branch(tokens <= self.few):
-            if is_few:
-                for count in range(1, cpu_few.MOST_TOKENS + 1):
-                    with when(tokens == count):
-                        cpu_few.multiply_few(w, x, source, count, first, height, *memory, self.ahead)
-            else:
-                cpu_many.multiply_many(w, x, source, tokens, first, height, *memory)
+    Turn 0 takes the whole item. If that was in integers, a turn for each strip redoes in FP32 the tokens that they
+    served badly.
+    """
+    is_few, order = tokens <= space.few, stack("i64", cpu_many.MOST_TOKENS)
+    in_integers = x.rounded if w.stored.nibble else x.rounded & ~is_few
+    for i in loop(0, w.scale_pitch * (BLOCK // STRIP), 4):
+        (space.tops + i).store(const(0, "f32", 4))
+    with when(is_few):
+        _multiply_few(w, x, source, tokens, first, height, space)
+    for turn in loop(is_few.to("i64"), where(in_integers, (height + (STRIP - 1)) // STRIP + 1, 1)):
+        strip = where(turn == 0, 0, turn - 1)
+        rows, count = where(turn == 0, height, minimum(height - strip * STRIP, STRIP)), Var(0)
+        part = space._replace(totals=space.totals + strip * STRIP, tops=space.tops + strip * w.scale_pitch)
+        for t in loop(tokens):
+            is_wanted = Var(turn == 0)
+            with when(turn > 0):
+                is_wanted.value = x.is_drowned(source(t), part.tops, part.totals + t * BLOCK, rows)
+            order[count.value] = t
+            count.value += is_wanted.value.to("i64")
+        with when(count.value > 0):
+            cpu_many.multiply_many(
+                w, x, source, order, count.value, first + strip * STRIP, rows, part, in_integers & (turn == 0)
+            )
+
+
+def _multiply_few(
+    w: Matrix, x: Inputs, source: Callable[[Index], Value], tokens: Value, first: Value, height: Value, space: Workspace
+) -> None:
+    counts = range(1, cpu_few.MOST_TOKENS + 1)
+    if not w.stored.nibble:
+        ways = [(tokens == count, count, False) for count in counts]
+    else:
+        ways = [(~x.rounded, 1, False)] + [(x.rounded & (tokens == n), n, True) for n in counts if unit().is_x86]
+    for is_taken, count, in_integers in ways:
+        with when(is_taken):
+            cpu_few.multiply_few(w, x, source, count, first, height, space, in_integers)

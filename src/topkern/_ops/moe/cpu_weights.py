@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from topkern._core.checks import FP8
+from topkern._ops.moe.formats import WeightFormat
 from topkern._ops.moe.problem import BLOCK
 from topkern._vector import (
     Array,
@@ -26,6 +27,20 @@ from topkern._vector.floats import E4M3_STEP
 from topkern._vector.maths import any_lane, intrinsic, joined, low_bytes_times, transposed
 from topkern._vector.values import alike
 
+SCALE_PADDING = 16  # lets a row of scales be written in whole vectors
+
+
+class Workspace(NamedTuple):
+    """What one thread multiplies an item in, and the tactic's settings."""
+
+    totals: Pointer  # f32 [tokens, 128]: the result
+    staging: Pointer  # a few tokens in the decoder's order, or a decoded panel
+    spare: Pointer  # for `Matrix.window`
+    scales: Pointer  # f32 [rows, scale_pitch], of four-bit weights
+    tops: Pointer  # f32 [strips, scale_pitch], for `Inputs.is_drowned`
+    few: Value
+    ahead: Value
+
 
 class Window(NamedTuple):
     start: Pointer
@@ -34,16 +49,34 @@ class Window(NamedTuple):
 
 
 class Matrix(NamedTuple):
-    """[n, k], with strides in elements."""
+    """[n, k], with strides in stored elements."""
 
     pointer: Pointer
-    dtype: torch.dtype
+    stored: WeightFormat
     n: Value
     k: Value
     row_stride: Value
     block_stride: Value  # from one run of 128 columns to the next
     column_stride: Value
-    scales: Floats  # [n / 128, k / 128]; None beside floats
+    scales: Floats  # None beside floats
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.stored.dtype
+
+    @property
+    def width(self) -> int:
+        """Elements in a block."""
+        return BLOCK // self.stored.packing
+
+    @property
+    def groups(self) -> Value:
+        """The scales of a row, were its last block whole."""
+        return self.blocks * (BLOCK // self.stored.block_columns)
+
+    @property
+    def scale_pitch(self) -> Value:
+        return self.groups + SCALE_PADDING
 
     @property
     def blocks(self) -> Value:
@@ -60,30 +93,30 @@ class Matrix(NamedTuple):
 
         Where those pass an edge of the matrix, or their columns are scattered, it is a copy in `spare`, with zeros.
         """
-        kind, lanes = self.pointer.kind, unit().lanes
+        kind, lanes, width = self.pointer.kind, 16, self.width
         start, stride = Var(self.place(row, block).address), Var(self.row_stride * gap)
-        blocks = Var(where(self.block_stride == BLOCK, self.k // BLOCK - block, 1))
-        columns, is_dense = minimum(self.k - block * BLOCK, BLOCK), self.column_stride == 1
-        with when(~is_dense | (columns < BLOCK) | (row + gap * (rows - 1) >= self.n), likely=False):
+        blocks = Var(where(self.block_stride == width, self.k // BLOCK - block, 1))
+        columns, is_dense = minimum(self.k - block * BLOCK, BLOCK) // self.stored.packing, self.column_stride == 1
+        with when(~is_dense | (columns < width) | (row + gap * (rows - 1) >= self.n), likely=False):
             for r in loop(rows):
-                source, copy = self.place(row + r * gap, block), spare.view(kind) + r * BLOCK
+                source, copy = self.place(row + r * gap, block), spare.view(kind) + r * width
                 count = where(row + r * gap < self.n, columns, 0)
                 whole = where(is_dense, count // lanes * lanes, 0)
-                for c in loop(whole, BLOCK, lanes):
+                for c in loop(whole, width, lanes):
                     (copy + c).store(const(0, kind, lanes))
                 for c in loop(0, whole, lanes):
                     (copy + c).store((source + c).load(lanes))
                 for c in loop(whole, count):
                     copy[c] = source[c * self.column_stride]
-            start.value, stride.value, blocks.value = spare.address, BLOCK, 1
+            start.value, stride.value, blocks.value = spare.address, width, 1
         return Window(Pointer.at(start.value, kind), stride.value, blocks.value)
 
 
-def matrix_of(w: Array, n: Value, k: Value, scales: Floats) -> Matrix:
+def matrix_of(w: Array, stored: WeightFormat, n: Value, k: Value, scales: Floats) -> Matrix:
     """`w` is [n, k], or blocked: [k / 128, n, 128]."""
     *outer, row_stride, column_stride = alike(*w.strides)
-    block_stride = outer[0] if outer else column_stride * BLOCK
-    return Matrix(w.pointer, w.dtype, n, k, row_stride, block_stride, column_stride, scales)
+    block_stride = outer[0] if outer else column_stride * (BLOCK // stored.packing)
+    return Matrix(w.pointer, stored, n, k, row_stride, block_stride, column_stride, scales)
 
 
 class Decoder(NamedTuple):

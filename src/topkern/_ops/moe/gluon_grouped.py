@@ -61,6 +61,8 @@ class Tactic(NamedTuple):
 def why_not(problem: MoeProblem) -> str | None:
     if problem.weight_format != BLOCK_FP8 or problem.dot_dtype != FP8:  # a panel's step is one block of weights
         return "takes FP8 weights, and a 16-bit or FP8 x"
+    if problem.has_bias or problem.interleaved:
+        return "takes neither biases nor interleaved rows"
     if problem.hidden % 16 or problem.inter % 16:
         return "needs hidden and inter to be multiples of 16"
     if problem.hidden * problem.inter and ({"w13", "w2"} & set(problem.unaligned) or not problem.whole_rows):
@@ -81,7 +83,7 @@ def tactics(problem: MoeProblem) -> list[Tactic]:
 
 @gluon.jit
 def _grouped_product(
-    a_ptr, a_scale_ptr, w_desc, w_scale_ptr, token_ptr, blocks_ptr, header_ptr, alpha_ptr, beta_ptr, limit, out,
+    a_ptr, a_scale_ptr, w_desc, w_scale_ptr, token_ptr, blocks_ptr, header_ptr, alpha, beta, limit, out,
     out_scale_ptr, a_scale_strides: gl.tuple, P: gl.constexpr, S: gl.constexpr, POST_EXPERT: gl.constexpr,
 ):  # fmt: skip
     ring = (
@@ -100,8 +102,8 @@ def _grouped_product(
         [
             (produce, (ring, w_desc, a_ptr, a_scale_ptr, w_scale_ptr, token_ptr, blocks_ptr, header_ptr,
                        a_scale_strides, P, S, POST_EXPERT)),
-            (consume, (ring, out, out_scale_ptr, alpha_ptr, beta_ptr, limit, gl.constexpr(0), P, S, POST_EXPERT)),
-            (consume, (ring, out, out_scale_ptr, alpha_ptr, beta_ptr, limit, gl.constexpr(1), P, S, POST_EXPERT)),
+            (consume, (ring, out, out_scale_ptr, alpha, beta, limit, gl.constexpr(0), P, S, POST_EXPERT)),
+            (consume, (ring, out, out_scale_ptr, alpha, beta, limit, gl.constexpr(1), P, S, POST_EXPERT)),
         ],
         [4, 4],
         [S.registers, S.registers],
@@ -142,7 +144,7 @@ def _launch(problem: MoeProblem, tactic: Tactic, product: Product, w: _Weights, 
     )  # fmt: skip
     return Launch(
         _grouped_product, (problem.device.processors,), a_scale_strides=scale_strides(a_scale),
-        P=replace(product, wide=product.wide or span(scale) >= 4 * 2**31), S=schedule,
+        P=replace(product, wide=product.wide or span(scale) >= scale.itemsize * 2**31), S=schedule,
         POST_EXPERT=product.gated and bool(problem.per_expert), num_warps=4, maxnreg=168, **dependent(problem.device),
     )  # fmt: skip
 

@@ -18,7 +18,8 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from triton.language.extra.cuda import gdc_wait
 
 from topkern._lang.hopper import advance, barrier, copy_async, signal, tma_load, tma_store
-from topkern._ops.moe.tiles import as_index, shape_inputs
+from topkern._ops.moe.activation import shape_inputs
+from topkern._ops.moe.tiles import LEAST_TOP, as_index, decode_scale
 
 MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 PER_ROW = gl.constexpr(gl.SliceLayout(1, MMA.value))
@@ -75,6 +76,7 @@ def produce(
     """Returns the block of its last tile, or -1."""
     a_ring, w_ring, a_scales, w_scales, notes, full, empty = ring
     SECOND: gl.constexpr = P.up_row - P.gate_row if P.gated else 128
+    COPIES_SCALES: gl.constexpr = w_scale_ptr.dtype.element_ty == gl.float32
     slot, phase = gl.to_tensor(0), gl.to_tensor(1)
     item, items = gl.program_id(0) * S.run, gl.load(header_ptr) * S.tiles
     previous = gl.to_tensor(-1)
@@ -97,6 +99,8 @@ def produce(
         a_scale = as_index(scale_rows, P) * a_scale_strides[0]
         w_scale = as_index(expert, P) * P.scale_expert_stride + _scale_rows(tile, P, S) * P.scale_row_stride
         for step in range(S.steps):
+            if not COPIES_SCALES:  # loaded early, so that the wait hides it
+                stored = gl.load(w_scale_ptr + as_index(step, P) * P.scale_column_stride + w_scale)
             mbarrier.wait(empty.index(slot), phase)
             if S.pairs and step % 2 == 0:
                 ahead, ahead_phase = advance(slot, phase, S.stages)
@@ -107,6 +111,8 @@ def produce(
                 _post(notes.index(4 * slot + 2), tile)
                 if POST_EXPERT:
                     _post(notes.index(4 * slot + 3), expert)
+            if not COPIES_SCALES:
+                w_scales.index(slot).store(decode_scale(stored, P))
             barrier()
             ready = full.index(slot)
             mbarrier.expect(ready, 2 * 128 * 128)
@@ -119,7 +125,8 @@ def produce(
             copy_async(a_ring.index(slot), a_ptr + step * 128 + a, wanted)
             block = as_index(step, P)
             copy_async(a_scales.index(slot), a_scale_ptr + block * a_scale_strides[1] + a_scale, line < count)
-            copy_async(w_scales.index(slot), w_scale_ptr + block * P.scale_column_stride + w_scale)
+            if COPIES_SCALES:
+                copy_async(w_scales.index(slot), w_scale_ptr + block * P.scale_column_stride + w_scale)
             async_copy.mbarrier_arrive(ready, increment_count=False)
             if S.overlap and P.gated:  # noqa: SIM102
                 # Both consumers have freed a slot of this tile, so they have stored the one before.
@@ -159,7 +166,7 @@ def _store_activation(
     act = (half * tanh + half) * up
     if P.n % 128 != 0:  # the panels ran on into other rows
         act = gl.where((tile * 128 + gl.arange(0, 128, PER_COLUMN) < P.n)[None, :], act, 0.0)
-    top = gl.maximum(gl.max(gl.abs(act), 1), 1e-10)
+    top = gl.maximum(gl.max(gl.abs(act), 1), LEAST_TOP)
     line = gl.arange(0, 64, PER_ROW)
     gl.store(act_scale_ptr + (start + line) * S.act_scale_stride + tile, top * (1.0 / 448.0), line < count)
     codes = gl.convert_layout(_in_order((act * (448.0 / top)[:, None]).to(gl.float8e4nv), P), COPY)
@@ -252,7 +259,7 @@ def _one_panel(
 
 @gluon.jit
 def consume(
-    ring: gl.tuple, out, out_scale_ptr, alpha_ptr, beta_ptr, limit, HALF: gl.constexpr, P: gl.constexpr,
+    ring: gl.tuple, out, out_scale_ptr, alpha, beta, limit, HALF: gl.constexpr, P: gl.constexpr,
     S: gl.constexpr, POST_EXPERT: gl.constexpr,
 ):  # fmt: skip
     """`out` points to the activations of a gated product, and is else the descriptor of y."""
@@ -272,7 +279,7 @@ def consume(
             first, second, slot, phase = _two_panels(ring, slot, phase, HALF, P, S)
             row, rows = start + 64 * HALF, gl.minimum(count - 64 * HALF, 64)
             if P.gated:
-                inputs = shape_inputs(first, second, expert, alpha_ptr, beta_ptr, limit)
+                inputs = shape_inputs(first, second, expert, alpha, beta, limit, P)
                 _store_activation(inputs, out, out_scale_ptr, row, rows, tile, P, S)
             else:
                 _store_rows(first, out, staging, row, rows, tile * 256, P)

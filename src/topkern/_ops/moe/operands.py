@@ -1,31 +1,33 @@
 """The host's side of the Triton and Gluon kernels: what each product is compiled for, and which inputs it is given."""
 
+import collections
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from topkern._core.checks import FP8
+from topkern._core.checks import FLOATS, FP8
 from topkern._core.device import Device
 from topkern._core.launch import cdiv
 from topkern._core.memory import span
 from topkern._core.plan import Run
 from topkern._ops.fp8 import for_kernel
 from topkern._ops.moe.chunks import layer_in_chunks, linear_in_chunks
-from topkern._ops.moe.formats import WeightFormat
+from topkern._ops.moe.formats import E8M0, WeightFormat
 from topkern._ops.moe.problem import BLOCK, CHUNK_TOKENS, LinearArgs, LinearProblem, MoeArgs, MoeProblem, ProductProblem
 
 _TRITON_TYPES = {FP8: tl.float8e4nv, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+_SMALL = "topk_weights", "topk_ids", "alpha", "beta", "limit", "w13_factor", "w2_factor", "w13_bias", "w2_bias"
 
 
 @dataclass(frozen=True)
 class Product:
     """Rows of activations [., k] times one expert's weights [n, k], transposed. All of it is compiled in.
 
-    A gated product has two panels of n weight rows, which start at `gate_row` and `up_row`.
+    A gated product has two panels of n weight rows, which start at `gate_row` and `up_row` and lie `row_step` apart.
     """
 
     n: int
@@ -33,8 +35,10 @@ class Product:
     gated: bool
     gate_row: int
     up_row: int
+    row_step: int
     shuffled: bool
     weights: WeightFormat
+    e4m3_scales: bool
     expert_stride: int
     row_stride: int
     block_stride: int  # from one run of BLOCK columns to the next
@@ -43,16 +47,21 @@ class Product:
     scale_row_stride: int
     scale_column_stride: int
     a_stride: int  # between rows of activations
-    scaled: bool  # the weights or the activations have scales
+    a_block: int  # columns of activations under one scale
+    scaled: bool  # each step's product has a scale
     operand: tl.dtype  # what is multiplied
+    precision: str  # of a product in FP32
     wide: bool  # an offset within the activations, or within one expert, may need 64 bits
     ptx: bool
     direct: bool  # see `encode_fp8`
     dependent: bool
+    gate_cap: float | None = None
+    up_cap: float | None = None
 
     @property
     def quantised(self) -> bool:
-        return self.operand == tl.float8e4nv
+        """Whether wider activations need a scale to fit the operand."""
+        return self.operand in (tl.float8e4nv, tl.float16)
 
 
 def padded(columns: int) -> int:
@@ -76,14 +85,16 @@ def scale_strides(scale: Tensor | None) -> tuple[Any, ...]:
 
 def _product(
     a: Tensor, a_scale: Tensor | None, w: Tensor, w_scale: Tensor | None, dtype: torch.dtype, problem: ProductProblem,
-    gated: bool = False, up_first: bool = False, shuffled: bool = False,
+    gated: bool = False, shuffled: bool = False,
 ) -> Product:  # fmt: skip
     if w.dim() == 4:
         (expert, block, row, column), rows, k = w.stride(), w.shape[2], w.shape[1] * BLOCK
     else:
         (expert, row, column), (rows, k) = w.stride(), w.shape[1:]
         block = BLOCK * column
-    n, device = rows // 2 if gated else rows, problem.device
+    n, device, stored = rows // 2 if gated else rows, problem.device, problem.weight_format
+    # An FP16 x is exactly two BF16s, so three products on the tensor cores stand in for one in FP32.
+    in_parts = stored.nibble and problem.x_dtype == torch.float16 and not device.interpreted
     scale_expert, scale_row, scale_column = (0, 0, 0) if w_scale is None else w_scale.stride()
     # Masked lanes reach up to a block past the last row or column.
     reaches = [
@@ -92,18 +103,23 @@ def _product(
         if x is not None
     ]
     return Product(
-        n=n, k=k, gated=gated, gate_row=n if up_first else 0, up_row=0 if up_first else n, shuffled=shuffled,
-        weights=problem.weight_format, expert_stride=expert, row_stride=row, block_stride=block, column_stride=column,
-        scale_expert_stride=scale_expert, scale_row_stride=scale_row, scale_column_stride=scale_column,
-        a_stride=row_stride(a), scaled=a_scale is not None or w_scale is not None, operand=_TRITON_TYPES[dtype],
-        wide=max(reaches) >= 2**31, ptx=device.takes_ptx, direct=device.capability >= 90,
-        dependent=device.dependent_launch,
+        n=n, k=k * stored.packing, gated=gated, gate_row=0, up_row=n, row_step=1, shuffled=shuffled, weights=stored,
+        e4m3_scales=FP8 in stored.scale_dtypes, expert_stride=expert, row_stride=row, block_stride=block,
+        column_stride=column, scale_expert_stride=scale_expert, scale_row_stride=scale_row,
+        scale_column_stride=scale_column, a_stride=row_stride(a), a_block=BLOCK,
+        scaled=a_scale is not None or problem.w_dtype == FP8 or (dtype == torch.float16 and a.dtype != dtype),
+        operand=_TRITON_TYPES[dtype], precision="bf16x3" if in_parts else "ieee", wide=max(reaches) >= 2**31,
+        ptx=device.takes_ptx, direct=device.capability >= 90, dependent=device.dependent_launch,
     )  # fmt: skip
 
 
 def gate_up_product(problem: MoeProblem, args: MoeArgs, a: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Product:
-    options = {"gated": True, "up_first": problem.up_first, "shuffled": problem.shuffled}
-    return _product(a, scale, args.w13, args.w13_scale, dtype, problem, **options)
+    product = _product(a, scale, args.w13, args.w13_scale, dtype, problem, gated=True, shuffled=problem.shuffled)
+    if caps := args.formula.caps:
+        product = replace(product, gate_cap=caps[0], up_cap=caps[1])
+    if problem.interleaved:
+        return replace(product, up_row=1, row_step=2)
+    return replace(product, gate_row=product.n, up_row=0) if problem.up_first else product
 
 
 def down_product(problem: MoeProblem, args: MoeArgs, a: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Product:
@@ -116,12 +132,18 @@ def linear_product(problem: LinearProblem, args: LinearArgs, a: Tensor, scale: T
 
 
 def activation_of(args: MoeArgs) -> tuple[Any, ...]:
-    """alpha, beta and limit, for `tiles.shape_inputs`."""
-    return args.alpha, args.beta, args.swiglu_limit if args.limit is None else args.limit
+    """alpha, beta and limit, for `shape_inputs`."""
+    formula = args.formula
+    return (
+        formula.alpha if args.alpha is None else args.alpha,
+        formula.beta if args.beta is None else args.beta,
+        args.swiglu_limit if args.limit is None else args.limit,
+    )
 
 
-def _packed(x: Tensor) -> Tensor:
-    return x.clone(memory_format=torch.contiguous_format)
+def after_gate_up(args: MoeArgs) -> tuple[Any, ...]:
+    """What `finish` takes for the first product."""
+    return *activation_of(args), args.w13_factor, args.w13_bias
 
 
 def _has_plain_rows(x: Tensor) -> bool:
@@ -130,17 +152,27 @@ def _has_plain_rows(x: Tensor) -> bool:
 
 def _with_plain_inputs(prepare: Callable[[Any], Run], example: Any, small: tuple[str, ...], device: Device) -> Run:
     """Copies the `small` inputs that are not contiguous, and an x whose rows are scattered; never the weights."""
-    tensors = {name: x for name, x in example._asdict().items() if isinstance(x, Tensor)}
-    copied = [name for name in small if name in tensors and not tensors[name].is_contiguous()]
-    copied += [] if _has_plain_rows(example.x) else ["x"]
-    as_bytes = [name for name, x in tensors.items() if for_kernel(x, device) is not x]
-    ignored = {f"{name}_scale": None for name, x in tensors.items() if x.dtype != FP8 and f"{name}_scale" in tensors}
-    if not (copied or as_bytes or ignored):
+    changes: dict[str, list[Callable[[Tensor], Tensor | None]]] = collections.defaultdict(list)
+    for name, x in example._asdict().items():
+        if not isinstance(x, Tensor):
+            continue
+        if name.endswith("_scale") and getattr(example, name.removesuffix("_scale")).dtype in FLOATS:
+            changes[name].append(lambda ignored: None)
+        elif name == "x_scale" and x.dtype != torch.float32:
+            changes[name].append(Tensor.float)
+        elif x.dtype == E8M0 or for_kernel(x, device) is not x:
+            changes[name].append(lambda x: x.view(torch.uint8))
+        if (name in small and not x.is_contiguous()) or (name == "x" and not _has_plain_rows(x)):
+            changes[name].append(lambda x: x.clone(memory_format=torch.contiguous_format))
+    if not changes:
         return prepare(example)
 
     def plain(args: Any) -> Any:
-        changed: dict[str, Any] = {name: for_kernel(getattr(args, name), device) for name in as_bytes} | ignored
-        return args._replace(**changed | {name: _packed(changed.get(name, getattr(args, name))) for name in copied})
+        values = args._asdict()
+        for name, steps in changes.items():
+            for step in steps:
+                values[name] = step(values[name])
+        return type(args)(**values)
 
     run = prepare(plain(example))
     return lambda args: run(plain(args))
@@ -150,8 +182,7 @@ def prepare_layer(prepare: Callable[[MoeProblem, MoeArgs], Run], problem: MoePro
     """`prepare` sees a chunk of tokens, with plain inputs."""
 
     def chunk(part: MoeProblem, args: MoeArgs) -> Run:
-        small = "topk_weights", "topk_ids", "alpha", "beta", "limit"
-        return _with_plain_inputs(lambda plain: prepare(part, plain), args, small, part.device)
+        return _with_plain_inputs(lambda plain: prepare(part, plain), args, _SMALL, part.device)
 
     return layer_in_chunks(chunk, problem, example, CHUNK_TOKENS)
 

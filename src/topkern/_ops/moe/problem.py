@@ -16,8 +16,19 @@ CHUNK_TOKENS = 8192  # longer calls run in chunks, so scratch stops growing here
 BY_TOKEN = "x", "topk_weights", "topk_ids", "x_scale"  # the inputs that have a row for each token
 
 
+class Activation(NamedTuple):
+    """g * sigmoid(alpha * g) * (u + beta). With caps, g and u outside the sigmoid become cap * tanh(. / cap)."""
+
+    alpha: float | None = None
+    beta: float | None = None
+    caps: tuple[float, float] | None = None
+
+
+ACTIVATIONS = {"swiglu": Activation(), "swiglu_oai": Activation(1.702, 1.0), "situ": Activation(caps=(4.0, 25.0))}
+
+
 class MoeArgs(NamedTuple):
-    """The fields up to `swiglu_limit`, and `out`, are those of `fused_moe`. The others are private.
+    """The fields up to `interleaved`, and `out`, are those of `fused_moe`. The others are private.
 
     They serve other libraries' layouts without a copy of the weights. Each is compiled in, and free when it is off.
 
@@ -26,6 +37,7 @@ class MoeArgs(NamedTuple):
     blocked: w13 is [experts, hidden / 128, 2 * inter, 128] and w2 is [experts, inter / 128, hidden, 128].
     alpha, beta, limit: FP32 [experts] each, by local expert. With gate at most `limit` and up within +-`limit`, the
         activation is gate * sigmoid(alpha * gate) * (up + beta). `limit` excludes `swiglu_limit`.
+    fp32_out: the result is a part of a later sum, and is not rounded.
 
     `x_scale` may be a transposed view and `topk_weights` BF16; neither needs an option. Call it by keyword:
     `FUSED_MOE(*MoeArgs(x, w13, w2, weights, ids, w13_scale=..., up_first=True)).out`.
@@ -41,13 +53,29 @@ class MoeArgs(NamedTuple):
     x_scale: Tensor | None = None
     expert_offset: int = 0
     swiglu_limit: float | None = None
+    weight_format: str | None = None
+    w13_factor: Tensor | None = None
+    w2_factor: Tensor | None = None
+    w13_bias: Tensor | None = None
+    w2_bias: Tensor | None = None
+    activation: str | None = None
+    gate_cap: float | None = None
+    up_cap: float | None = None
+    interleaved: bool | None = None
     up_first: bool = False
     shuffled: bool = False
     blocked: bool = False
     alpha: Tensor | None = None
     beta: Tensor | None = None
     limit: Tensor | None = None
+    fp32_out: bool | None = None
     out: Tensor = None  # type: ignore[assignment]  # allocated before a kernel sees it
+
+    @property
+    def formula(self) -> Activation:
+        """Each expert's own `alpha` and `beta` come before these."""
+        found = ACTIVATIONS[self.activation or "swiglu"]
+        return found._replace(caps=found.caps and (self.gate_cap or found.caps[0], self.up_cap or found.caps[1]))
 
 
 class LinearArgs(NamedTuple):
@@ -55,7 +83,13 @@ class LinearArgs(NamedTuple):
     w: Tensor
     w_scale: Tensor | None
     bias: Tensor | None
+    x_scale: Tensor | None
     out: Tensor
+
+
+def in_full_range(dtype: torch.dtype) -> torch.dtype:
+    """One that is as precise and has FP32's range, as all that is stored on the way to a result needs."""
+    return {FP8: torch.bfloat16, torch.float16: torch.float32}.get(dtype, dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,10 +98,12 @@ class ProductProblem(Problem):
 
     x_dtype: torch.dtype
     w_dtype: torch.dtype
+    packed: str | None = None  # the name of a four-bit format
+    has_bias: bool = False
 
     @property
     def weight_format(self) -> WeightFormat:
-        return format_of(self.w_dtype)
+        return format_of(self.w_dtype, self.packed)
 
     @property
     def out_dtype(self) -> torch.dtype:
@@ -76,14 +112,16 @@ class ProductProblem(Problem):
     @property
     def dot_dtype(self) -> torch.dtype:
         """What the matrix units multiply. FP8 means that activations are quantised; nothing else rounds an input."""
+        if self.packed:  # its scales may leave FP16's range
+            return torch.bfloat16 if self.out_dtype == torch.bfloat16 else torch.float32
         if self.w_dtype != FP8:
             return self.w_dtype if self.x_dtype in (FP8, self.w_dtype) else torch.float32
         return FP8 if self.device.reads_fp8 and self.x_dtype != torch.float32 else self.out_dtype
 
     @property
     def y_dtype(self) -> torch.dtype:
-        """Of what an expert stores on the way. Beside FP8 products, BF16 loses nothing and cannot overflow."""
-        return torch.bfloat16 if self.dot_dtype == FP8 else self.out_dtype
+        """Of an expert's result. Beside FP8 products, BF16 loses nothing."""
+        return torch.bfloat16 if self.dot_dtype == FP8 else in_full_range(self.out_dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,11 +132,14 @@ class MoeProblem(ProductProblem):
     hidden: int
     inter: int
     clamped: bool = False  # swiglu_limit is given
+    activation: str = "swiglu"
+    interleaved: bool = False
     up_first: bool = False
     shuffled: bool = False
     blocked: bool = False
     per_expert: tuple[str, ...] = ()  # which of alpha, beta and limit are given
     whole_rows: bool = True  # the weights' outer strides are multiples of their row stride
+    fp32_out: bool = False
 
     @property
     def slots(self) -> int:
@@ -106,7 +147,7 @@ class MoeProblem(ProductProblem):
         return self.tokens * self.top_k
 
     def outputs(self) -> Outputs:
-        return {"out": ((self.tokens, self.hidden), self.out_dtype)}
+        return {"out": ((self.tokens, self.hidden), torch.float32 if self.fp32_out else self.out_dtype)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,7 +155,6 @@ class LinearProblem(ProductProblem):
     leading: tuple[int, ...]
     n: int
     k: int
-    has_bias: bool = False
 
     @property
     def tokens(self) -> int:

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+_E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
+_NIBBLES = dict.fromkeys(("mxfp4", "nvfp4"), (*_E2M1, *(-x for x in _E2M1))) | {"int4": tuple(range(-8, 8))}
+
 
 def _real(values: Tensor, scale: Tensor | None, block_rows: int = 128) -> Tensor:
     if scale is None or values.dtype != torch.float8_e4m3fn:
@@ -10,6 +13,16 @@ def _real(values: Tensor, scale: Tensor | None, block_rows: int = 128) -> Tensor
     rows, columns = values.shape
     spread = scale.double().repeat_interleave(block_rows, 0).repeat_interleave(128, 1)
     return values.double() * spread[:rows, :columns]
+
+
+def unpacked(codes: Tensor, scale: Tensor, weight_format: str) -> Tensor:
+    """Four-bit weights [..., k / 2] with their scales, as [..., k]."""
+    table = torch.tensor(_NIBBLES[weight_format], dtype=torch.float64, device=codes.device)
+    values = table[torch.stack([codes % 16, codes // 16], -1).flatten(-2).long()]
+    if weight_format == "mxfp4":
+        exponent = scale.view(torch.uint8).double()
+        scale = torch.where(exponent == 255, torch.nan, 2 ** (exponent - 127))
+    return values * scale.double().repeat_interleave(16 if weight_format == "nvfp4" else 32, -1)
 
 
 def fused_moe(
@@ -24,6 +37,15 @@ def fused_moe(
     x_scale: Tensor | None = None,
     expert_offset: int = 0,
     swiglu_limit: float | None = None,
+    weight_format: str | None = None,
+    w13_factor: Tensor | None = None,
+    w2_factor: Tensor | None = None,
+    w13_bias: Tensor | None = None,
+    w2_bias: Tensor | None = None,
+    activation: str = "swiglu",
+    gate_cap: float = 4,
+    up_cap: float = 25,
+    interleaved: bool = False,
     up_first: bool = False,
     shuffled: bool = False,
     blocked: bool = False,
@@ -32,25 +54,46 @@ def fused_moe(
     limit: Tensor | None = None,
 ) -> Tensor:
     def matrix(weights: Tensor, scale: Tensor | None, e: int) -> Tensor:
+        if weight_format is not None and scale is not None:
+            return unpacked(weights[e], scale[e], weight_format)
         w = weights[e].transpose(0, 1).flatten(1) if blocked else weights[e]
         if shuffled:
             i = torch.arange(len(w), device=w.device)
             w = w.double()[i // 16 * 16 + i % 16 // 2 + i % 2 * 8].to(w.dtype)
         return _real(w, None if scale is None else scale[e])
 
+    def halves(both: Tensor) -> tuple[Tensor, ...]:
+        first, second = (both[..., ::2], both[..., 1::2]) if interleaved else both.tensor_split(2, dim=-1)
+        return (second, first) if up_first else (first, second)
+
+    def activate(gate: Tensor, up: Tensor, e: int) -> Tensor:
+        if (most := swiglu_limit if limit is None else limit[e].item()) is not None:
+            gate, up = gate.clamp(max=most), up.clamp(-most, most)
+        if activation == "situ":
+            return gate_cap * (gate / gate_cap).tanh() * gate.sigmoid() * up_cap * (up / up_cap).tanh()
+        if activation == "swiglu_oai":
+            return gate * (1.702 * gate).sigmoid() * (up + 1)
+        return gate * (gate * (1 if alpha is None else alpha[e])).sigmoid() * (up + (0 if beta is None else beta[e]))
+
     x = _real(x, x_scale, block_rows=1)
     out = torch.zeros_like(x)
     for e in range(len(w13)):
         token, choice = (topk_ids.long() == e + expert_offset).nonzero(as_tuple=True)
         if len(token):
-            first, second = (x[token] @ matrix(w13, w13_scale, e).T).tensor_split(2, dim=1)
-            gate, up = (second, first) if up_first else (first, second)
-            if (most := swiglu_limit if limit is None else limit[e].item()) is not None:
-                gate, up = gate.clamp(max=most), up.clamp(-most, most)
-            act = gate * (gate * (1 if alpha is None else alpha[e])).sigmoid() * (up + (0 if beta is None else beta[e]))
-            out.index_add_(0, token, act @ matrix(w2, w2_scale, e).T * topk_weights[token, choice, None].double())
+            gate, up = halves(x[token] @ matrix(w13, w13_scale, e).T)
+            if w13_factor is not None:
+                gate, up = gate * w13_factor[e, 0], up * w13_factor[e, 1]
+            if w13_bias is not None:
+                gate, up = (y + bias for y, bias in zip((gate, up), halves(w13_bias[e]), strict=True))
+            y = activate(gate, up, e) @ matrix(w2, w2_scale, e).T * (1 if w2_factor is None else w2_factor[e])
+            y += 0 if w2_bias is None else w2_bias[e]
+            out.index_add_(0, token, y * topk_weights[token, choice, None].double())
     return out
 
 
-def fp8_linear(x: Tensor, w: Tensor, w_scale: Tensor | None = None, *, bias: Tensor | None = None) -> Tensor:
+def fp8_linear(
+    x: Tensor, w: Tensor, w_scale: Tensor | None = None, *, bias: Tensor | None = None, x_scale: Tensor | None = None
+) -> Tensor:
+    if x_scale is not None and x.dtype == torch.float8_e4m3fn:
+        x = x.double() * x_scale.double().repeat_interleave(128, -1)[..., : x.shape[-1]]
     return x.double() @ _real(w, w_scale).T + (0 if bias is None else bias.double())

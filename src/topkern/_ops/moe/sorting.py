@@ -93,7 +93,7 @@ def _quantise_blocks(
     target, column = block.to(tl.int64)[:, None] * BLOCK + lane, (block % ACROSS * BLOCK)[:, None] + lane
     source = target if STRIDE == ACROSS * BLOCK else (block // ACROSS).to(tl.int64)[:, None] * STRIDE + column
     x = tl.load(x_ptr + source, wanted[:, None] & within(column, K, BLOCK), other=0.0, eviction_policy="evict_first")
-    codes, scale = quantise(x, DIRECT)
+    codes, scale = quantise(x, tl.float8e4nv, DIRECT)
     tl.store(codes_ptr + target, codes, wanted[:, None])
     tl.store(scales_ptr + block, scale, wanted)
 

@@ -1,4 +1,4 @@
-"""Device functions of the MoE kernels: finding weights and scales, multiplying, and the activation.
+"""Device functions of the MoE kernels: finding and decoding weights and scales, and multiplying.
 
 P is a `Product`. A tile of weights is the ROWS rows from `first` of the panel that starts at row PANEL; `rows` is
 arange(ROWS) in whatever shape the caller needs. Rows past n repeat the last one, so only columns are ever masked.
@@ -12,6 +12,7 @@ from topkern._lang.fp8_encode import encode_fp8
 from topkern._ops.moe import problem
 
 BLOCK = tl.constexpr(problem.BLOCK)
+LEAST_TOP = tl.constexpr(1e-30)  # keeps the scale of a block of zeros, and its inverse, normal numbers
 TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 
 
@@ -54,11 +55,12 @@ def weight_rows(
     expert: tl.tensor, first: tl.tensor, rows: tl.tensor, P: tl.constexpr, PANEL: tl.constexpr, ROWS: tl.constexpr
 ):
     """Where a tile's rows start: a 64-bit offset that they share, and one for each."""
+    STRIDE: tl.constexpr = P.row_stride * P.row_step
     start = tl.cast(expert, tl.int64) * P.expert_stride + PANEL * P.row_stride
     if P.n % ROWS == 0 and (ROWS % 16 == 0 or not P.shuffled):
-        return start + as_index(first, P) * P.row_stride, as_index(_stored_row(rows, P), P) * P.row_stride
+        return start + as_index(first, P) * STRIDE, as_index(_stored_row(rows, P), P) * STRIDE
     else:
-        return start, as_index(_stored_row(tl.minimum(first + rows, P.n - 1), P), P) * P.row_stride
+        return start, as_index(_stored_row(tl.minimum(first + rows, P.n - 1), P), P) * STRIDE
 
 
 @triton.jit
@@ -76,10 +78,24 @@ def scale_rows(
     """The offset of a tile's first scale: one for all its rows, unless the tile may straddle two blocks."""
     BLOCK_ROWS: tl.constexpr = P.weights.block_rows
     start = tl.cast(expert, tl.int64) * P.scale_expert_stride
-    if PANEL % ROWS == 0:
-        return start + as_index((PANEL + first) // BLOCK_ROWS, P) * P.scale_row_stride
+    if PANEL % ROWS == 0 and BLOCK_ROWS % (ROWS * P.row_step) == 0:
+        return start + as_index((PANEL + first * P.row_step) // BLOCK_ROWS, P) * P.scale_row_stride
     else:
-        return start + as_index((PANEL + tl.minimum(first + rows, P.n - 1)) // BLOCK_ROWS, P) * P.scale_row_stride
+        row = PANEL + tl.minimum(first + rows, P.n - 1) * P.row_step
+        return start + as_index(row // BLOCK_ROWS, P) * P.scale_row_stride
+
+
+@triton.jit
+def decode_scale(stored: tl.tensor, P: tl.constexpr):
+    """As FP32. Plain bytes are exponents, unless the format's scales are e4m3."""
+    if stored.dtype.primitive_bitwidth > 8:
+        return stored.to(tl.float32)
+    elif P.e4m3_scales:
+        return decode_fp8(stored).to(tl.float32)
+    else:
+        exponent = stored.to(tl.int32)
+        is_edge = (exponent == 0) | (exponent == 255)  # a subnormal and NaN
+        return (exponent << 23 | tl.where(is_edge, 1 << 22, 0)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -90,9 +106,47 @@ def load_block_scale(
     if scale_ptr is None:
         return 1.0
     elif live is None:
-        return tl.load(scale_ptr + row_offset + as_index(block, P) * stride)
+        return decode_scale(tl.load(scale_ptr + row_offset + as_index(block, P) * stride), P)
     else:
-        return tl.load(scale_ptr + row_offset + as_index(block, P) * stride, live, other=0.0)
+        return decode_scale(tl.load(scale_ptr + row_offset + as_index(block, P) * stride, live, other=0.0), P)
+
+
+@triton.jit
+def _unpack(codes: tl.tensor, P: tl.constexpr):
+    """[rows, n] bytes to [rows, n, 2] BF16. A byte's nibbles move to the two halves of a word, and decode together."""
+    pair = codes.to(tl.uint32) * 0x1001 & 0x000F000F
+    # In BF16, 0x4300 + n is 128 + n. An e2m1 with its sign in bit 15 and the rest in 6 to 8 is its value over 2^126.
+    pair = pair | 0x43004300 if P.weights.nibble == "int4" else pair * 0x1040 & 0x81C081C0
+    values = tl.join(pair.to(tl.int16), (pair >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True)
+    if P.weights.nibble == "int4":
+        return values - tl.full([], 136, tl.bfloat16)
+    else:
+        return values * tl.full([], 2.0**126, tl.bfloat16)
+
+
+@triton.jit
+def load_weights(
+    w, BELOW: tl.constexpr, scale_ptr, scale_row: tl.tensor, step: tl.tensor, lane: tl.tensor, P: tl.constexpr,
+    STEP: tl.constexpr,
+):  # fmt: skip
+    """A step of the tile that lies BELOW rows under `w`, and the scale of its product. `lane` counts stored elements.
+
+    Four-bit weights are [rows, STEP], and come with their scales multiplied in.
+    """
+    STORED: tl.constexpr = STEP // P.weights.packing
+    inside = within(step * STORED + lane, P.k // P.weights.packing, STORED)
+    w = w + weight_columns(step * STORED, P) + BELOW * P.row_stride
+    if P.weights.nibble is None:
+        block = step // (P.weights.block_columns // STEP)
+        scale = load_block_scale(scale_ptr, scale_row, block, P.scale_column_stride, P)
+        return tl.load(w, inside, other=0.0), scale
+    else:
+        GROUP: tl.constexpr = P.weights.block_columns
+        group = tl.minimum(step * (STEP // GROUP) + tl.arange(0, STEP // GROUP)[None, :], P.k // GROUP - 1)
+        scales = load_block_scale(scale_ptr, scale_row, group, P.scale_column_stride, P).to(P.operand)
+        values = _unpack(tl.load(w, inside, other=0), P).to(P.operand)
+        values = values.reshape(w.shape[0], STEP // GROUP, GROUP) * scales[:, :, None]
+        return values.reshape(w.shape[0], STEP), 1.0
 
 
 @triton.jit
@@ -109,11 +163,16 @@ def converted(x: tl.tensor, dtype: tl.constexpr, P: tl.constexpr):
 
 
 @triton.jit
-def quantise(x: tl.tensor, DIRECT: tl.constexpr):
-    """[rows, BLOCK] to e4m3, and one FP32 scale for each row."""
+def quantise(x: tl.tensor, dtype: tl.constexpr, DIRECT: tl.constexpr):
+    """[rows, columns] into the range of e4m3 or FP16, and one FP32 scale for each row.
+
+    An infinity becomes NaN, as then does every product with its row.
+    """
+    TOP: tl.constexpr = 32768.0 if dtype == tl.float16 else 448.0
     x = x.to(tl.float32)
-    top = tl.maximum(tl.max(tl.abs(x), 1), 1e-10)
-    return encode_fp8(x * (448.0 / top)[:, None], tl.float8e4nv, DIRECT), top * (1.0 / 448.0)
+    top = tl.maximum(tl.max(tl.abs(x), 1), LEAST_TOP)
+    x *= (TOP / top)[:, None]
+    return x.to(dtype) if dtype == tl.float16 else encode_fp8(x, dtype, DIRECT), top * (1.0 / TOP)
 
 
 @triton.jit
@@ -121,44 +180,6 @@ def accumulate(total: tl.tensor, left: tl.tensor, right: tl.tensor, scale: tl.te
     """total + left @ right * scale. A scaled step ends within a block, and is added in FP32."""
     left, right = converted(left, P.operand, P), converted(right, P.operand, P)
     if P.scaled:
-        return total + tl.dot(left, right, input_precision="ieee") * scale
+        return total + tl.dot(left, right, input_precision=P.precision) * scale
     else:
-        return tl.dot(left, right, total, input_precision="ieee")
-
-
-@triton.jit
-def _of_expert(value, expert: tl.tensor):
-    if isinstance(value, tl.tensor) and value.dtype.is_ptr():
-        return tl.load(value + expert)
-    else:
-        return tl.cast(value, tl.float32)
-
-
-@triton.jit
-def shape_inputs(gate: tl.tensor, up: tl.tensor, expert: tl.tensor, alpha_ptr, beta_ptr, limit):
-    """(a, b, c) such that the activation is a * sigmoid(b) * c. `limit` is None, a number or a pointer."""
-    if limit is not None:
-        most = _of_expert(limit, expert)
-        gate = tl.minimum(gate, most, tl.PropagateNan.ALL)
-        up = tl.maximum(tl.minimum(up, most, tl.PropagateNan.ALL), -most, tl.PropagateNan.ALL)
-    if beta_ptr is not None:
-        up += tl.load(beta_ptr + expert)
-    if alpha_ptr is not None:
-        return gate, gate * tl.load(alpha_ptr + expert), up
-    else:
-        return gate, gate, up
-
-
-@triton.jit
-def finish(
-    first: tl.tensor, second: tl.tensor, expert: tl.tensor, channel: tl.tensor, alpha_ptr, beta_ptr, limit, bias_ptr,
-    P: tl.constexpr,
-):  # fmt: skip
-    """The activation of a gated product's two sums; else the first, with its bias."""
-    if P.gated:
-        gate, logit, up = shape_inputs(first, second, expert, alpha_ptr, beta_ptr, limit)
-        return gate * tl.sigmoid(logit) * up
-    elif bias_ptr is not None:
-        return first + tl.load(bias_ptr + channel, channel < P.n, other=0.0).to(tl.float32)
-    else:
-        return first
+        return tl.dot(left, right, total, input_precision=P.precision)

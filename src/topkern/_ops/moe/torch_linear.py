@@ -5,7 +5,7 @@ from typing import NamedTuple
 from topkern._core.plan import Run
 from topkern._ops.moe.chunks import linear_in_chunks
 from topkern._ops.moe.problem import CHUNK_TOKENS, LinearArgs, LinearProblem
-from topkern._ops.moe.product import project
+from topkern._ops.moe.product import decode, project
 
 
 class Tactic(NamedTuple):
@@ -20,7 +20,8 @@ def tactics(problem: LinearProblem) -> list[Tactic]:
 
 def prepare(problem: LinearProblem, tactic: Tactic, example: LinearArgs) -> Run:
     def run(args: LinearArgs) -> None:
-        y = project(args.x.float().contiguous(), args.w, args.w_scale, tactic.panel_values, problem.batch_invariant)
+        x = decode(args.x, args.x_scale, block_rows=1).contiguous()
+        y = project(x, args.w, args.w_scale, problem.weight_format, tactic.panel_values, problem.batch_invariant)
         args.out.copy_(y if args.bias is None else y.add_(args.bias))
 
     return linear_in_chunks(lambda *_: run, problem, example, tactic.tokens)

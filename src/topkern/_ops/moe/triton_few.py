@@ -1,8 +1,9 @@
 """The MoE layer for up to 128 tokens in Triton: two products and the combine, with no sort.
 
 A program owns some weight rows of one expert, and finds that expert's slots by scanning the ids. Weights are the tall
-side of the product and a few slots the narrow one. Activations are quantised in the loop. The second product scans
-while the first still runs, then waits for it. There are no barriers but those of Triton's own pipeline.
+side of the product and a few slots the narrow one. Activations are brought into the range of FP8 or FP16 in the loop,
+and four-bit weights are decoded there. The second product scans while the first still runs, then waits for it.
+There are no barriers but those of Triton's own pipeline.
 
 With `splits`, programs of the first product take a share of the columns each, and a further launch adds their sums in
 a fixed order.
@@ -21,23 +22,24 @@ from topkern._core.launch import Launch, cdiv, dependent, next_power_of_2
 from topkern._core.memory import allocator
 from topkern._core.plan import Run
 from topkern._lang.basics import release_dependents, wait_for_producer
+from topkern._ops.moe.activation import finish
 from topkern._ops.moe.combine import combines, prepare_combine
 from topkern._ops.moe.operands import (
     Product,
-    activation_of,
+    after_gate_up,
     down_product,
     gate_up_product,
     padded,
     prepare_layer,
     scale_strides,
 )
-from topkern._ops.moe.problem import MoeArgs, MoeProblem, ProductProblem
+from topkern._ops.moe.problem import MoeArgs, MoeProblem, ProductProblem, in_full_range
 from topkern._ops.moe.tiles import (
     BLOCK,
     accumulate,
     as_index,
-    finish,
     load_block_scale,
+    load_weights,
     local_expert,
     quantise,
     scale_rows,
@@ -81,13 +83,13 @@ def why_not(problem: MoeProblem) -> str | None:
 
 
 def tile_for(problem: ProductProblem, rows: int) -> Tile:
-    """A step is 128 bytes of each row."""
+    """A step is 128 bytes of each row; in four bits half that, in one more stage."""
     size = 4 if problem.dot_dtype == torch.float32 else problem.w_dtype.itemsize
-    return Tile(rows, 128 // size, stages=2 if problem.device.is_amd else 3)
+    return Tile(rows, 128 // size, stages=2 if problem.device.is_amd else 4 if problem.packed else 3)
 
 
 def tactics(problem: MoeProblem) -> list[Tactic]:
-    up, down = tile_for(problem, 64), tile_for(problem, 128)
+    up, down = tile_for(problem, 64), tile_for(problem, 64 if problem.packed else 128)
     default = Tactic(up, down)
     return [
         default,
@@ -115,8 +117,8 @@ def _nth_hits(seen: tl.tensor, nth: tl.tensor):
 @triton.jit
 def _narrow_side(x: tl.tensor, scale: tl.tensor, P: tl.constexpr):
     """[slots, step] activations as the product's second operand, and their scale."""
-    if P.quantised and x.dtype != tl.float8e4nv:
-        codes, own_scale = quantise(x, P.direct)
+    if P.quantised and x.dtype.primitive_bitwidth > P.operand.primitive_bitwidth:
+        codes, own_scale = quantise(x, P.operand, P.direct)
         return codes.T, own_scale[None, :]
     else:
         return x.T, scale
@@ -124,7 +126,7 @@ def _narrow_side(x: tl.tensor, scale: tl.tensor, P: tl.constexpr):
 
 @triton.jit(do_not_specialize=["slots", "expert_offset"])
 def _few_up(
-    x_ptr, x_scale_ptr, w_ptr, scale_ptr, ids_ptr, alpha_ptr, beta_ptr, limit, bias_ptr, out_ptr, slots: tl.tensor,
+    x_ptr, x_scale_ptr, w_ptr, scale_ptr, ids_ptr, alpha, beta, limit, factor_ptr, bias_ptr, out_ptr, slots: tl.tensor,
     expert_offset: tl.tensor, x_scale_strides: tl.tuple, out_strides: tl.tuple, P: tl.constexpr, TOP_K: tl.constexpr,
     SLOTS: tl.constexpr, ROWS: tl.constexpr, AT_ONCE: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -139,7 +141,8 @@ def _few_up(
         seen, count = _scan(ids_ptr, slots, tl.cast(expert_offset, tl.int64) + expert, SLOTS)
     rows, lane = tl.arange(0, ROWS)[:, None], tl.arange(0, STEP)[None, :]
     start, row = weight_rows(expert, channel, rows, P, P.gate_row, ROWS)
-    w_gate = w_ptr + start + (row + weight_columns(lane, P))
+    w_lane = tl.arange(0, STEP // P.weights.packing)[None, :]
+    w_gate = w_ptr + start + (row + weight_columns(w_lane, P))
     gate_scales = scale_rows(expert, channel, rows, P, P.gate_row, ROWS)
     up_scales = scale_rows(expert, channel, rows, P, P.up_row, ROWS)
     split = tl.program_id(2) if SPLITS > 1 else 0
@@ -153,21 +156,19 @@ def _few_up(
         x_scales = (token * x_scale_strides[0])[None, :]
         gate, up = tl.zeros([ROWS, AT_ONCE], tl.float32), tl.zeros([ROWS, AT_ONCE], tl.float32)
         for step in tl.range(split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS, num_stages=STAGES):
-            column, block = step * STEP, step // (P.weights.block_columns // STEP)
+            column = step * STEP
             inside, x_block = within(column + lane, P.k, STEP), step // (BLOCK // STEP)
             x_scale = load_block_scale(x_scale_ptr, x_scales, x_block, x_scale_strides[1], P, live[None, :])
             narrow, factor = _narrow_side(tl.load(x + column, live[:, None] & inside, other=0.0), x_scale, P)
-            w = w_gate + weight_columns(column, P)
-            scale = load_block_scale(scale_ptr, gate_scales, block, P.scale_column_stride, P)
-            gate = accumulate(gate, tl.load(w, inside, other=0.0), narrow, factor * scale, P)
+            w, scale = load_weights(w_gate, 0, scale_ptr, gate_scales, step, w_lane, P, STEP)
+            gate = accumulate(gate, w, narrow, factor * scale, P)
             if P.gated:
-                w += (P.up_row - P.gate_row) * P.row_stride
-                scale = load_block_scale(scale_ptr, up_scales, block, P.scale_column_stride, P)
-                up = accumulate(up, tl.load(w, inside, other=0.0), narrow, factor * scale, P)
+                w, scale = load_weights(w_gate, P.up_row - P.gate_row, scale_ptr, up_scales, step, w_lane, P, STEP)
+                up = accumulate(up, w, narrow, factor * scale, P)
         channels, target = channel + rows, out_ptr + slot.to(tl.int64)[None, :] * out_strides[0]
         wanted = live[None, :] & within(channels, P.n, ROWS)
         if SPLITS == 1:
-            result = finish(gate, up, expert, channels, alpha_ptr, beta_ptr, limit, bias_ptr, P)
+            result = finish(gate, up, expert, channels, alpha, beta, limit, factor_ptr, bias_ptr, P)
             tl.store(target + channels.to(tl.int64) * out_strides[1], result, wanted)
         else:
             target += split * (2 * P.n if P.gated else P.n) + channels
@@ -178,8 +179,8 @@ def _few_up(
 
 @triton.jit(do_not_specialize=["expert_offset"])
 def _join_splits(
-    sums_ptr, ids_ptr, alpha_ptr, beta_ptr, limit, bias_ptr, out_ptr, expert_offset: tl.tensor, out_strides: tl.tuple,
-    P: tl.constexpr, EXPERTS: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr,
+    sums_ptr, ids_ptr, alpha, beta, limit, factor_ptr, bias_ptr, out_ptr, expert_offset: tl.tensor,
+    out_strides: tl.tuple, P: tl.constexpr, EXPERTS: tl.constexpr, SPLITS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     release_dependents(P.dependent)
     PART: tl.constexpr = 2 * P.n if P.gated else P.n
@@ -195,15 +196,15 @@ def _join_splits(
         gate += tl.load(sums, wanted, other=0.0)
         if P.gated:
             up += tl.load(sums + P.n, wanted, other=0.0)
-    result = finish(gate, up, expert, channel, alpha_ptr, beta_ptr, limit, bias_ptr, P)
+    result = finish(gate, up, expert, channel, alpha, beta, limit, factor_ptr, bias_ptr, P)
     tl.store(out_ptr + slot * out_strides[0] + channel.to(tl.int64) * out_strides[1], result, wanted)
 
 
 @triton.jit(do_not_specialize=["slots", "expert_offset"])
 def _few_down(
-    act_ptr, w_ptr, scale_ptr, ids_ptr, y_ptr, slots: tl.tensor, expert_offset: tl.tensor, P: tl.constexpr,
-    SLOTS: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr, AT_ONCE: tl.constexpr, STEP: tl.constexpr,
-    STAGES: tl.constexpr,
+    act_ptr, w_ptr, scale_ptr, ids_ptr, factor_ptr, bias_ptr, y_ptr, slots: tl.tensor, expert_offset: tl.tensor,
+    P: tl.constexpr, SLOTS: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr, AT_ONCE: tl.constexpr,
+    STEP: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """TILES tiles of channels in one flat loop, so that the pipeline survives a short k."""
     release_dependents(P.dependent)
@@ -211,6 +212,7 @@ def _few_down(
     expert = tl.program_id(1)
     seen, count = _scan(ids_ptr, slots, tl.cast(expert_offset, tl.int64) + expert, SLOTS)
     rows, lane = tl.arange(0, ROWS)[:, None], tl.arange(0, STEP)[None, :]
+    w_lane = tl.arange(0, STEP // P.weights.packing)[None, :]
     for first in tl.range(0, count, AT_ONCE, num_stages=1):
         nth = first + tl.arange(0, AT_ONCE)
         slot, live = _nth_hits(seen, nth), nth < count
@@ -223,12 +225,12 @@ def _few_down(
             inside = within(step * STEP + lane, P.k, STEP)
             narrow, factor = _narrow_side(tl.load(act + step * STEP, live[:, None] & inside, other=0.0), 1.0, P)
             start, row = weight_rows(expert, channel, rows, P, 0, ROWS)
-            w = w_ptr + (row + weight_columns(lane, P)) + (start + weight_columns(step * STEP, P))
+            pointers = w_ptr + (row + weight_columns(w_lane, P)) + start
             scales = scale_rows(expert, channel, rows, P, 0, ROWS)
-            block = step // (P.weights.block_columns // STEP)
-            scale = load_block_scale(scale_ptr, scales, block, P.scale_column_stride, P)
-            total = accumulate(total, tl.load(w, inside, other=0.0), narrow, factor * scale, P)
+            w, scale = load_weights(pointers, 0, scale_ptr, scales, step, w_lane, P, STEP)
+            total = accumulate(total, w, narrow, factor * scale, P)
             if step == STEPS - 1:
+                total = finish(total, total, expert, channel + rows, None, None, None, factor_ptr, bias_ptr, P)
                 tl.store(y + channel, total, live[None, :] & within(channel + rows, P.n, ROWS))
                 total = tl.zeros([ROWS, AT_ONCE], tl.float32)
     if tl.program_id(0) + expert == 0:  # with no local slot too: what follows takes this kernel's end for both
@@ -269,8 +271,8 @@ def prepare(problem: MoeProblem, tactic: Tactic, example: MoeArgs) -> Run:
     def chunk(problem: MoeProblem, example: MoeArgs) -> Run:
         slots, where, tile = problem.slots, example.x.device, tactic.down
         dtype = problem.out_dtype if tactic.widen else problem.dot_dtype
-        make_act = allocator((slots, padded(problem.inter)), torch.bfloat16 if dtype == FP8 else dtype, where)
-        make_y = allocator((slots, problem.hidden), problem.out_dtype if tactic.widen else problem.y_dtype, where)
+        make_act = allocator((slots, padded(problem.inter)), in_full_range(dtype), where)
+        make_y = allocator((slots, problem.hidden), in_full_range(dtype) if tactic.widen else problem.y_dtype, where)
         up = launch_up(
             gate_up_product(problem, example, example.x, example.x_scale, dtype), tactic.up, tactic.slots,
             tactic.splits, device=problem.device, where=where, experts=problem.experts, slots=slots,
@@ -289,8 +291,8 @@ def prepare(problem: MoeProblem, tactic: Tactic, example: MoeArgs) -> Run:
 
         def run(args: MoeArgs) -> None:
             act, y = make_act(), make_y()
-            up(args.x, args.x_scale, args.w13, args.w13_scale, args.topk_ids, *activation_of(args), None, act)
-            down(act, args.w2, args.w2_scale, args.topk_ids, y)
+            up(args.x, args.x_scale, args.w13, args.w13_scale, args.topk_ids, *after_gate_up(args), act)
+            down(act, args.w2, args.w2_scale, args.topk_ids, args.w2_factor, args.w2_bias, y)
             combine(args, y, None)
 
         return run

@@ -18,21 +18,21 @@ from topkern._core.launch import Launch, dependent, next_power_of_2
 from topkern._core.memory import allocator
 from topkern._core.plan import Run
 from topkern._lang.basics import release_dependents, wait_for_producer
+from topkern._ops.moe.activation import finish
 from topkern._ops.moe.operands import (
     Product,
-    activation_of,
+    after_gate_up,
     down_product,
     gate_up_product,
     prepare_layer,
     scale_strides,
 )
-from topkern._ops.moe.problem import MoeArgs, MoeProblem, ProductProblem
+from topkern._ops.moe.problem import MoeArgs, MoeProblem, ProductProblem, in_full_range
 from topkern._ops.moe.tiles import (
     BLOCK,
     TRITON_VERSION,
     as_index,
     converted,
-    finish,
     load_block_scale,
     scale_rows,
     weight_columns,
@@ -63,6 +63,8 @@ class Tactic(NamedTuple):
 def why_not(problem: MoeProblem) -> str | None:
     if problem.batch_invariant:
         return "sums in another order than the kernels for more tokens"
+    if problem.packed:
+        return "takes no four-bit weights: without tensor cores, their arithmetic would take longer than reading them"
     if problem.tokens > MOST_TOKENS or problem.slots > MOST_SLOTS:
         return f"takes at most {MOST_TOKENS} tokens and {MOST_SLOTS} choices of an expert"
     if problem.hidden % GROUP or problem.inter % GROUP:
@@ -130,7 +132,7 @@ def _dot_rows(w: tl.tensor, vector: tl.tensor, scale: tl.tensor, P: tl.constexpr
 
 @triton.jit(do_not_specialize=["expert_offset"])
 def _vector_up(
-    x_ptr, x_scale_ptr, w_ptr, scale_ptr, ids_ptr, alpha_ptr, beta_ptr, limit, bias_ptr, out_ptr,
+    x_ptr, x_scale_ptr, w_ptr, scale_ptr, ids_ptr, alpha, beta, limit, factor_ptr, bias_ptr, out_ptr,
     expert_offset: tl.tensor, x_scale_strides: tl.tuple, out_strides: tl.tuple, P: tl.constexpr, EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -158,13 +160,14 @@ def _vector_up(
                 up += _dot_rows(w_up, x, up_scale * x_scale, P)
         channels = channel + rows
         target = out_ptr + slot.to(tl.int64) * out_strides[0] + channels.to(tl.int64) * out_strides[1]
-        tl.store(target, finish(gate, up, expert, channels, alpha_ptr, beta_ptr, limit, bias_ptr, P))
+        tl.store(target, finish(gate, up, expert, channels, alpha, beta, limit, factor_ptr, bias_ptr, P))
 
 
 @triton.jit(do_not_specialize=["expert_offset"])
 def _vector_down(
-    act_ptr, w_ptr, scale_ptr, ids_ptr, routing_ptr, out_ptr, expert_offset: tl.tensor, out_strides: tl.tuple,
-    P: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    act_ptr, w_ptr, scale_ptr, ids_ptr, routing_ptr, bias_ptr, out_ptr, expert_offset: tl.tensor,
+    out_strides: tl.tuple, P: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """The token's local experts, laid end to end, form one long dot product for each channel."""
     GROUPS: tl.constexpr = P.k // 8
@@ -179,7 +182,11 @@ def _vector_down(
         choice, expert, _count = _nth_local(ids_ptr, group // GROUPS, expert_offset, EXPERTS, TOP_K)
         slot = token * TOP_K + choice
         w, scale = _load_weights(w_ptr, scale_ptr, expert, channel, column, live, P, 0, ROWS)
-        factor = scale * tl.load(routing_ptr + slot, live, other=0.0).to(tl.float32)
+        weight = tl.load(routing_ptr + slot, live, other=0.0).to(tl.float32)
+        factor = scale * weight
+        if bias_ptr is not None:
+            bias = tl.load(bias_ptr + expert.to(tl.int64) * P.n + channel + rows, live & (column == 0), other=0.0)
+            total += tl.sum(bias.to(tl.float32) * weight, GROUP_AXIS, keep_dims=True)
         wait_for_producer(P.dependent)
         act = tl.load(act_ptr + slot * P.a_stride + column + tl.arange(0, 8)[None, None, :], live, other=0.0)
         total += _dot_rows(w, act, factor, P)
@@ -197,7 +204,7 @@ def launch_up(product: Product, tile: Tile, programs: int, slots: int, **fixed: 
 
 def prepare(problem: MoeProblem, tactic: Tactic, example: MoeArgs) -> Run:
     def chunk(problem: MoeProblem, example: MoeArgs) -> Run:
-        make_act = allocator((problem.slots, problem.inter), problem.y_dtype, example.x.device)
+        make_act = allocator((problem.slots, problem.inter), in_full_range(problem.out_dtype), example.x.device)
         routing = {"expert_offset": example.expert_offset, "EXPERTS": problem.experts, "TOP_K": problem.top_k}
         up = launch_up(
             gate_up_product(problem, example, example.x, example.x_scale, torch.float32), tactic.up,
@@ -213,8 +220,8 @@ def prepare(problem: MoeProblem, tactic: Tactic, example: MoeArgs) -> Run:
 
         def run(args: MoeArgs) -> None:
             act = make_act()
-            up(args.x, args.x_scale, args.w13, args.w13_scale, args.topk_ids, *activation_of(args), None, act)
-            down(act, args.w2, args.w2_scale, args.topk_ids, args.topk_weights, args.out)
+            up(args.x, args.x_scale, args.w13, args.w13_scale, args.topk_ids, *after_gate_up(args), act)
+            down(act, args.w2, args.w2_scale, args.topk_ids, args.topk_weights, args.w2_bias, args.out)
 
         return run
 

@@ -1,12 +1,14 @@
 """The MoE layer for any number of tokens in Triton: sort, two grouped products, combine.
 
 A program takes one block of an expert's rows and one tile of channels. The first product gathers its rows from x, and
-applies the activation and quantises in its epilogue. Each launch starts in the tail of the one before and waits for it
-at once. There are no barriers but those of Triton's own pipeline.
+applies the activation in its epilogue, where each tile of an FP8 or FP16 result gets a scale. Four-bit weights are
+decoded in registers, so they are the left operand. Each launch starts in the tail of the one before and waits for it at
+once. There are no barriers but those of Triton's own pipeline.
 
 A row's sum does not depend on the rows beside it, and the default tiles do not depend on the token count.
 """
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,24 +21,24 @@ from topkern._core.launch import Launch, cdiv, dependent
 from topkern._core.memory import allocator
 from topkern._core.plan import Run
 from topkern._lang.basics import release_dependents, wait_for_producer
+from topkern._ops.moe.activation import finish
 from topkern._ops.moe.combine import Combine, combines, prepare_combine
 from topkern._ops.moe.operands import (
     Product,
-    activation_of,
+    after_gate_up,
     down_product,
     gate_up_product,
     padded,
     prepare_layer,
     scale_strides,
 )
-from topkern._ops.moe.problem import MoeArgs, MoeProblem, ProductProblem
-from topkern._ops.moe.sorting import Sorter, room_for_codes
+from topkern._ops.moe.problem import BLOCK, MoeArgs, MoeProblem, ProductProblem
+from topkern._ops.moe.sorting import Sorter
 from topkern._ops.moe.tiles import (
-    BLOCK,
     TRITON_VERSION,
     accumulate,
-    finish,
     load_block_scale,
+    load_weights,
     quantise,
     scale_rows,
     weight_columns,
@@ -46,7 +48,7 @@ from topkern._ops.moe.tiles import (
 
 
 class Tile(NamedTuple):
-    channels: int  # BLOCK where the result is quantised
+    channels: int  # of a result that gets scales, a multiple of the next step
     step: int
     stages: int
     warps: int
@@ -85,9 +87,17 @@ def tactics(problem: MoeProblem) -> list[Tactic]:
     ]
 
 
+@triton.jit
+def _add_step(total: tl.tensor, a: tl.tensor, w: tl.tensor, scale: tl.tensor, P: tl.constexpr):
+    if P.weights.nibble is None:
+        return accumulate(total, a, w, scale, P)
+    else:
+        return accumulate(total, w, a.T, scale, P)
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped_product(
-    a_ptr, a_scale_ptr, w_ptr, scale_ptr, token_ptr, blocks_ptr, header_ptr, alpha_ptr, beta_ptr, limit, bias_ptr,
+    a_ptr, a_scale_ptr, w_ptr, scale_ptr, token_ptr, blocks_ptr, header_ptr, alpha, beta, limit, factor_ptr, bias_ptr,
     out_ptr, out_scale_ptr, tokens: tl.tensor, a_scale_strides: tl.tuple, out_strides: tl.tuple, P: tl.constexpr,
     ROWS: tl.constexpr, CHANNELS: tl.constexpr, STEP: tl.constexpr, STAGES: tl.constexpr, BAND: tl.constexpr,
 ):  # fmt: skip
@@ -106,28 +116,33 @@ def _grouped_product(
         source = row if token_ptr is None else tl.load(token_ptr + row, live, other=0).to(tl.int64)
         channel, channels, lane = tile * CHANNELS, tl.arange(0, CHANNELS)[None, :], tl.arange(0, STEP)
         a, a_scales = a_ptr + source[:, None] * P.a_stride + lane[None, :], source * a_scale_strides[0]
-        w_start, w_row = weight_rows(expert, channel, channels, P, P.gate_row, CHANNELS)
-        w_gate = w_ptr + w_start + (w_row + weight_columns(lane, P)[:, None])
-        gate_scales = scale_rows(expert, channel, channels, P, P.gate_row, CHANNELS)
-        up_scales = scale_rows(expert, channel, channels, P, P.up_row, CHANNELS)
-        gate, up = tl.zeros([ROWS, CHANNELS], tl.float32), tl.zeros([ROWS, CHANNELS], tl.float32)
+        w_lane = tl.arange(0, STEP // P.weights.packing)
+        if P.weights.nibble is None:
+            w_rows, w_lane, gate = channels, w_lane[:, None], tl.zeros([ROWS, CHANNELS], tl.float32)
+        else:
+            w_rows, w_lane = tl.arange(0, CHANNELS)[:, None], w_lane[None, :]
+            gate = tl.zeros([CHANNELS, ROWS], tl.float32)
+        w_start, w_row = weight_rows(expert, channel, w_rows, P, P.gate_row, CHANNELS)
+        w_gate, up = w_ptr + w_start + (w_row + weight_columns(w_lane, P)), gate
+        gate_scales = scale_rows(expert, channel, w_rows, P, P.gate_row, CHANNELS)
+        up_scales = scale_rows(expert, channel, w_rows, P, P.up_row, CHANNELS)
         for step in tl.range((P.k + STEP - 1) // STEP, num_stages=STAGES):
-            column, scale_block = step * STEP, step // (P.weights.block_columns // STEP)
+            column = step * STEP
             left = tl.load(a + column, live[:, None] & within(column + lane[None, :], P.k, STEP), other=0.0)
-            factor = load_block_scale(a_scale_ptr, a_scales, step // (BLOCK // STEP), a_scale_strides[1], P, live)
+            factor = load_block_scale(a_scale_ptr, a_scales, step // (P.a_block // STEP), a_scale_strides[1], P, live)
             if a_scale_ptr is not None:
-                factor = factor[:, None]
-            w, inside = w_gate + weight_columns(column, P), within(column + lane[:, None], P.k, STEP)
-            scale = load_block_scale(scale_ptr, gate_scales, scale_block, P.scale_column_stride, P)
-            gate = accumulate(gate, left, tl.load(w, inside, other=0.0), factor * scale, P)
+                factor = factor[:, None] if P.weights.nibble is None else factor[None, :]
+            w, scale = load_weights(w_gate, 0, scale_ptr, gate_scales, step, w_lane, P, STEP)
+            gate = _add_step(gate, left, w, factor * scale, P)
             if P.gated:
-                w += (P.up_row - P.gate_row) * P.row_stride
-                scale = load_block_scale(scale_ptr, up_scales, scale_block, P.scale_column_stride, P)
-                up = accumulate(up, left, tl.load(w, inside, other=0.0), factor * scale, P)
+                w, scale = load_weights(w_gate, P.up_row - P.gate_row, scale_ptr, up_scales, step, w_lane, P, STEP)
+                up = _add_step(up, left, w, factor * scale, P)
+        if P.weights.nibble is not None:
+            gate, up = gate.T, up.T
         channels += channel
-        result = finish(gate, up, expert, channels, alpha_ptr, beta_ptr, limit, bias_ptr, P)
+        result = finish(gate, up, expert, channels, alpha, beta, limit, factor_ptr, bias_ptr, P)
         if out_scale_ptr is not None:
-            result, out_scale = quantise(result, P.direct)
+            result, out_scale = quantise(result, P.operand, P.direct)
             tl.store(out_scale_ptr + row * TILES + tile, out_scale, live)
         target = out_ptr + row[:, None] * out_strides[0] + channels.to(tl.int64) * out_strides[1]
         tl.store(target, result, live[:, None] & within(channels, P.n, CHANNELS))
@@ -145,25 +160,28 @@ def prepare(problem: MoeProblem, tactic: Tactic, example: MoeArgs) -> Run:
         slots, where, dtype = problem.slots, example.x.device, problem.dot_dtype
         sort = Sorter(problem, example, tactic.rows)
         make_y = allocator((slots, problem.hidden), problem.y_dtype, where)
-        make_plain = allocator((slots, padded(problem.inter)), dtype, where)
-        make_act = room_for_codes(slots, problem.inter, where) if dtype == FP8 else lambda: (make_plain(), None)
+        make_values = allocator((slots, padded(problem.inter)), dtype, where)
+        make_scales = allocator((slots, cdiv(problem.inter, tactic.up.channels)), torch.float32, where)
 
-        def launch(describe: Any, operand: tuple[Any, ...], tile: Tile, out_stride: int) -> Launch:
+        def make_act() -> tuple[Any, ...]:
+            return make_values(), make_scales() if dtype in (FP8, torch.float16) else None
+
+        def launch(describe: Any, operand: tuple[Any, ...], block: int, tile: Tile, out_stride: int) -> Launch:
             return launch_product(
-                describe(problem, example, *operand, dtype), tile, tactic.rows, sort.most_blocks, problem.device,
-                tokens=0, a_scale_strides=scale_strides(operand[1]), out_strides=(out_stride, 1), BAND=1,
+                replace(describe(problem, example, *operand, dtype), a_block=block), tile, tactic.rows,
+                sort.most_blocks, problem.device, tokens=0, a_scale_strides=scale_strides(operand[1]),
+                out_strides=(out_stride, 1), BAND=1,
             )  # fmt: skip
 
-        assert dtype != FP8 or tactic.up.channels == BLOCK.value
-        up = launch(gate_up_product, sort.operand(example), tactic.up, padded(problem.inter))
-        down = launch(down_product, make_act(), tactic.down, problem.hidden)
+        up = launch(gate_up_product, sort.operand(example), BLOCK, tactic.up, padded(problem.inter))
+        down = launch(down_product, make_act(), tactic.up.channels, tactic.down, problem.hidden)
         combine = prepare_combine(problem, tactic.combine, example)
 
         def run(args: MoeArgs) -> None:
             x, x_scale, row_of, token_of, *tables = sort(args)
             act, y = make_act(), make_y()
-            up(x, x_scale, args.w13, args.w13_scale, token_of, *tables, *activation_of(args), None, *act)
-            down(*act, args.w2, args.w2_scale, None, *tables, None, None, None, None, y, None)
+            up(x, x_scale, args.w13, args.w13_scale, token_of, *tables, *after_gate_up(args), *act)
+            down(*act, args.w2, args.w2_scale, None, *tables, None, None, None, args.w2_factor, args.w2_bias, y, None)
             combine(args, y, row_of)
 
         return run

@@ -17,7 +17,7 @@ from topkern._ops.moe.sorting import prepare_quantiser, room_for_codes
 FEW_TOKENS = 64
 MOST_SPLITS, LEAST_STEPS = 8, 4
 BAND = 8
-_NO_ROUTING = (None,) * 4  # ids, alpha, beta and limit
+_NO_ROUTING = (None,) * 5  # ids, alpha, beta, limit and factor
 
 
 class Tactic(NamedTuple):
@@ -53,8 +53,8 @@ def tactics(problem: LinearProblem) -> list[Tactic]:
 
 def _grouped(problem: LinearProblem, tactic: Tactic, example: LinearArgs) -> Run:
     make_codes = room_for_codes(problem.tokens, problem.k, example.x.device)
-    quantise = prepare_quantiser(problem, example.x) if problem.dot_dtype == FP8 else None
-    a, a_scale = make_codes() if quantise else (example.x, None)
+    quantise = prepare_quantiser(problem, example.x) if problem.dot_dtype == FP8 != problem.x_dtype else None
+    a, a_scale = make_codes() if quantise else (example.x, example.x_scale)
     multiply = triton_grouped.launch_product(
         linear_product(problem, example, a, a_scale), tactic.tile, tactic.tokens,
         cdiv(problem.tokens, tactic.tokens * BAND) * BAND, problem.device, tokens=problem.tokens,
@@ -62,7 +62,7 @@ def _grouped(problem: LinearProblem, tactic: Tactic, example: LinearArgs) -> Run
     )  # fmt: skip
 
     def run(args: LinearArgs) -> None:
-        operand: tuple[Any, ...] = args.x, None
+        operand: tuple[Any, ...] = args.x, args.x_scale
         if quantise is not None:
             quantise(args.x, *(operand := make_codes()))
         multiply(*operand, args.w, args.w_scale, None, None, *_NO_ROUTING, args.bias, args.out, None)
@@ -74,9 +74,9 @@ def prepare(problem: LinearProblem, tactic: Tactic, example: LinearArgs) -> Run:
     def chunk(problem: LinearProblem, example: LinearArgs) -> Run:
         if tactic.product == "grouped":
             return _grouped(problem, tactic, example)
-        product, device = linear_product(problem, example, example.x, None), problem.device
+        product, device = linear_product(problem, example, example.x, example.x_scale), problem.device
         fixed: dict[str, Any] = {
-            "slots": problem.tokens, "expert_offset": 0, "x_scale_strides": scale_strides(None),
+            "slots": problem.tokens, "expert_offset": 0, "x_scale_strides": scale_strides(example.x_scale),
             "out_strides": example.out.stride(), "TOP_K": 1,
         }  # fmt: skip
         multiply: Any
@@ -87,6 +87,6 @@ def prepare(problem: LinearProblem, tactic: Tactic, example: LinearArgs) -> Run:
                 product, tactic.tile, tactic.tokens, tactic.splits, device=device, where=example.x.device, experts=1,
                 **fixed,
             )  # fmt: skip
-        return lambda args: multiply(args.x, None, args.w, args.w_scale, *_NO_ROUTING, args.bias, args.out)
+        return lambda args: multiply(args.x, args.x_scale, args.w, args.w_scale, *_NO_ROUTING, args.bias, args.out)
 
     return prepare_linear(chunk, problem, example)

@@ -1,0 +1,201 @@
+"""`fused_moe` with MXFP4, NVFP4 and INT4 weights, on every kernel that takes them."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.backends import DEVICE, running_on, same_bits
+from topkern import batch_invariant, fused_moe
+from topkern._core.checks import FP8
+from topkern._ops.moe import cases, reference
+from topkern._ops.moe.cases import BF16, FP16, FP32, Layer
+from topkern._ops.moe.formats import E8M0, PACKED
+from topkern._testing.case import Sampler, worst_row_error
+
+SMALL = Layer(tokens=3, experts=2, hidden=160, inter=64, top_k=2, packed="mxfp4")
+
+each_format = pytest.mark.parametrize("name", PACKED)
+
+
+@pytest.fixture(params=["triton_few", "triton_grouped", "cpu_moe", "torch_moe"], autouse=True)
+def kernel(request):
+    with running_on(request.param), torch.device(DEVICE):
+        yield request.param
+
+
+def only(*names):
+    return pytest.mark.parametrize("kernel", names, indirect=True)
+
+
+def made(**changes):
+    return replace(SMALL, **changes).inputs(Sampler(DEVICE))
+
+
+def read_back(name, codes, scale, factor=1.0, dtype=BF16, size=1.0):
+    """`size` times the first 8 columns of w2, whose 32 rows begin with `codes`. Token j activates channel j alone."""
+    stored = PACKED[name]
+    zero, one = (0x88, 9) if name == "int4" else (0, 2)
+    w13, w2 = (torch.full((1, rows, 16), zero, dtype=torch.uint8) for rows in (64, 32))
+    for j in range(8):
+        w13[0, 32 + j, j // 2] = zero & 0xF0 | one if j % 2 == 0 else zero & 0x0F | one << 4
+    w2[0, :, :4] = torch.tensor(codes)
+    scales = [torch.full((1, len(w[0]), 32 // stored.block_columns), x) for w, x in ((w13, 1.0), (w2, scale))]
+    w13_scale, w2_scale = (x.to(stored.scale_dtypes[-1]) for x in scales)
+    return fused_moe(
+        (torch.eye(8, 32) * (size / 32)).to(dtype), w13, w2, torch.ones(8, 1), torch.zeros(8, 1, dtype=torch.int32),
+        w13_scale=w13_scale, w2_scale=w2_scale, w13_bias=torch.tensor([[32.0] * 32 + [0] * 32]), weight_format=name,
+        w2_factor=torch.tensor([factor]) if stored.has_factor else None,
+    ).T.float()  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("name", "scale", "want"),
+    [
+        ("mxfp4", 2.0 ** (125 - 127), [0.125, 0.25, 1.5, -1.5, -0.25, 0.75, 0, 0]),
+        ("nvfp4", 1.5, [0.1875, 0.375, 2.25, -2.25, -0.375, 1.125, 0, 0]),
+        ("int4", 0.5, [-3.5, -3, -0.5, 3.5, 1, -1.5, 0, -4]),
+    ],
+)
+def test_worked_examples(name, scale, want):
+    assert read_back(name, [0x21, 0xF7, 0x5A, 0x08], scale, factor=0.25).tolist() == [want] * 32
+
+
+@each_format
+def test_every_code_in_every_column(name):
+    nibbles = (torch.arange(32)[:, None] + 3 * torch.arange(8)) % 16
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    want = nibbles - 8.0 if name == "int4" else torch.cat([sizes, -sizes])[nibbles]
+    assert torch.equal(read_back(name, (nibbles[:, ::2] | nibbles[:, 1::2] << 4).tolist(), 1.0), want)
+
+
+def test_scale_byte_0_is_the_least_power_and_255_is_nan():
+    assert (read_back("mxfp4", [0x66] * 4, 2.0**-127, size=2.0**100) == 2.0**-25).all()
+    assert read_back("mxfp4", [0, 0x22, 0, 0], torch.nan).isnan().all()
+
+
+@each_format
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_a_nan_scale_harms_only_its_row_and_unused_experts_nothing(name, tokens):
+    inputs = made(packed=name, tokens=tokens, has_bias=True)
+    inputs["topk_ids"][inputs["topk_ids"] == 0] = -1
+    want = reference.fused_moe(**inputs)
+    for x in (x for key, x in inputs.items() if key.startswith(("w13", "w2"))):
+        x.view(len(x), -1).view(torch.uint8)[0] = 255
+    inputs["w2_scale"].view(torch.uint8)[1, 0] = 255
+    got = fused_moe(**inputs)
+    assert got[:, 0].isnan().all() and cases.judge(got[:, 1:], want[:, 1:], cases.LIMITS[BF16]) > 0
+
+
+@pytest.mark.parametrize("size", [2.0**-30, 2.0**30])
+def test_scales_beyond_the_range_of_an_fp16_x(size):
+    inputs = made(x_dtype=FP16)
+    inputs["w2_scale"] = (inputs["w2_scale"].view(E8M0).float() * size).to(E8M0)
+    inputs["topk_weights"] /= size
+    assert cases.judge(fused_moe(**inputs), reference.fused_moe(**inputs), cases.LIMITS[FP16]) > 0
+
+
+@only("cpu_moe")
+@each_format
+@pytest.mark.parametrize("tokens", [1, 3, 9])
+@pytest.mark.parametrize("outlier", [30, 1e3, 1e6])
+def test_an_outlier_that_meets_no_weight_hides_nothing(name, tokens, outlier):
+    inputs = made(packed=name, tokens=tokens)
+    inputs["w13"][..., 2], inputs["x"][::2, 5] = 0x88, outlier
+    assert worst_row_error(fused_moe(**inputs), reference.fused_moe(**inputs)) < 4e-3
+
+
+@only("cpu_moe")
+@pytest.mark.parametrize("unit", ["host", "avx512", "neon"])
+@pytest.mark.parametrize("x_dtype", [BF16, FP32])
+@each_format
+def test_every_size_of_tile(name, x_dtype, unit):
+    with running_on("cpu_moe", arch=unit):
+        for tokens in range(1, 14):
+            layer = replace(SMALL, tokens=tokens, experts=1, top_k=1, inter=96, packed=name, x_dtype=x_dtype)
+            assert layer.named("").run("cpu") < (2.2e-3 if x_dtype == BF16 else 2e-6)
+
+
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.filterwarnings("ignore:All-NaN slice")  # from the interpreter
+def test_a_bad_token_harms_only_itself(bad):
+    inputs = made()
+    want = fused_moe(**inputs)
+    inputs["x"][0, 5] = bad
+    got = fused_moe(**inputs)
+    assert not got[0].isfinite().any() and same_bits(got[1:], want[1:])
+
+
+def test_strided_arguments_give_the_same_bits():
+    def scattered(x):
+        stored = x.view(torch.uint8) if x.itemsize == 1 else x
+        return torch.stack([stored, stored * 0], -1)[..., 0].view(x.dtype)
+
+    inputs = made(packed="nvfp4", has_bias=True)
+    strided = {name: scattered(x) for name, x in inputs.items() if name.startswith(("w13", "w2"))}
+    assert same_bits(fused_moe(**inputs | strided), fused_moe(**inputs))
+
+
+def test_experts_beyond_32_bits():
+    inputs, memory = made(), torch.empty(2**31 + 2**20, dtype=torch.uint8)  # on a CPU, only what is touched is real
+    far = {
+        name: memory[i << 16 :].as_strided(inputs[name].shape, (2**31, *inputs[name].stride()[1:])).copy_(inputs[name])
+        for i, name in enumerate(("w13", "w2", "w13_scale", "w2_scale"))
+    }
+    assert same_bits(fused_moe(**inputs | far), fused_moe(**inputs))
+
+
+@only("triton_grouped", "cpu_moe", "torch_moe")
+def test_batch_invariant_bits_do_not_depend_on_the_token_count():
+    inputs = made(tokens=20, activation="situ")
+    with batch_invariant():
+        last = {name: inputs[name][-1:] for name in ("x", "topk_weights", "topk_ids")}
+        assert same_bits(fused_moe(**inputs | last), fused_moe(**inputs)[-1:])
+
+
+@only("torch_moe")
+@pytest.mark.parametrize(
+    ("name", "change", "error", "message"),
+    [
+        ("weight_format", lambda _: "fp4", ValueError, "one of 'mxfp4', 'nvfp4', 'int4'"),
+        ("weight_format", lambda _: None, TypeError, "one of 'mxfp4', 'nvfp4', 'int4'"),
+        ("weight_format", lambda _: "nvfp4", TypeError, "w13_scale must be float8_e4m3fn"),
+        ("w13", lambda w: w.repeat(1, 1, 2), ValueError, "w13 must have a byte for every two"),
+        ("w13", lambda w: w.bfloat16(), TypeError, "w13 must be uint8"),
+        ("w2", lambda w: w.repeat(1, 1, 2), ValueError, "w2 packs 128 columns"),
+        ("w2_scale", lambda _: None, ValueError, "w2_scale is required"),
+        ("w2_scale", lambda scale: scale[..., :1], ValueError, r"w2_scale must have shape \[2, 160, 2\]"),
+        ("w2_factor", lambda _: torch.ones(2), ValueError, "w2_factor must be None"),
+        ("w13_bias", lambda _: torch.ones(2, 64), ValueError, "w13_bias must have shape"),
+        ("activation", lambda _: "gelu", ValueError, "one of 'swiglu', 'swiglu_oai', 'situ'"),
+        ("gate_cap", lambda _: 4.0, ValueError, "'situ' only"),
+        ("up_cap", lambda _: 0.0, ValueError, "up_cap must be positive"),
+    ],
+)
+def test_a_wrong_argument_is_named(name, change, error, message):
+    inputs = made()
+    with pytest.raises(error, match=message):
+        fused_moe(**inputs | {name: change(inputs.get(name))})
+
+
+@only("torch_moe")
+def test_sizes_must_be_multiples_of_32():
+    with pytest.raises(ValueError, match="multiples of 32"):
+        fused_moe(**made(packed="nvfp4", inter=48))
+
+
+@each_format
+@settings(max_examples=5)
+@given(data=st.data(), seed=st.integers(0, 99))
+def test_random_layers_match_the_reference(name, data, seed):
+    def pick(*values):
+        return data.draw(st.sampled_from(values))
+
+    layer = Layer(
+        pick(1, 2, 7), pick(2, 3), 32 * pick(3, 4, 9), 32 * pick(1, 2, 5), top_k=pick(1, 2), packed=name,
+        x_dtype=pick(BF16, FP16, FP32, FP8), hostile=pick(True, False), swiglu_limit=pick(None, 1.5),
+        has_bias=pick(True, False), interleaved=pick(True, False), activation=pick("swiglu", "swiglu_oai", "situ"),
+    )  # fmt: skip
+    assert layer.named("").run(DEVICE, seed=seed) < cases.LIMITS[BF16][0]
