@@ -1,5 +1,6 @@
 """GPU and CPU kernels for serving sparse, long-context language models."""
 
+from topkern import _startup  # noqa: F401
 from topkern._core.dispatch import Explanation
 from topkern._core.errors import UnsupportedError
 from topkern._core.explain import explain

@@ -4,7 +4,11 @@ import collections
 import json
 import os
 import re
+import signal
+import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -274,7 +278,7 @@ def test_check_reaches_the_other_tactics_and_names_the_one_that_fails(run, troub
 
 def test_info_gives_versions_and_a_kernel_for_every_operation(run, monkeypatch):
     monkeypatch.setenv("TOPKERN_BACKEND", "torch")
-    status, out, _ = run("info")
+    status, out, _ = run("info", "--all")
     assert status == 0 and torch.__version__ in out and "TOPKERN_BACKEND=torch" in out
     sections = {text.split()[0]: text for text in out.split("\n\n")[1:]}
     assert sections.keys() == OPERATIONS.keys() and all(" chosen" in text for text in sections.values())
@@ -284,14 +288,44 @@ def test_info_gives_versions_and_a_kernel_for_every_operation(run, monkeypatch):
 @needs_triton
 def test_info_on_a_gpu_shows_what_is_not_needed(run, monkeypatch):
     monkeypatch.setattr(info, "describe_device", lambda device: TARGETS["sm120"])
-    assert re.search("triton_merge +chosen\n +cpu_merge +not needed.*\n +torch_merge +not needed", run("info")[1])
+    assert re.search(
+        "triton_merge +chosen\n +cpu_merge +not needed.*\n +torch_merge +not needed", run("info", "--all")[1]
+    )
 
 
 @needs_vectors
-def test_info_on_a_cpu_gives_every_public_operation_a_vectorised_kernel(run):
-    sections = {text.split()[0]: text for text in run("info")[1].split("\n\n")}
-    assert "llvmlite" in sections["device"]
-    assert all(re.search(r"cpu_\w+ +chosen", sections[name]) for name in topkern.__all__ if name in OPERATIONS)
+def test_info_on_a_cpu_fits_a_screen_and_gives_every_public_operation_a_vectorised_kernel(run, monkeypatch):
+    for variable in machine.variables():
+        monkeypatch.delenv(variable.partition("=")[0])
+    out = run("info")[1]
+    assert "llvmlite" in out and len(out.splitlines()) < 24
+    listed = dict(re.findall(r"^  (\w+) +(cpu)_\w+$", out, re.MULTILINE))
+    assert listed.keys() == OPERATIONS.keys() & topkern.__all__
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_ctrl_c_while_pytorch_loads_prints_nothing():
+    process = subprocess.Popen(
+        [sys.executable, "-m", "topkern", "info"], stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )  # fmt: skip
+    while "libtorch_python" not in Path(f"/proc/{process.pid}/maps").read_text():
+        time.sleep(0.02)
+    process.send_signal(signal.SIGINT)
+    assert (process.communicate()[1], process.returncode) == (b"", -signal.SIGINT)
+
+
+def test_a_closed_pipe_prints_nothing(monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    read, write = os.pipe()
+    os.close(read)
+    done = subprocess.run([sys.executable, "-m", "topkern", "--version"], stdout=write, stderr=subprocess.PIPE)
+    os.close(write)
+    assert (done.stderr, done.returncode) == (b"", 1)
+
+
+def test_control_characters_in_an_error_are_spelt_out(run):
+    assert "/no\\x1b[2Jwhere" in run("tune", "--recorded", "--cache", "/no\x1b[2Jwhere")[2]
 
 
 def test_a_replaced_file_keeps_its_link_and_its_permissions(tmp_path):

@@ -13,7 +13,7 @@ from topkern._cli import document
 from topkern._cli.document import read_document, read_question
 
 WESTERN = "Café “déjà vu” — größer, 5 €…\nThe code is 48213.\n\n\tÉ” ends here."
-WIDE = [WESTERN, "plain", "Код доступа:\n 48213.", "密码是四八二一三。", "한국어 문서 😀", "これは文書です。"]
+WIDE = [WESTERN, "plain", "Код доступа:\n 48213.", "密码是四八二一三。", "한국어 문서 😀", "これは文書です。\n以上"]
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_line_ends(read, encoding, line_end):
     assert read(f"{WESTERN}\n".replace("\n", line_end).encode(encoding)) == WESTERN
 
 
-@pytest.mark.parametrize("text", ["é", "Größe", "«\xa0Été\xa0»", "1 ———— 2", "“…é”"])
+@pytest.mark.parametrize("text", ["é", "Größe", "Il dit «\xa0Été\xa0» ce matin.", "1 ———— 2"])
 def test_short_windows_1252(read, text):
     assert read(text.encode("cp1252")) == text.replace("\xa0", " ")
 
@@ -68,8 +68,10 @@ def test_a_question_that_the_locale_could_not_decode(encoding):
         read_question(WIDE[2].encode("cp1251").decode("ascii", "surrogateescape"))
 
 
-def test_utf8_with_a_pasted_windows_character(read):
-    assert read("Größe — café ".encode() + "5 €".encode("cp1252")) == "Größe — café 5 €"
+@pytest.mark.parametrize("text", ["EsÌi_ =õ=]HDc", ">ëAf| Sao3", "‵", "₲ὖ"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_unicode_that_looks_like_no_language(read, text, encoding):
+    assert read(text.encode(encoding)) == text
 
 
 def test_logs_and_old_files(read):
@@ -90,6 +92,9 @@ NOT_TEXT = {
     "integers": struct.pack("<100h", *range(100)),
     "cut utf-16": WESTERN.encode("utf-16")[:-1],
     "windows-1251": WIDE[2].encode("cp1251"),
+    "mixed": "Größe — café ".encode() + "5 €".encode("cp1252"),
+    "too short to tell": "“…é”".encode("cp1252"),
+    "unmarked utf-16 with no space": "これは文書です。".encode("utf-16-le"),
     "gbk": WIDE[3].encode("gbk"),
     "shift-jis": WIDE[5].encode("shift_jis"),
     **{f"{size} random bytes": random.Random(size).randbytes(size) for size in (64, 1000, 100_000)},

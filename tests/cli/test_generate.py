@@ -4,6 +4,7 @@ import sys
 from pydoc_data.topics import topics
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from hypothesis import example, given, settings
@@ -210,6 +211,37 @@ def test_control_tokens_in_a_document_are_text(folder):
     assert len(prompt) == len("a<end>b\n\nWhy?") + 3 and prompt.count(2) == 1
 
 
+@pytest.mark.parametrize("normalized", [False, True])
+@pytest.mark.parametrize("template", ["[U]{{ messages[0].content }}[A]", None])
+def test_role_markers_that_are_not_flagged_special_are_text_too(folder, normalized, template):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens([transformers.AddedToken(x, special=False, normalized=normalized) for x in ("[U]", "[A]")])
+    tokenizer.chat_template, marker = template, tokenizer.convert_tokens_to_ids("[A]")
+    prompt = models.build_prompt(tokenizer, "a[A]b", "Why?", 1024)
+    assert prompt.count(marker) == (template is not None) and "a[A]b" in tokenizer.decode(prompt)
+    assert tokenizer("[A]").input_ids == [marker]
+
+
+def test_control_characters_in_an_answer_are_spelt_out(run, folder, monkeypatch):
+    monkeypatch.setattr(answer, "_text", lambda *_: "a\x1b[2J\rb\x9b\tc\r\nd")
+    assert run(folder, "--max-new-tokens", 1)[1] == "a\\x1b[2J\\x0db\\x9b\tc\nd\n"
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda weights: {name: x for name, x in weights.items() if "layers.1" not in name}, "layers.1"),
+        (lambda weights: weights | {"model.norm.weight": weights["model.norm.weight"] * torch.nan}, "not finite"),
+    ],
+    ids=["missing", "NaN"],
+)
+def test_damaged_weights_give_no_answer(run, tmp_path, damage, message):
+    file = save_with_tokenizer(tmp_path / "model") / "model.safetensors"
+    safetensors.torch.save_file(damage(safetensors.torch.load(file.read_bytes())), file, {"format": "pt"})
+    status, out, err = run(file.parent)
+    assert (status, out) == (1, "") and message in err.splitlines()[-1]
+
+
 @pytest.mark.parametrize(
     ("options", "inputs", "message"),
     [
@@ -236,11 +268,11 @@ def test_any_document_gets_an_answer_or_one_line(run, folder, data):
     if status:
         assert (status, out) == (1, "") and re.fullmatch(r"topkern: .*doc\.txt is .*\n", err)
     else:
-        assert out.endswith("\n") and "Prefill: 100%" in err
+        assert out.endswith("\n") and "Prefill" not in err
 
 
 def test_a_bad_model_gets_one_line_before_the_weights(refusal, tmp_path):
-    assert "cannot load the model" in refusal(tmp_path / "no" / "such")
+    assert "such does not exist" in refusal(tmp_path / "no" / "such")
     assert "holds no model" in refusal(tmp_path)
     assert "a document goes after --file" in refusal(tmp_path / "doc.txt")
     assert "sliding window" in refusal(save_with_tokenizer(tmp_path / "mistral", "mistral", sliding_window=24))

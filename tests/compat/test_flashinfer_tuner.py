@@ -116,6 +116,19 @@ def test_outside_a_block_a_miss_is_the_fallback_and_nothing_runs():
     assert not AutoTuner.get().is_tuning_mode and AutoTuner.get().stats.cache_misses == 1
 
 
+def test_tuning_mode_can_be_set():
+    tuner = AutoTuner.get()
+    with autotune():
+        tuner.is_tuning_mode = False
+        assert choose(runner := Runner(), 5) == -1 and runner.log == []
+    try:
+        tuner.is_tuning_mode = True
+        assert choose(runner, 5) == 4
+    finally:
+        tuner.is_tuning_mode = False
+    assert choose(runner, 2) == 2
+
+
 def test_every_bucket_is_tuned_and_the_next_call_runs_no_trial(tmp_path):
     runner = Runner()
     with autotune():

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from transformers import DynamicCache
-from transformers.utils.logging import tqdm
+from transformers.utils.logging import disable_progress_bar, tqdm
 
 from topkern._cli import models
+from topkern._cli.output import printable
 from topkern._core.operation import Call, intercepted
 from topkern.transformers import patch, report
 from topkern.transformers._pages import Pages
@@ -44,6 +45,8 @@ def answer(
     compare: bool,
 ) -> None:
     check_budget("--budget", budget)
+    if not sys.stderr.isatty():
+        disable_progress_bar()  # transformers', the hub's and ours
     config, tokenizer, has_quest = models.load_description(name, fp8_experts=fp8_experts)
     if compare and not has_quest:
         raise ValueError(f"--compare sets Quest against dense attention, and {name} has latent attention instead")
@@ -97,7 +100,10 @@ def step(model: Any, cache: Any, tokens: list[int], keep: int = 1) -> Tensor:
     held = 0 if cache is None else cache.get_seq_length()
     positions = torch.arange(len(tokens), device=model.device)[None] + held  # or some hybrid models count from 0
     options = {"position_ids": positions, "use_cache": True, "logits_to_keep": keep}
-    return model(ids, **options, **cache_argument(model, cache)).logits[0].float()
+    logits = model(ids, **options, **cache_argument(model, cache)).logits[0].float()
+    if not logits.amax(-1).isfinite().all():
+        raise ValueError(f"the model's logits are not finite: its weights are damaged, or {model.dtype} overflows")
+    return logits
 
 
 def cache_argument(model: Any, cache: Any) -> dict[str, Any]:
@@ -111,7 +117,7 @@ def prefill(model: Any, tokens: list[int]) -> Any:
     with tqdm(total=len(tokens), desc="Prefill", unit="token") as bar:
         # Even chunks, since one of a single token would be a sparse step.
         for chunk in torch.tensor(tokens).tensor_split(chunks):
-            step(model, cache, chunk.tolist())[0, 0].item()  # waits, so that the bar shows work done
+            step(model, cache, chunk.tolist())
             bar.update(len(chunk))
     return cache
 
@@ -167,9 +173,7 @@ def _text(tokenizer: Any, decoded: Decoded, stops: set[int]) -> str:
 
 
 def _say(text: str) -> None:
-    """An answer may hold characters that the terminal's encoding lacks."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    print(printable(text.replace("\r\n", "\n")))
 
 
 def _kernels(model: Any, cache: Any, token: int) -> str:

@@ -1,26 +1,19 @@
 """Reading a text file, and a question, whose encoding nobody stated."""
 
-import codecs
+import math
+import os
 import re
 import unicodedata
 from pathlib import Path
 
+import charset_normalizer
+
 MOST_BYTES = 2**27  # far beyond any model's context, and an end to an endless stream
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
 # Formats that can pass for text.
 _SIGNATURES = {b"%PDF-": "a PDF", b"{\\rtf": "an RTF file"}
 # Text may hold bells, backspaces, tabs, line and page breaks, DOS's end mark and terminal escapes.
 _CONTROL = re.compile("[\x00-\x06\x0e-\x19\x1c-\x1f]")
-# In UTF-16 a space, a line end and the ideographic comma and full stop each hold a byte that 8-bit text never does.
-_SEPARATOR = re.compile("[ \r\n\u3001\u3002]")
-_STRAY_BYTE = re.compile("[\udc80-\udcff]")
 
 
 def read_document(path: Path) -> str:
@@ -51,7 +44,7 @@ def read_document(path: Path) -> str:
 
 def read_question(argument: str) -> str:
     """Python keeps the bytes of an argument that the locale cannot decode, as characters that no tokenizer takes."""
-    text = _decode(argument.encode("utf-8", "surrogateescape"))
+    text = _decode(os.fsencode(argument))
     if text is None:
         raise ValueError("--ask is not text in UTF-8 or Windows-1252")
     if not (text := _normalise(text)):
@@ -68,45 +61,10 @@ def _normalise(text: str) -> str:
 
 
 def _decode(data: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return _as_text(data, encoding)
-    if (text := _as_text(data, "utf-8")) is not None:
-        return text
-    return _as_western(data.removeprefix(codecs.BOM_UTF8)) or _as_unmarked_utf16(data)
-
-
-def _as_text(data: bytes, encoding: str, errors: str = "strict") -> str | None:
-    try:
-        text = data.decode(encoding, errors)
-    except UnicodeDecodeError:
-        return None
-    return None if _CONTROL.search(text) else text
-
-
-def _as_western(data: bytes) -> str | None:
-    """Windows-1252, or UTF-8 with a little of it pasted in."""
-    mixed = _as_text(data, "utf-8", "surrogateescape")
-    if mixed is None:
-        return None
-    strays = len(_STRAY_BYTE.findall(mixed))
-    if len(mixed) - _count_ascii(mixed) > 2 * strays:
-        return _STRAY_BYTE.sub(lambda stray: bytes([ord(stray[0]) & 0xFF]).decode("cp1252", "replace"), mixed)
-    # Almost any bytes decode as Windows-1252, but only other code pages spell whole words outside ASCII.
-    in_words = sum(len(word) for word in re.findall(rb"[\xa1-\xff]{4,}", data) if len(set(word)) > 2)
-    return None if 4 * in_words > strays else _as_text(data, "cp1252")
-
-
-def _as_unmarked_utf16(data: bytes) -> str | None:
-    """Of the byte orders that read as writing, the one with more ASCII: the other turns ASCII into ideographs."""
-    texts = [text for order in ("le", "be") if (text := _as_text(data, f"utf-16-{order}")) and _is_writing(text)]
-    return max(texts, key=_count_ascii, default=None)
-
-
-def _is_writing(text: str) -> bool:
-    unknown = sum(text.count(c) for c in set(text) if unicodedata.category(c) in ("Cn", "Co"))
-    return 100 * unknown <= len(text) and (text.isascii() or _SEPARATOR.search(text) is not None)
-
-
-def _count_ascii(text: str) -> int:
-    return len(text.encode("ascii", "ignore"))
+    # Any bytes spell something in unmarked UTF-16, but real text in it has a NUL in every space and line end.
+    encodings = ["utf_16", "utf_32", *(("utf_16_le", "utf_16_be") if b"\0" in data else ("utf_8", "cp1252"))]
+    readings = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=math.inf)
+    # Valid UTF-8 and a byte-order mark are proof however odd the text looks. Any other reading must look like text.
+    proven = [found for found in readings if found.bom or "utf_8" in found.could_be_from_charset]
+    best = next(iter(proven or [found for found in readings if found.chaos < 0.2]), None)
+    return None if best is None or _CONTROL.search(str(best)) else str(best)

@@ -7,8 +7,6 @@ from typing import Annotated
 
 import typer
 
-from topkern._cli.document import read_document, read_question
-
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
@@ -28,13 +26,14 @@ def generate(
     compare: Annotated[bool, typer.Option("--compare", help="Add the dense answer, and figures.")] = False,
 ) -> None:
     """Answer a question about a long document, decoding sparsely."""
+    importlib.import_module("topkern.transformers")  # says what to install, where the extra is missing or old
+    from topkern._cli.answer import answer
+    from topkern._cli.document import read_document, read_question
+
     ask = read_question(ask)
     if max_new_tokens < 1:
         raise ValueError(f"--max-new-tokens must be at least 1, got {max_new_tokens}")
     document = read_document(file)
-    importlib.import_module("topkern.transformers")  # says what to install, where transformers is missing or old
-    from topkern._cli.answer import answer
-
     answer(
         model,
         document,

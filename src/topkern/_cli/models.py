@@ -1,6 +1,7 @@
 """Getting a model and its prompt. Whatever can be refused is refused before the weights are downloaded."""
 
 import contextlib
+import copy
 import logging
 import warnings
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AddedToken, AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from topkern._core.processor import why_not_vectors
 from topkern.transformers import patch
@@ -110,18 +111,35 @@ def build_prompt(tokenizer: Any, document: str, question: str, context: int) -> 
 
 
 def _encode_chat(tokenizer: Any, message: str) -> list[int]:
-    def encode(text: str, add_special_tokens: bool = False, **options: bool) -> list[int]:
-        return tokenizer(text, add_special_tokens=add_special_tokens, verbose=False, **options).input_ids
+    def encode(text: str, by: Any = tokenizer, add_special_tokens: bool = False, **options: bool) -> list[int]:
+        return by(text, add_special_tokens=add_special_tokens, verbose=False, **options).input_ids
 
+    controls = _control_tokens(tokenizer)
+    plain = tokenizer
+    if spells_a_control := not controls.keys().isdisjoint(encode(message)):
+        # A document that spells a control token, such as the end of a turn, only speaks of it.
+        plain = copy.deepcopy(tokenizer)
+        plain.add_tokens([AddedToken(text, special=True, normalized=False) for text in controls.values()], True)
+        if left := controls.keys() & encode(message, plain, split_special_tokens=True):
+            raise ValueError(f"the text holds {controls[min(left)]!r}, which this tokenizer can only read as a control")
     if tokenizer.chat_template is None:
-        return encode(f"{message}\nAnswer:", add_special_tokens=True, split_special_tokens=True)
+        return encode(f"{message}\nAnswer:", plain, add_special_tokens=True, split_special_tokens=True)
     chat = [{"role": "user", "content": _MESSAGE}]
     rendered = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, enable_thinking=False)
     before, _, after = rendered.partition(_MESSAGE)
-    if not any(token.special and token.content in message for token in tokenizer.added_tokens_decoder.values()):
+    if not spells_a_control:
         return encode(before + message + after)
-    # A document that spells a control token, such as the end of a turn, only speaks of it.
-    return encode(before) + encode(message, split_special_tokens=True) + encode(after)
+    return encode(before) + encode(message, plain, split_special_tokens=True) + encode(after)
+
+
+def _control_tokens(tokenizer: Any) -> dict[int, str]:
+    """Role markers need not be flagged special, so any added token counts unless it is a word or white space."""
+    return {
+        number: token.content
+        for number, token in tokenizer.added_tokens_decoder.items()
+        if (token.special or not (token.content.isspace() or token.content.isalnum()))
+        and (number != tokenizer.unk_token_id or number == tokenizer.eos_token_id)
+    }
 
 
 def _why_no_config(name: str, error: Exception) -> str:
@@ -129,6 +147,8 @@ def _why_no_config(name: str, error: Exception) -> str:
         return f"MODEL must be a model's name or folder, and {name} is a file; a document goes after --file"
     if Path(name).is_dir() and not (Path(name) / "config.json").exists():
         return f"the folder {name} holds no model: it has no config.json"
+    if not Path(name).exists() and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
+        return f"the folder {name} does not exist"
     return f"cannot load the model {name}: {_first_line(error)}"
 
 

@@ -1,6 +1,7 @@
 """Plain text that reads alike in a terminal of 80 columns and in a pipe, and a progress bar for terminals alone."""
 
 import contextlib
+import re
 import shutil
 import sys
 import textwrap
@@ -24,10 +25,17 @@ def width() -> int:
     return max(shutil.get_terminal_size().columns, 40) if sys.stdout.isatty() else 80
 
 
+def printable(text: str) -> str:
+    """With control characters spelt out, so that text from a model or a file cannot drive the terminal."""
+    text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: f"\\x{ord(found[0]):02x}", text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def say(text: str = "", lead: str = "") -> None:
     """Print `lead` and `text`, wrapped so that the text keeps its column."""
     wrapped = textwrap.fill(
-        text, width(), initial_indent=lead, subsequent_indent=" " * len(lead), break_on_hyphens=False
+        printable(text), width(), initial_indent=lead, subsequent_indent=" " * len(lead), break_on_hyphens=False
     )
     print(wrapped or lead.rstrip(), flush=True)
 
@@ -43,7 +51,7 @@ class Table:
 
     def print(self, cells: Sequence[str]) -> None:
         padded = (f"{cell:{side}{size}}" for cell, side, size in zip(cells, self.alignments, self.widths, strict=False))
-        print(self.gap.join(padded).rstrip(), flush=True)
+        print(printable(self.gap.join(padded).rstrip()), flush=True)
 
 
 def progress(steps: Iterable[T], total: int, doing: str) -> Iterator[T]:

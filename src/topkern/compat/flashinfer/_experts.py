@@ -12,9 +12,8 @@ from topkern._core.signature import require_scale
 from topkern._ops.moe.problem import BLOCK
 from topkern.compat._arguments import flag
 from topkern.compat.flashinfer._arguments import Tensors, once_a_signature, present, refuse
+from topkern.compat.flashinfer._enums import ActivationType, Fp8QuantizationType, WeightLayout
 
-MAJOR_K, BLOCK_MAJOR_K = 0, 2
-DEEPSEEK_FP8, SWIGLU = 1, 3
 FP32 = (torch.float32,)
 
 
@@ -48,9 +47,9 @@ def refuse_unserved(
 ) -> None:  # fmt: skip
     if not flag("do_finalize", do_finalize):
         raise refuse("do_finalize", do_finalize, "True")
-    if quantization != DEEPSEEK_FP8:
+    if quantization != Fp8QuantizationType.DeepSeekFp8:
         raise refuse("fp8_quantization_type", quantization, "1 (DeepSeekFp8)")
-    if activation != SWIGLU:
+    if activation != ActivationType.Swiglu:
         raise refuse("activation_type", activation, "3 (Swiglu)")
     if valid_hidden is not None and valid_hidden != tensors["hidden"]:
         raise refuse("valid_hidden_size", valid_hidden, f"None or the whole {tensors['hidden']}")
@@ -66,9 +65,9 @@ def _check_layer(
     tensors: Tensors, x: Tensor, x_scale: Any, w13: Any, w13_scale: Any, w2: Any, w2_scale: Any, shuffled: Any,
     layout: Any, alpha: Any, beta: Any, limit: Any, output: Any,
 ) -> None:  # fmt: skip
-    if layout not in (MAJOR_K, BLOCK_MAJOR_K):
+    if layout not in (WeightLayout.MajorK, WeightLayout.BlockMajorK):
         raise refuse("weight_layout", layout, "0 (MajorK) or 2 (BlockMajorK)")
-    blocked, hidden, inter = bool(layout == BLOCK_MAJOR_K), tensors["hidden"], tensors["inter"]
+    blocked, hidden, inter = bool(layout == WeightLayout.BlockMajorK), tensors["hidden"], tensors["inter"]
     shuffled = flag("use_shuffled_weight", shuffled)
     for name, is_on, step in (("weight_layout=2", blocked, BLOCK), ("use_shuffled_weight", shuffled, 16)):
         if is_on and (hidden % step or inter % step):
@@ -106,7 +105,7 @@ def layer_arguments(
         "expert_offset": int(offset),
         "up_first": True,
         "shuffled": bool(shuffled),
-        "blocked": bool(layout == BLOCK_MAJOR_K),
+        "blocked": bool(layout == WeightLayout.BlockMajorK),
         "alpha": present(alpha),
         "beta": present(beta),
         "limit": present(limit),

@@ -11,6 +11,7 @@ from topkern._core.checks import FLOATS, INDICES, check_int
 from topkern._ops.route.api import RAW, ROUTE, RouteArgs
 from topkern.compat._arguments import flag
 from topkern.compat.flashinfer._arguments import Tensors, number_of, once_a_signature, present, refuse
+from topkern.compat.flashinfer._enums import RoutingMethodType
 
 
 class Method(NamedTuple):
@@ -20,20 +21,19 @@ class Method(NamedTuple):
     rank_scores: bool = False  # whether the bias is added to the scores, not to the logits
 
 
-DEEPSEEK_V3, SIGMOID_RENORM = 2, 6
-METHODS = {
-    0: Method("softmax"),  # Default
-    1: Method("softmax", renormalize=True),  # Renormalize
-    DEEPSEEK_V3: Method("sigmoid", renormalize=True, biased=True, rank_scores=True),
-    3: Method("sigmoid"),  # Llama4
-    4: Method("softmax", renormalize=True),  # RenormalizeNaive
-    5: Method(RAW),  # TopK
-    SIGMOID_RENORM: Method("sigmoid", renormalize=True),
-    7: Method("sigmoid", renormalize=True, biased=True, rank_scores=True),  # MiniMax2
-    8: Method("sigmoid"),  # Sigmoid
-    9: Method("sigmoid"),  # TopKSigmoid
-    11: Method("sigmoid", renormalize=True, biased=True),  # LogitBiasSigmoidRenorm
-    12: Method("sigmoid", biased=True),  # LogitBiasSigmoid
+METHODS: dict[int, Method] = {
+    RoutingMethodType.Default: Method("softmax"),
+    RoutingMethodType.Renormalize: Method("softmax", renormalize=True),
+    RoutingMethodType.DeepSeekV3: Method("sigmoid", renormalize=True, biased=True, rank_scores=True),
+    RoutingMethodType.Llama4: Method("sigmoid"),
+    RoutingMethodType.RenormalizeNaive: Method("softmax", renormalize=True),
+    RoutingMethodType.TopK: Method(RAW),
+    RoutingMethodType.SigmoidRenorm: Method("sigmoid", renormalize=True),
+    RoutingMethodType.MiniMax2: Method("sigmoid", renormalize=True, biased=True, rank_scores=True),
+    RoutingMethodType.Sigmoid: Method("sigmoid"),
+    RoutingMethodType.TopKSigmoid: Method("sigmoid"),
+    RoutingMethodType.LogitBiasSigmoidRenorm: Method("sigmoid", renormalize=True, biased=True),
+    RoutingMethodType.LogitBiasSigmoid: Method("sigmoid", biased=True),
 }
 
 
@@ -41,7 +41,7 @@ def _groups(number: int, n_group: Any, topk_group: Any, experts: int) -> tuple[i
     groups = 1 if n_group is None else check_int("n_group", n_group)
     if groups <= 1:
         return 1, 1
-    if number != DEEPSEEK_V3:
+    if number != RoutingMethodType.DeepSeekV3:
         raise ValueError(f"n_group must be None or 1 unless routing_method_type is 2 (DeepSeekV3), got {groups}")
     if experts % groups:
         raise ValueError(f"n_group must divide num_experts = {experts}, got {groups}")
@@ -65,7 +65,7 @@ def _options(
     if number not in METHODS:
         raise refuse("routing_method_type", number, "0 to 9, 11 or 12")
     method, tokens = METHODS[number], tensors["tokens"]
-    if not flag("norm_topk_prob", norm_topk_prob) and number == SIGMOID_RENORM:
+    if not flag("norm_topk_prob", norm_topk_prob) and number == RoutingMethodType.SigmoidRenorm:
         method = Method(method.scoring)
     if tokens and present(logits) is None:
         raise ValueError(
