@@ -68,7 +68,7 @@ def test_a_question_that_the_locale_could_not_decode(encoding):
         read_question(WIDE[2].encode("cp1251").decode("ascii", "surrogateescape"))
 
 
-@pytest.mark.parametrize("text", ["EsÌi_ =õ=]HDc", ">ëAf| Sao3", "‵", "₲ὖ"])
+@pytest.mark.parametrize("text", ["EsÌi_ =õ=]HDc", ">ëAf| Sao3", "\u2035", "₲ὖ"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_unicode_that_looks_like_no_language(read, text, encoding):
     assert read(text.encode(encoding)) == text

@@ -86,7 +86,7 @@ def test_answers_and_figures_match_plain_quest(run, folder):
 
     status, out, err = run(folder, "--budget", BUDGET, "--max-new-tokens", 6)
     assert (status, out) == (0, quest_text + "\n")
-    assert "Prefill: 100%" in err and "cut off after 6 tokens" in err
+    assert "Prefill" not in err and "cut off after 6 tokens" in err
 
     status, out, err = run(folder, "--budget", BUDGET, "--max-new-tokens", 6, "--compare")
     rows = rows_of(out)

@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 
 from topkern import _ops, merge_attention
+from topkern._core.settings import scoped
 from topkern._measure.timing import Captured, Timing
 from topkern._measure.workers import hangs_after
 
@@ -39,12 +40,13 @@ def chatter():
 
 
 def _spoiled(name, spoil):
-    """A merge whose real results pass through `spoil(inputs, out)`. Explaining it ends before that."""
+    """A merge whose real results pass through `spoil(inputs, out)`."""
 
     @functools.wraps(merge_attention)
     def function(**inputs):
         out, lse = merge_attention(**inputs)
-        spoil(inputs, out)
+        if not scoped().compile_only:
+            spoil(inputs, out)
         return out, lse
 
     case = next(case for case in _ops.checks() if case.name == "merge-transposed")

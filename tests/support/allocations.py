@@ -34,5 +34,5 @@ class Allocations(TorchDispatchMode):
 @contextlib.contextmanager
 def allocations():
     # A call that notices the mode goes through its operator, inside which the mode sees nothing.
-    with mock.patch("topkern._core.operation._dispatch_modes", lambda: 0), Allocations() as seen:
+    with mock.patch("topkern._core.operation.count_dispatch_modes", lambda: 0), Allocations() as seen:
         yield seen

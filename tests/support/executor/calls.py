@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 from support.executor.driver import Executor, executing
+from topkern._core import unstable
 from topkern._core.plan import Plan
 from topkern._core.settings import scoped
 from topkern._measure.tensors import poison
@@ -34,6 +35,8 @@ def executing_calls(device, edit=None):
     test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
     executor, run_plan = CallExecutor(device, zlib.crc32(test.encode()) % ORDERS, edit), Plan.__call__
 
+    empty_strided = unstable.empty_strided
+
     def call(plan, args):
         executor.seed += 1
         executor.forget_launches()
@@ -42,6 +45,6 @@ def executing_calls(device, edit=None):
     with (
         executing(executor),
         mock.patch.object(Plan, "__call__", call),
-        mock.patch.object(torch._C._dynamo.guards, "_empty_strided_cpu", _poisoned),
+        mock.patch.object(unstable, "empty_strided", lambda kind: _poisoned if kind == "cpu" else empty_strided(kind)),
     ):
         yield executor
