@@ -13,10 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import topkern
 from support.backends import DEVICE, same_bits
 from topkern import _ops
-from topkern._core.device import TARGETS
 from topkern._core.operation import OPERATIONS
-from topkern._core.settings import override
-from topkern._measure.tensors import tensors_in
 from topkern._testing.case import Sampler
 
 FIRST_CASES = {case.operation.name: case for case in reversed(_ops.checks())}
@@ -72,16 +69,6 @@ def test_opcheck(name, monkeypatch):
     assert set(torch.library.opcheck(operator, args).values()) == {"SUCCESS"}
 
 
-@every_operation
-@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
-def test_a_full_graph_gives_the_eager_bits(name, dynamic):
-    torch.compiler.reset()
-    case, eager, traced = FIRST_CASES[name], inputs_of(name), inputs_of(name)
-    result = torch.compile(case.function, fullgraph=True, dynamic=dynamic, backend="aot_eager")(**traced)
-    assert same_bits(result, case.function(**eager))
-    assert all(same_bits(traced[x], eager[x]) for x in case.operation.writes if x in eager)
-
-
 def effect(name, inputs):
     """A call's results, and what it changed in place."""
     case = FIRST_CASES[name]
@@ -122,17 +109,8 @@ def test_two_threads_at_once(name):
 @every_operation
 def test_a_gpu_that_is_not_the_current_one(name):
     for _ in range(2):  # the second call takes the short way
-        assert FIRST_CASES[name].run(torch.device("cuda", 1)) >= 0
+        FIRST_CASES[name].run(torch.device("cuda", 1))  # raises WrongResult past the case's limits
     assert torch.cuda.current_device() == 0
-
-
-@pytest.mark.parametrize("case", _ops.checks(), ids=lambda case: case.name)
-def test_pytorch_kernels_read_no_value_off_a_cpu(case):
-    """A GPU may get them too, and then they must not sync."""
-    with override(backend="torch", device=TARGETS["sm90"]):
-        inputs = case.inputs(Sampler("meta"))  # reading one of these raises
-        result = case.function(**inputs)
-    assert all(x.is_meta for x in tensors_in(result))
 
 
 @pytest.mark.parametrize("scale", [0.5, np.float32(0.5), torch.tensor([0.5])], ids=["float", "numpy", "tensor"])

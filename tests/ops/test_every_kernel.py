@@ -39,7 +39,7 @@ PAIRS = list(_pairs())
 @pytest.mark.parametrize(("case", "kernel", "arch"), PAIRS)
 def test_kernel_matches_the_reference(case, kernel, arch):
     with running_on(kernel, arch=arch):
-        assert case.run(DEVICE) >= 0  # `run` raises WrongResult past the case's limits
+        case.run(DEVICE)  # raises WrongResult past the case's limits
 
 
 @pytest.mark.skipif(ON_GPU or bool(why_not_triton()), reason="only posed GPUs reach every kernel")

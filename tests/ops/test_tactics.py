@@ -38,7 +38,7 @@ CASES = [
 def test_every_tactic_matches_the_reference(kernel, case):
     for tactic in other_tactics(kernel, case):
         with running_on(kernel, tactic):
-            assert case.run(DEVICE) >= 0  # `run` raises WrongResult past the case's limits
+            case.run(DEVICE)  # raises WrongResult past the case's limits
 
 
 @pytest.mark.ptx

@@ -33,7 +33,7 @@ def test_every_tactic(heads, sizes):
         case.run("cpu")
     for tactic in cpu_attend.tactics(outlines[0].problem):
         with running_on("cpu", tactic):
-            assert case.run("cpu") >= 0  # `run` raises WrongResult past the case's limits
+            case.run("cpu")  # raises WrongResult past the case's limits
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_every_tactic(heads, sizes):
 def test_large_calls_have_the_same_bits_on_many_threads(shape, monkeypatch):
     monkeypatch.setattr(guard_pages, "THREADS", (1, 32))
     with running_on("cpu"):
-        assert shape.named("").run("cpu") >= 0
+        shape.named("").run("cpu")  # raises WrongResult past the case's limits
 
 
 def test_a_request_has_the_same_bits_in_any_batch_without_being_asked():

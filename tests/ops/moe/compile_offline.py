@@ -4,7 +4,6 @@ import json
 import sys
 from dataclasses import replace
 
-from support.kernel_keys import keys_of_case
 from topkern._core.checks import FP8
 from topkern._core.device import TARGETS
 from topkern._measure.offline import compile_case, usage
@@ -23,24 +22,6 @@ SHAPES = [
 ]
 
 
-def kernels(shapes, backend):
-    """The keys of the kernels that these calls would compile."""
-    return {key for shape in shapes for key in keys_of_case(backend, shape.named(""))}
-
-
-def token_counts():
-    sizes = {
-        "triton": ("triton", lambda tokens: replace(LAYER, tokens=tokens)),
-        "gluon": ("gluon", lambda tokens: replace(LAYER, tokens=tokens)),
-        "foreign": ("triton", lambda tokens: replace(FOREIGN, tokens=tokens)),
-        "linear": ("triton", lambda tokens: Linear((tokens,), 1536, 7168)),
-    }
-    for name, (backend, shape) in sizes.items():
-        warm = kernels(map(shape, (1, 2, 3, 4, 15, 16, 31, 32, 63, 64, 127, 128, 255, 256, 1023, 4096, 8200)), backend)
-        later = kernels(map(shape, (5, 11, 23, 48, 100, 129, 500, 777, 3001, 8193, 81920)), backend)
-        yield name, {"warm": len(warm), "new": len(later - warm)}
-
-
 def compiled_for(device):
     for case in (shape.named(str(shape.x_dtype)) for shape in SHAPES):
         for kernel in case.operation.kernels:
@@ -50,5 +31,4 @@ def compiled_for(device):
 
 
 if __name__ == "__main__":
-    job = sys.argv[1]
-    print(json.dumps(dict(token_counts()) if job == "token-counts" else list(compiled_for(TARGETS[job]))))
+    print(json.dumps(list(compiled_for(TARGETS[sys.argv[1]]))))

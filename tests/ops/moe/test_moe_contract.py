@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from support.allocations import allocations
-from support.backends import DEVICE, device_for, needs_gpu, needs_triton, running_on, same_bits
+from support.backends import DEVICE, device_for, needs_triton, running_on, same_bits
 from support.processes import printed_by
 from topkern import UnsupportedError, batch_invariant, explain, fp8_linear, fused_moe
 from topkern._core.checks import FP8
@@ -237,40 +237,8 @@ def test_pytorch_kernels_are_right_without_reading_values(way, monkeypatch):
         assert layer.verify(inputs, cases.fused_moe(**inputs)) < 6e-3 and ran
 
 
-def test_one_dynamic_graph_serves_other_token_counts():
-    def both(layer, linear):
-        return fused_moe(**layer), fp8_linear(**linear)
-
-    torch.compiler.reset()
-    compiled = torch.compile(both, fullgraph=True, dynamic=True, backend="aot_eager")
-    for tokens in (5, 9):
-        inputs = [
-            x.inputs(Sampler(DEVICE)) for x in (replace(SMALL, tokens=tokens), replace(LINEAR, leading=(tokens,)))
-        ]
-        assert same_bits(compiled(*inputs), both(*inputs))
-
-
-@needs_gpu
-@pytest.mark.parametrize("kernel", [kernel.name for kernel in api.FUSED_MOE.kernels])
-def test_a_captured_graph_follows_new_routing(kernel):
-    inputs, fresh = (replace(SMALL, experts=8).inputs(Sampler(DEVICE, seed)) for seed in range(2))
-    with running_on(kernel):
-        fused_moe(**inputs)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            result = fused_moe(**inputs)
-        inputs["topk_ids"].copy_(fresh["topk_ids"])
-        graph.replay()
-        assert same_bits(result, fused_moe(**inputs))
-
-
 def offline(job):
     return json.loads(printed_by(Path(__file__).with_name("compile_offline.py"), job))
-
-
-@needs_triton
-def test_new_token_counts_compile_nothing_once_each_regime_is_warm():
-    found = offline("token-counts")
-    assert all(counts["warm"] > 0 and counts["new"] == 0 for counts in found.values()) and len(found) == 4, found
 
 
 @needs_triton

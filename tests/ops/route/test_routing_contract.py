@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from support.allocations import allocations
-from support.backends import DEVICE, needs_triton, running_on, same_bits
+from support.backends import DEVICE, running_on
 from topkern import autotune, explain, moe_route, quantize_fp8
 from topkern._core.device import TARGETS
 from topkern._core.errors import WrongResult
@@ -31,15 +31,6 @@ def arguments(function, tokens, device=DEVICE):
 
 
 @for_each
-def test_one_dynamic_graph_serves_other_sizes(function):
-    torch.compiler.reset()
-    compiled = torch.compile(lambda inputs: function(**inputs), fullgraph=True, dynamic=True, backend="aot_eager")
-    for tokens, stance in ((3, "default"), (9, "fail_on_recompile")):
-        with torch.compiler.set_stance(stance):
-            assert same_bits(compiled(arguments(function, tokens)), function(**arguments(function, tokens)))
-
-
-@for_each
 def test_pytorch_scratch_does_not_follow_the_tokens(function):
     largest = []
     for tokens in (5000, 12288):
@@ -48,27 +39,6 @@ def test_pytorch_scratch_does_not_follow_the_tokens(function):
             results = function(**inputs)
         largest.append(max(set(seen.sizes) - {x.nbytes for x in results}))
     assert largest[0] == largest[1] <= 8 << 20
-
-
-@needs_triton
-@for_each
-def test_new_token_counts_compile_nothing(function, monkeypatch):
-    launches = []
-    monkeypatch.setattr("topkern._core.launch.Launch.__call__", lambda launch, *args: launches.append(launch))
-    with override(backend="triton", device=TARGETS["sm90"]):
-        for tokens in (1, 16, 77, 8192):
-            function(**arguments(function, tokens, "meta"))
-
-    def seen_by_the_compiler(launch):
-        free = getattr(launch.kernel, "do_not_specialize", None) or launch.kernel.kwargs["do_not_specialize"]
-        return {
-            name: (value == 1, value % 16 == 0) if name == "row_stride" else value
-            for name, value in launch.fixed.items()
-            if name not in free
-        }
-
-    assert len(launches) == 4
-    assert all(seen_by_the_compiler(launch) == seen_by_the_compiler(launches[0]) for launch in launches)
 
 
 @pytest.mark.parametrize("backend", ["torch", "cpu", "triton"])

@@ -134,7 +134,7 @@ def test_every_tactic_is_right(arch):
         _, problem = case.operation.check([inputs.get(name) for name in case.operation.arguments._fields])
         for tactic in kernel.tactics(problem):
             with running_on("cpu", tactic, arch):
-                assert case.run(torch.device("cpu")) >= 0  # `run` raises WrongResult past the case's limits
+                case.run(torch.device("cpu"))  # raises WrongResult past the case's limits
 
 
 @pytest.mark.parametrize("wave_bytes", [1, 14_000, 32_000])

@@ -135,11 +135,18 @@ PREFILL = Operation(
     PrefillArgs,
     _describe_prefill,
     results=("out", "lse", "max_logits"),
+    varying=("softmax_scale",),
     kernels=KERNELS,
     audit=_audit_prefill,
 )
 DECODE = Operation(
-    "mla_decode", DecodeArgs, _describe_decode, results=("out", "lse"), kernels=KERNELS, audit=_audit_decode
+    "mla_decode",
+    DecodeArgs,
+    _describe_decode,
+    results=("out", "lse"),
+    varying=("softmax_scale",),
+    kernels=KERNELS,
+    audit=_audit_decode,
 )
 
 

@@ -1,5 +1,6 @@
 """The host side of every Triton and Gluon MLA kernel: the grid, scratch, awkward strides and the second launch."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -75,7 +76,7 @@ def bind(kernel: Any, problem: MlaProblem, example: MlaArgs, tiling: Tiling, spl
     if tiling.persistent and not form.balanced:
         programs = min(programs, problem.device.processors * tiling.resident)
     attend = Launch(
-        kernel, (programs,), constants=constants, groups=problem.groups, capacity=problem.capacity,
+        kernel, (programs,), groups=problem.groups, capacity=problem.capacity,
         pages=problem.pages * (1 if problem.dense else problem.page_size),
         table_stride=_table_stride(problem, io.table), FORM=form, **fixed,
     )  # fmt: skip
@@ -83,11 +84,15 @@ def bind(kernel: Any, problem: MlaProblem, example: MlaArgs, tiling: Tiling, spl
     floats = ledger_size(problem.groups) + 2 * lanes * form.part_size if form.balanced else 0
     make_scratch = allocator((floats,), torch.float32, io.q.device)
 
+    @functools.lru_cache(maxsize=128)  # layers that share a plan may differ in their scales
+    def constants_at(softmax_scale: float) -> Constants:
+        return constants._replace(logit_scale=softmax_scale * math.log2(math.e))
+
     def run(args: MlaArgs) -> None:
         given: Any = args.operands()
         io: Any = stage(given)
         scratch = make_scratch() if floats else None
-        attend(io, scratch)
+        attend(io, scratch, constants_at(args.softmax_scale))
         if combine is not None:
             combine(io, scratch)
         for i in unstage:

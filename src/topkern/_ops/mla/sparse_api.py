@@ -85,7 +85,13 @@ def _audit(args: SparseDecodeArgs) -> None:
 
 
 SPARSE_DECODE = Operation(
-    "sparse_mla_decode", SparseDecodeArgs, _describe, results=("out", "lse"), kernels=KERNELS, audit=_audit
+    "sparse_mla_decode",
+    SparseDecodeArgs,
+    _describe,
+    results=("out", "lse"),
+    varying=("softmax_scale",),
+    kernels=KERNELS,
+    audit=_audit,
 )
 
 

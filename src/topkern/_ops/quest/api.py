@@ -96,15 +96,14 @@ class SelectProblem(PagedProblem):
 @dataclass(frozen=True, kw_only=True)
 class DecodeProblem(SelectProblem):
     d_v: int
-    softmax_scale: float | None
-
-    @property
-    def scale(self) -> float:
-        return self.d**-0.5 if self.softmax_scale is None else self.softmax_scale
 
     def outputs(self) -> Outputs:
         heads = self.b, self.h_kv * self.group
         return {"out": ((*heads, self.d_v), self.dtype), "lse": (heads, torch.float32)}
+
+
+def logit_scale(args: Any) -> float:
+    return args.q.shape[-1] ** -0.5 if args.softmax_scale is None else args.softmax_scale
 
 
 def ranking_queries(q: Tensor, softmax_scale: float | None) -> Tensor:
@@ -189,7 +188,7 @@ def _describe_decode(args: DecodeArgs) -> DecodeProblem:
     shapes.bind("h_q", shapes["h_kv"] * selection["group"], "q")
     shapes.check("sink", args.sink, "h_q", (torch.float32,))
     check_contiguous("lse", args.lse)
-    return DecodeProblem(**selection, d_v=shapes["d_v"], softmax_scale=args.softmax_scale)
+    return DecodeProblem(**selection, d_v=shapes["d_v"])
 
 
 def _audit(args: UpdateArgs | SelectArgs | DecodeArgs) -> None:
@@ -220,6 +219,7 @@ _DECODE = Operation(
     DecodeArgs,
     _describe_decode,
     results=("out", "lse"),
+    varying=("softmax_scale",),
     kernels=("triton_decode", "cpu_decode", "torch_decode"),
     audit=_audit,
 )

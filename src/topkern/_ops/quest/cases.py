@@ -202,7 +202,7 @@ def _made_up_decode(outline: Outline, ragged: bool) -> Case:
 
 
 _TABLE = {"block_table": "batch pages", "seq_lens": "batch"}
-_IGNORED = ("pool", "spread", "softmax_scale")
+_IGNORED = ("pool", "spread")
 
 TUNING = {
     "quest_update": Tuning(_made_up_update, ("b", "width", "new_tokens"), {**_TABLE, "new_lens": "batch"}, _IGNORED),

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from topkern._core.launch import cdiv
 from topkern._core.plan import Run
-from topkern._ops.quest.api import DecodeArgs, DecodeProblem
+from topkern._ops.quest.api import DecodeArgs, DecodeProblem, logit_scale
 from topkern._ops.quest.cpu_attend import ITEMS, LEAST_SPLIT, Attention, Runs, Sizes, split_size
 from topkern._ops.quest.cpu_select import Chooser, Rule, choosing, scoring_work
 from topkern._ops.quest.cpu_tiles import Heads, by_head
@@ -122,7 +122,11 @@ def binding(problem: DecodeProblem, tactic: Tactic) -> dict[str, Any]:
     }  # fmt: skip
 
 
+def _arguments(args: DecodeArgs) -> tuple[object, ...]:
+    paging = args.summaries, args.block_table, args.seq_lens
+    return args.q, args.k_cache, args.v_cache, *paging, args.spread, logit_scale(args), args.sink, args.out, args.lse
+
+
 def prepare(problem: DecodeProblem, tactic: Tactic, example: DecodeArgs) -> Run:
-    numbers = problem.spread, problem.scale
-    launch = Launch(quest_decode, problem.device, (*example[:6], *numbers, *example[-3:]), **binding(problem, tactic))
-    return lambda args: launch(*args[:6], *numbers, *args[-3:])
+    launch = Launch(quest_decode, problem.device, _arguments(example), **binding(problem, tactic))
+    return lambda args: launch(*_arguments(args))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
-from topkern._ops.quest.api import DecodeArgs, DecodeProblem, ranking_queries
+from topkern._ops.quest.api import DecodeArgs, DecodeProblem, logit_scale, ranking_queries
 from topkern._ops.quest.torch_attend import Tokens, attend
 from topkern._ops.quest.torch_select import Request, choose, in_steps, requests, step_size
 
@@ -18,9 +18,9 @@ def prepare(problem: DecodeProblem, tactic: NoTactic, example: DecodeArgs) -> Ru
         args.out.zero_()
         args.lse.fill_(-torch.inf)
         for i, request in requests(problem, args):
-            ranking = request._replace(q=ranking_queries(request.q, problem.scale))
+            ranking = request._replace(q=ranking_queries(request.q, logit_scale(args)))
             pieces = _pieces(problem, args, request, choose(problem, args.summaries, ranking))
-            args.out[i], args.lse[i] = attend(request.q, pieces, problem.scale, problem.d_v, args.sink)
+            args.out[i], args.lse[i] = attend(request.q, pieces, logit_scale(args), problem.d_v, args.sink)
 
     return run
 

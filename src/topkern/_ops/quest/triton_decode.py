@@ -22,7 +22,7 @@ from topkern._lang.basics import load_clamped, release_dependents, wait_for_prod
 from topkern._lang.softmax import LOG2_E
 from topkern._lang.topk_bitmap import best_bits, pad, write_positions
 from topkern._ops.quest import triton_select
-from topkern._ops.quest.api import DecodeArgs, DecodeProblem, ranking_queries
+from topkern._ops.quest.api import DecodeArgs, DecodeProblem, logit_scale, ranking_queries
 from topkern._ops.quest.triton_attention import MOST_SPLITS, add_tokens, finish, fits, load_tokens, no_tokens, splitting
 from topkern._ops.quest.triton_select import PAGING, head_tile, load_queries, padded, pick
 
@@ -152,7 +152,9 @@ def prepare(problem: DecodeProblem, tactic: Tactic, example: DecodeArgs) -> Run:
     shared, merge, scratch_size = splitting(problem, example, problem.b, splits, lses_at=rows * scores_stride)
 
     scoring = triton_select.Tactic(block=tactic.block, steps=tactic.steps, stages=tactic.score_stages)
-    score = triton_select.scorer(problem, scoring, example._replace(q=ranking_queries(example.q, problem.scale)))
+    score = triton_select.scorer(
+        problem, scoring, example._replace(q=ranking_queries(example.q, example.softmax_scale))
+    )
     rank = None if fused else triton_select.ranker(problem, keep)
     k, v = strides(example.k_cache), strides(example.v_cache)
     attend = Launch(
@@ -163,16 +165,16 @@ def prepare(problem: DecodeProblem, tactic: Tactic, example: DecodeArgs) -> Run:
         HELD=min(max(next_power_of_2(cdiv(problem.keep, splits)), 8), 256), **_score_tile(problem.width), **shared,
         SPLITS=splits, num_warps=tactic.warps, num_stages=tactic.stages,
     )  # fmt: skip
-    scale = problem.scale * LOG2_E.value
     make_scratch = allocator((scratch_size,), torch.float32, example.q.device)
     make_list = allocator((list_size,), torch.int32, example.q.device)
 
     def run(args: DecodeArgs) -> None:
         q, table, lens, scratch, chosen = args.q, args.block_table, args.seq_lens, make_scratch(), make_list()
         ends = None if rank is None else chosen.new_empty(rows)
-        score(ranking_queries(q, problem.scale), args.summaries, table, lens, scratch, ends, args.spread)
+        score(ranking_queries(q, args.softmax_scale), args.summaries, table, lens, scratch, ends, args.spread)
         if rank is not None:
             rank(scratch, None, ends, chosen)
+        scale = logit_scale(args) * LOG2_E.value
         attend(q, args.k_cache, args.v_cache, table, lens, scratch, chosen, args.out, args.lse, args.sink, scale)
         merge(scratch, args.out, args.lse, args.sink)
 

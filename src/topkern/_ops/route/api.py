@@ -91,6 +91,7 @@ def _describe(args: RouteArgs) -> RouteProblem:
 
 ROUTE = Operation(
     "moe_route", RouteArgs, _describe, results=("topk_weights", "topk_ids"), updates=("replay",),
+    varying=("scale",),
     kernels=("triton_route", "cpu_route", "torch_route"),
 )  # fmt: skip
 

@@ -237,7 +237,5 @@ _TABLE = {"block_table": "batch pages", "seq_lens": "batch"}
 TUNING = {
     "sketch_update": Tuning(_made_up_update, ("b", "width", "new_tokens"), {**_TABLE, "new_lens": "batch"}, ("pool",)),
     "sketch_topk": Tuning(_made_up_topk, ("b", "width"), {"q": "batch", **_TABLE}, ("pool",)),
-    "sparse_gqa": Tuning(
-        _made_up_gqa, ("t", "n"), {"q": "batch", "indices": "batch _ length"}, ("pool", "softmax_scale")
-    ),
+    "sparse_gqa": Tuning(_made_up_gqa, ("t", "n"), {"q": "batch", "indices": "batch _ length"}, ("pool",)),
 }

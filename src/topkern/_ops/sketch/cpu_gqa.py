@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from topkern._core.launch import cdiv
 from topkern._core.plan import Run
+from topkern._ops.quest.api import logit_scale
 from topkern._ops.quest.cpu_attend import ITEMS, LEAST_SPLIT, Attention, Runs, Sizes, split_size
 from topkern._ops.quest.cpu_tiles import Heads
 from topkern._ops.sketch.gqa_api import GqaArgs, GqaProblem
@@ -104,7 +105,11 @@ def binding(problem: GqaProblem, tactic: Tactic) -> dict[str, Any]:
     }  # fmt: skip
 
 
+def _arguments(args: GqaArgs) -> tuple[object, ...]:
+    scales = logit_scale(args), args.k_scale, args.v_scale
+    return args.q, args.k_cache, args.v_cache, args.indices, *scales, args.sink, args.out, args.lse
+
+
 def prepare(problem: GqaProblem, tactic: Tactic, example: GqaArgs) -> Run:
-    scale = problem.scale
-    launch = Launch(sparse_gqa, problem.device, (*example[:4], scale, *example[5:]), **binding(problem, tactic))
-    return lambda args: launch(*args[:4], scale, *args[5:])
+    launch = Launch(sparse_gqa, problem.device, _arguments(example), **binding(problem, tactic))
+    return lambda args: launch(*_arguments(args))

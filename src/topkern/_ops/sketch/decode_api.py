@@ -105,6 +105,7 @@ _DECODE = Operation(
     _describe,
     updates=("sketch",),
     results=("out", "lse", "indices"),
+    varying=("softmax_scale",),
     kernels=("triton_sketch", "cpu_sketch", "torch_sketch"),
 )
 

@@ -41,11 +41,6 @@ class GqaProblem(Problem):
     d_v: int
     dtype: torch.dtype
     cache_dtype: torch.dtype
-    softmax_scale: float | None
-
-    @property
-    def scale(self) -> float:
-        return self.d**-0.5 if self.softmax_scale is None else self.softmax_scale
 
     def outputs(self) -> Outputs:
         heads = self.t, self.h_kv * self.group
@@ -66,7 +61,7 @@ def check_attention(args: Any, shapes: Shapes, batch: str) -> dict[str, Any]:
     check_contiguous("lse", args.lse)
     return {size: shapes[size] for size in ("page_size", "h_kv", "d", "d_v")} | {
         "t": shapes[batch], "pool": shapes["pages"], "group": group, "dtype": args.q.dtype,
-        "cache_dtype": args.k_cache.dtype, "softmax_scale": args.softmax_scale,
+        "cache_dtype": args.k_cache.dtype,
     }  # fmt: skip
 
 
@@ -91,6 +86,7 @@ _GQA = Operation(
     GqaArgs,
     _describe,
     results=("out", "lse"),
+    varying=("softmax_scale",),
     kernels=("triton_gqa", "cpu_gqa", "torch_gqa"),
     audit=_audit,
 )

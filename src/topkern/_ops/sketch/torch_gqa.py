@@ -7,6 +7,7 @@ from torch import Tensor
 
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
+from topkern._ops.quest.api import logit_scale
 from topkern._ops.quest.torch_attend import Tokens, attend, gather_rows
 from topkern._ops.quest.torch_select import step_size
 from topkern._ops.sketch.gqa_api import GqaArgs, GqaProblem
@@ -19,7 +20,7 @@ def prepare(problem: GqaProblem, tactic: NoTactic, example: GqaArgs) -> Run:
             q = args.q[i].to(torch.float32, memory_format=torch.contiguous_format, copy=True)
             pieces = _pieces(problem, args, slots) if problem.pool and problem.n else ()
             out, args.lse[i] = attend(
-                q.unflatten(0, (problem.h_kv, -1)), pieces, problem.scale * k_scale, problem.d_v, args.sink
+                q.unflatten(0, (problem.h_kv, -1)), pieces, logit_scale(args) * k_scale, problem.d_v, args.sink
             )
             args.out[i] = out * v_scale
 

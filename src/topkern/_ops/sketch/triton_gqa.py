@@ -21,6 +21,7 @@ from topkern._lang.basics import load_scale, release_dependents, wait_for_produc
 from topkern._lang.fp8 import as_operand
 from topkern._lang.softmax import LOG2_E
 from topkern._ops.fp8 import for_kernel
+from topkern._ops.quest.api import logit_scale
 from topkern._ops.quest.triton_attention import MOST_SPLITS, add_tokens, finish, fits, load_tokens, no_tokens, splitting
 from topkern._ops.quest.triton_select import head_tile, load_queries, padded
 from topkern._ops.sketch.gqa_api import GqaArgs, GqaProblem
@@ -131,10 +132,11 @@ def prepare(problem: GqaProblem, tactic: Tactic, example: GqaArgs) -> Run:
 
     waves = {first: launches(min(wave, problem.t - first)) for first in range(0, problem.t, wave)}
     make_scratch = allocator((max((size for *_, size in waves.values()), default=0),), torch.float32, example.q.device)
-    scale, is_fp8 = problem.scale * LOG2_E.value, problem.cache_dtype == FP8
+    is_fp8 = problem.cache_dtype == FP8
 
     def run(args: GqaArgs) -> None:
         caches, scratch = (for_kernel(args.k_cache, device), for_kernel(args.v_cache, device)), make_scratch()
+        scale = logit_scale(args) * LOG2_E.value
         descales = (args.k_scale, args.v_scale) if is_fp8 else (1.0, 1.0)
         whole = args.q, args.indices, args.out, args.lse
         for first, (attend, merge, _) in waves.items():

@@ -1,13 +1,10 @@
-"""What the sketch and `sparse_gqa` promise beyond values: tracing, capture, no syncs, scratch, 64-bit offsets."""
-
-from pathlib import Path
+"""What the sketch and `sparse_gqa` do at large sizes: bounded scratch, long rows and far slots."""
 
 import pytest
 import torch
 
 from support.allocations import allocations
-from support.backends import DEVICE, needs_gpu, needs_triton, running_on, same_bits
-from support.processes import printed_by
+from support.backends import DEVICE, running_on, same_bits
 from topkern import batch_invariant, sketch_topk, sketch_update, sparse_gqa
 from topkern._core.device import TARGETS
 from topkern._core.settings import override
@@ -16,54 +13,11 @@ from topkern._ops.sketch import cases
 from topkern._testing.case import Sampler
 
 FUNCTIONS = [sketch_update, sketch_topk, sparse_gqa]
-on_both = pytest.mark.parametrize("backend", ["torch", "triton"])
-on_all = pytest.mark.parametrize("backend", ["torch", "cpu", "triton"])
-for_each = pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
 
 
 def arguments(function, layout, device=DEVICE, tokens=64):
     calls = cases.update("", layout, 20), cases.topk("", layout, topk=tokens), cases.gqa("", layout, tokens)
     return calls[FUNCTIONS.index(function)].inputs(Sampler(device))
-
-
-def effect(function, inputs):
-    result = function(**inputs)
-    return inputs["sketch"] if result is None else result
-
-
-@on_all
-@for_each
-def test_one_dynamic_graph_serves_other_sizes(function, backend):
-    torch.compiler.reset()
-    compiled = torch.compile(lambda inputs: effect(function, inputs), fullgraph=True, dynamic=True, backend="aot_eager")
-    with running_on(backend):
-        for lengths in ([90, 40], [150, 20, 70]):
-            layout = Layout(lengths, h_kv=1)
-            assert same_bits(compiled(arguments(function, layout)), effect(function, arguments(function, layout)))
-
-
-@needs_gpu
-@on_both
-@for_each
-def test_a_captured_graph_follows_new_lengths_and_slots(function, backend):
-    inputs, fresh = (arguments(function, Layout([200], ragged=False)) for _ in range(2))
-    changing = "indices" if function is sparse_gqa else "seq_lens"
-    inputs[changing].fill_(64)
-    with running_on(backend):
-        function(**inputs)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            result = effect(function, inputs)
-        inputs[changing].copy_(fresh[changing])
-        if function is sketch_update:
-            result.fill_(cases.STALE)
-        graph.replay()
-        assert same_bits(result, effect(function, fresh))
-
-
-@pytest.mark.parametrize("case", cases.checks(), ids=lambda case: case.name)
-def test_pytorch_kernels_are_right_without_reading_values(case):
-    with override(backend="torch", device=TARGETS["sm90"]):
-        assert case.run(DEVICE) >= 0  # `run` raises WrongResult past the case's limits
 
 
 def largest_allocations(function, inputs, monkeypatch):
@@ -117,14 +71,11 @@ def test_triton_ranks_a_row_that_is_too_long_for_registers(length, topk, equal):
         assert same_bits(slots, sketch_topk(**inputs))
 
 
-@on_all
-def test_offsets_beyond_32_bits(backend):
-    with running_on(backend):  # skips one that cannot run here
-        script = Path(__file__).with_name("sketch_far_offsets.py")
-        assert printed_by(script, backend, interpreted=True).split() == [backend]
-
-
-@needs_triton
-def test_new_lengths_compile_nothing():
-    printed = printed_by(Path(__file__).with_name("sketch_new_lengths.py"))
-    assert printed.split() == [function.__name__ for function in FUNCTIONS]
+@pytest.mark.parametrize("backend", ["torch", "cpu", "triton"])
+def test_slots_beyond_31_bits(backend):
+    memory = torch.empty(2**31 + 2**16, dtype=torch.bfloat16, device=DEVICE)  # on a CPU, only what is touched is real
+    q, cache, last = memory.new_zeros(1, 1, 1), memory.view(-1, 16, 1, 1), len(memory) - 1
+    memory[last] = 3
+    with running_on(backend), torch.device(DEVICE):
+        assert sparse_gqa(q, cache, cache, torch.tensor([[[last, last + 1, -1]]]))[0].item() == 3
+        assert sparse_gqa(q, cache, cache, torch.tensor([[[last - 2**32]]], dtype=torch.int32))[0].item() == 0

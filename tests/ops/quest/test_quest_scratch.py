@@ -1,19 +1,16 @@
-"""What top-k and Quest promise beyond their values: tracing, capture, no syncs, bounded scratch, 64-bit offsets."""
-
-from pathlib import Path
+"""What top-k and Quest promise beyond their values: no syncs, and bounded scratch."""
 
 import pytest
 import torch
 
 from support.allocations import allocations
-from support.backends import DEVICE, needs_gpu, needs_triton, running_on, same_bits
-from support.processes import printed_by
+from support.backends import DEVICE, running_on, same_bits
 from topkern import batch_invariant, quest_decode, quest_select, quest_update, topk_indices
 from topkern._core.device import TARGETS
 from topkern._core.settings import override
 from topkern._ops.quest import cases
 from topkern._ops.quest.cases import Layout, for_select, for_update, paged_inputs
-from topkern._ops.topk import cases as topk_cases
+from topkern._ops.quest.pooled_api import _quest_pooled_bounds, _quest_pooled_scores
 from topkern._testing.case import Sampler
 
 FUNCTIONS = [topk_indices, quest_update, quest_select, quest_decode]
@@ -35,40 +32,6 @@ def arguments(function, layout, device=DEVICE):
 def effect(function, inputs):
     result = function(**inputs)
     return inputs["summaries"] if result is None else result
-
-
-@pytest.mark.parametrize("backend", ["torch", "cpu", "triton"])
-@for_each
-def test_one_dynamic_graph_serves_other_sizes(function, backend):
-    torch.compiler.reset()
-    compiled = torch.compile(lambda inputs: effect(function, inputs), fullgraph=True, dynamic=True, backend="aot_eager")
-    with running_on(backend):
-        for lengths in ([90, 40], [150, 20, 70]):
-            layout = Layout(lengths, h_kv=1)
-            assert same_bits(compiled(arguments(function, layout)), effect(function, arguments(function, layout)))
-
-
-@needs_gpu
-@on_both
-@for_each
-def test_a_captured_graph_follows_new_lengths(function, backend):
-    inputs, fresh = (arguments(function, Layout([200], ragged=False)) for _ in range(2))
-    lengths = inputs["ends" if function is topk_indices else "seq_lens"].fill_(64)
-    with running_on(backend):
-        function(**inputs)
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            result = effect(function, inputs)
-        lengths.fill_(200)
-        if function is quest_update:
-            result.copy_(fresh["summaries"])
-        graph.replay()
-        assert same_bits(result, effect(function, fresh))
-
-
-@pytest.mark.parametrize("case", cases.checks() + topk_cases.checks(), ids=lambda case: case.name)
-def test_pytorch_kernels_are_right_without_reading_values(case):
-    with override(backend="torch", device=TARGETS["sm90"]):
-        assert case.run(DEVICE) >= 0  # `run` raises WrongResult past the case's limits
 
 
 def test_an_update_without_syncs_leaves_page_zero_alone():
@@ -104,13 +67,13 @@ def test_triton_and_pytorch_scratch_is_as_stated_at_a_million_tokens(backend, mo
     assert 0 < max(seen.sizes) <= (16 << 20 if backend == "torch" else 4 * (8 * 2**16 + 32 * 16 * 129))
 
 
-@pytest.mark.parametrize("backend", ["torch", "cpu", "triton"])
-def test_offsets_beyond_32_bits(backend):
-    with running_on(backend):  # skips one that cannot run here
-        assert printed_by(Path(__file__).with_name("far_offsets.py"), backend, interpreted=True).split() == [backend]
-
-
-@needs_triton
-def test_new_lengths_compile_nothing():
-    names = [function.__name__ for function in FUNCTIONS] + ["_quest_pooled_bounds", "_quest_pooled_scores"]
-    assert printed_by(Path(__file__).with_name("new_lengths.py")).split() == names
+@on_both
+def test_a_contiguous_pool_beyond_31_bits(backend):
+    row, last = 1024, 2**21  # on a CPU, only what is touched is real
+    with running_on(backend), torch.device(DEVICE):
+        bounds, valid = torch.empty(2, last + 1, 1, row), torch.zeros(last + 1, dtype=torch.bool)
+        keys, table = torch.empty(last + 1, 1, row, dtype=torch.bfloat16), torch.tensor([[last]], dtype=torch.int32)
+        keys[last] = 2
+        zero, one = torch.tensor([0]), torch.tensor([1])
+        _quest_pooled_bounds(keys, table, zero, one, zero, one, 1, *bounds, valid)
+        assert _quest_pooled_scores(torch.ones(1, 1, row), *bounds, valid, table).item() == 2 * row
