@@ -12,13 +12,13 @@ from hypothesis import example, given, settings
 from support import tiny_models
 from support.backends import DEVICE
 from support.documents import ANY_FILE
+from support.tiny_checkpoints import make_fp8
 from support.tiny_models import (
     BUDGET,
     QWEN_MOE,
     assert_close,
     build,
     feed,
-    make_fp8,
     new_cache,
     save_with_tokenizer,
     with_plain_quest,

@@ -2,10 +2,8 @@
 
 import copy
 import functools
-import json
 import math
 
-import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -142,34 +140,3 @@ def save_with_tokenizer(folder, kind="llama", chat=True, **changes):
     tokenizer.save_pretrained(folder)
     build(kind, **changes).save_pretrained(folder)
     return folder
-
-
-def quantise_plainly(weight, pow2=False):
-    """A matrix's FP8 codes, its scale for each block of 128 x 128, and the values that they stand for."""
-    scales = torch.nn.functional.max_pool2d(weight.abs()[None], 128, ceil_mode=True)[0] / 448
-    scales = scales.log2().ceil().exp2() if pow2 else scales
-    spread = torch.kron(scales, scales.new_ones(128, 128))[: weight.shape[0], : weight.shape[1]]
-    codes = (weight / spread).to(torch.float8_e4m3fn)
-    return codes, scales, codes.float() * spread
-
-
-def make_fp8(folder, scale_fmt="float", **settings):
-    """Turn a saved model into an FP8 checkpoint like DeepSeek's. Returns a stock FP32 model of the same values."""
-    file, stored, decoded = folder / "model.safetensors", {}, {}
-    for name, weight in safetensors.torch.load_file(file).items():
-        stored[name] = decoded[name] = weight.clone()
-        if weight.dim() == 2 and ".layers." in name and not name.endswith(("gate.weight", "weights_proj.weight")):
-            stored[name], scales, decoded[name] = quantise_plainly(weight, scale_fmt == "ue8m0")
-            stored[f"{name}_scale_inv"] = scales.to(torch.float8_e8m0fnu) if scale_fmt == "ue8m0" else scales
-    safetensors.torch.save_file(decoded, file, {"format": "pt"})
-    stock = copy.deepcopy(transformers.AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager"))
-    file.unlink()
-    safetensors.torch.save_file(stored, file, {"format": "pt"})
-    config = json.loads((folder / "config.json").read_text())
-    kept = ["lm_head", *(f"model.layers.{i}.self_attn.indexer.weights_proj" for i in range(3))]
-    config["quantization_config"] = {
-        **{"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
-        **{"scale_fmt": scale_fmt, "modules_to_not_convert": kept, **settings},
-    }
-    (folder / "config.json").write_text(json.dumps(config))
-    return stock.to(DEVICE)

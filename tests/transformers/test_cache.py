@@ -292,6 +292,39 @@ def test_a_full_static_cache_says_so(model, more):
         forward(model, cache, IDS[:, :more], None)
 
 
+def lent(cache):
+    return [(layer.keys[:, 1], layer.values) for layer in cache.layers]
+
+
+def edit(tensors):
+    for keys, values in tensors:
+        keys[:, 40:60].mul_(-3)
+        values[:, :, 90:101].neg_()
+
+
+def after_edits(plain, mask, sizes):
+    feed(plain, cache := new_cache(plain), IDS, [100, 1], mask)
+    edit(lent(cache))
+    return feed(plain, cache, IDS, sizes, mask)
+
+
+@pytest.mark.parametrize("padding", [None, "left"])
+@pytest.mark.parametrize("steps_before_taking", [0, 1, 2])
+def test_a_static_cache_takes_edits_in_place(model, plain, padding, steps_before_taking):
+    cache, mask = new_cache(model, "static"), mask_of(padding)
+    cache.early_initialization(len(IDS), 2, 16, torch.float32, IDS.device)
+    for step, size in enumerate([100, 1, None]):
+        if step == steps_before_taking:
+            held = lent(cache)
+        if size:
+            feed(model, cache, IDS, [size], mask)
+    edit(held)
+    del held
+    expected, twin = after_edits(plain, mask, [1, 1, 2]), copy.deepcopy(cache) if steps_before_taking == 1 else cache
+    assert_close(feed(model, twin, IDS, [1, 1, 2], mask), expected)
+    assert twin.layers[0].loan is None  # which would slow every later step
+
+
 def test_static_decode_steps_compile_to_one_graph(model):
     graphs = []
 
@@ -305,6 +338,17 @@ def test_static_decode_steps_compile_to_one_graph(model):
     actual = generated(copy.deepcopy(model), IDS[:, :126], 6, compile_config=config, **options)
     assert_close(actual, generated(model, IDS[:, :126], 6, disable_compile=True, **options))
     assert len(graphs) == 1 and ("sketch_topk" if ON_GPU else "_sketch_decode") in str(graphs[0].graph)
+
+
+@pytest.mark.parametrize("padding", ["none", "left"])
+def test_a_compiled_step_takes_edits_in_place(model, plain, padding):
+    cache, mask = new_cache(model, "static"), mask_of(padding)
+    feed(model, cache, IDS, [100, 1], mask)
+    edit(lent(cache))
+    step, columns = torch.compile(model, fullgraph=True, backend="eager"), mask.new_zeros(len(IDS), 1, 1, 200).bool()
+    columns[:, 0, 0, :102] = mask[:, :102]
+    inputs = {"attention_mask": columns, "position_ids": mask[:, :101].sum(1, True), **cache_argument(model, cache)}
+    assert_close(step(IDS[:, 101:102], **inputs).logits, after_edits(plain, mask, [1]))
 
 
 @needs_gpu

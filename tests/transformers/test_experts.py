@@ -8,10 +8,12 @@ import accelerate
 import pytest
 import torch
 import transformers
+from transformers.integrations.finegrained_fp8 import FP8Linear, replace_with_fp8_linear
 
 import topkern
 from support.backends import DEVICE, running_on
-from support.tiny_models import QWEN_MOE, assert_close, build, generated, make_fp8, quantise_plainly, tokens
+from support.tiny_checkpoints import GPT_OSS, V4, make_fp8, quantise_plainly, randomised
+from support.tiny_models import QWEN_MOE, assert_close, build, generated, tokens
 from topkern.transformers import load, patch, report, unpatch
 
 IDS = tokens(2, 20)
@@ -41,16 +43,24 @@ def with_rounded_experts(model):
 @pytest.fixture
 def fused(monkeypatch):
     calls, fused_moe = [], topkern.fused_moe
-    monkeypatch.setattr(topkern, "fused_moe", lambda *a, **k: calls.append(a[1].dtype) or fused_moe(*a, **k))
+    monkeypatch.setattr(topkern, "fused_moe", lambda *a, **k: calls.append(k["w13"].dtype) or fused_moe(*a, **k))
     return calls
 
 
-@pytest.mark.parametrize(("model", "layers"), [(qwen, 2), (lambda: build("deepseek_v3"), 1)], ids=["qwen", "deepseek"])
-def test_float_experts_equal_stock(model, layers, fused):
-    model = model()
+@pytest.mark.parametrize(
+    ("kind", "changes", "layers", "options"),
+    [
+        ("qwen3_moe", QWEN_MOE, 2, ""),
+        ("deepseek_v3", {}, 1, ""),
+        ("deepseek_v4", {**V4, "implementation": "eager"}, 3, ", clamped at 1"),
+        ("gpt_oss", GPT_OSS, 2, ", swiglu_oai, clamped at 7"),
+    ],
+)
+def test_float_experts_equal_stock(kind, changes, layers, options, fused):
+    model = randomised(build(kind, **changes))
     expected = generated(model, IDS)
     assert_close(generated(patch(model), IDS), expected)
-    assert report(model).replaced[NAME] == "fused MoE, float32" and len(fused) == 4 * layers
+    assert report(model).replaced[NAME] == f"fused MoE, float32{options}" and len(fused) == 4 * layers
     assert torch.equal(generated(unpatch(model), IDS), expected) and len(fused) == 4 * layers
 
 
@@ -92,10 +102,10 @@ def test_a_clamp_is_kept(gate, served):
     [
         ("has_gate", False, "no gate"),
         ("has_bias", True, "biases"),
-        ("is_transposed", True, "transposed"),
-        ("is_concatenated", False, "interleaved"),
+        ("is_transposed", True, "not [experts, 2 * inter, hidden]"),
+        ("is_concatenated", False, "lacks its activation"),
         ("has_post_expert_norm", True, "a norm follows"),
-        ("act_fn", torch.nn.GELU(), "not SwiGLU"),
+        ("act_fn", torch.nn.GELU(), "lacks its activation"),
         ("gain", torch.nn.Parameter(torch.ones(4)), "no place for gain"),
         ("down_proj", torch.nn.Parameter(torch.ones(4, 64, 32).double()), "float64"),
     ],
@@ -156,16 +166,25 @@ def test_triton_kernels_take_a_16_bit_models_layers(tmp_path, storage):
     assert all(a.dtype == x.dtype and (a - e).norm() < limit * e.norm() for a, e in zip(actual, expected, strict=True))
 
 
-def test_absorbed_fp8_weights_follow_a_new_state(tmp_path):
-    stock, model = fp8_pair(tmp_path, "deepseek_v3")
-    state, name = patch(model).state_dict(), "model.layers.0.self_attn.kv_b_proj"
-    model.load_state_dict({**state, f"{name}.weight_scale_inv": state[f"{name}.weight_scale_inv"] * 2})
-    stock.get_submodule(name).weight *= 2
-    assert_close(generated(model, IDS, 2), generated(stock, IDS, 2))
+def with_transformers_fp8_modules(folder):
+    """As `from_pretrained` gives them on a GPU."""
+    stock, loaded = fp8_pair(folder)
+    config = transformers.FineGrainedFP8Config()
+    model = replace_with_fp8_linear(qwen(**FP8_SIZES), ["lm_head"], config, pre_quantized=True)
+    model.load_state_dict(loaded.state_dict(), assign=True)
+    assert type(model.model.layers[0].self_attn.o_proj) is FP8Linear
+    return stock, model.eval()
+
+
+def test_transformers_own_fp8_modules_are_served_until_they_are_cast(tmp_path):
+    stock, model = with_transformers_fp8_modules(tmp_path)
+    assert_close(generated(patch(model), IDS, 2), generated(stock, IDS, 2))
+    with pytest.raises(TypeError, match="FP8 weights were cast to bfloat16 without their scales"):
+        model.to(torch.bfloat16)(IDS)
 
 
 def test_fp8_options_that_are_not_served(tmp_path):
-    _, model = fp8_pair(tmp_path)
+    _, model = with_transformers_fp8_modules(tmp_path)
     linear = "model.layers.0.self_attn.o_proj"
     changes = [("block_size", (1, 32), "128 x 128"), ("activation_scheme", "static", "static scales")]
     for name, value, reason in changes:
@@ -174,22 +193,32 @@ def test_fp8_options_that_are_not_served(tmp_path):
             setattr(twin.get_submodule(module), name, value)
         assert all(reason in report(patch(twin)).skipped[module] for module in (NAME, linear))
     experts = model.get_submodule(NAME)
-    experts.swiglu_alpha, experts.limit, experts.swiglu_limit = 1.702, 7.0, 7.0
-    assert "not SwiGLU" in report(patch(model)).skipped[NAME]
+    experts.swiglu_alpha, experts.limit, experts.swiglu_limit = 1.5, 7.0, 7.0
+    assert "lacks its activation" in report(patch(model)).skipped[NAME]
 
 
-@pytest.mark.skipif(DEVICE.type != "cpu", reason="a GPU may run transformers' own FP8 kernels")
-def test_a_checkpoint_that_is_not_served_loads_as_transformers_would(tmp_path):
-    qwen().save_pretrained(tmp_path)  # its gate and up rows share a block once joined
-    stock = make_fp8(tmp_path)
-    model = load(tmp_path, dtype=torch.float32)
-    assert {weight.dtype for weight in model.parameters()} == {torch.float32}
-    assert_close(generated(patch(model), IDS, 2), generated(stock, IDS, 2))
+def test_soft_caps_are_served():
+    def capped(self, gate_up):
+        gate, up = gate_up.chunk(2, -1)
+        return 0.4 * (gate / 0.4).tanh() * gate.sigmoid() * 2.5 * (up / 2.5).tanh()
 
-    qwen(hidden_size=160).save_pretrained(tmp_path / "ragged")  # transformers would decode two blocks of 80
-    make_fp8(tmp_path / "ragged")
-    with pytest.raises(ValueError, match=r"partial FP8 blocks wrongly.*experts are 32 wide"):
-        load(tmp_path / "ragged")
+    (model := qwen()).set_experts_implementation("batched_mm")
+    experts = model.get_submodule(NAME)
+    experts.gate_softcap, experts.up_softcap, experts._apply_gate = 0.4, 2.5, capped.__get__(experts)
+    expected = generated(model, IDS, 1)
+    assert_close(generated(patch(model), IDS, 1), expected)
+    assert report(model).replaced[NAME] == "fused MoE, float32, situ"
+
+
+def test_quantising_keeps_transposed_experts_and_their_biases():
+    model = randomised(build("gpt_oss", **GPT_OSS))
+    rounded = copy.deepcopy(model)
+    for name, weights in rounded.named_parameters():
+        if name.endswith(("gate_up_proj", "down_proj")):
+            weights.copy_(torch.stack([quantise_plainly(weight)[2] for weight in weights]))
+    assert_close(generated(patch(model, fp8_experts=True), IDS, 2), generated(rounded, IDS, 2))
+    with pytest.warns(UserWarning, match="keep their FP8 rounding"):
+        assert_close(unpatch(model).state_dict(), rounded.state_dict())
 
 
 def test_quantising_rounds_the_experts_and_frees_the_originals(fused):
@@ -220,11 +249,8 @@ def test_quantised_experts_lose_nothing_silently(tmp_path):
         with pytest.raises(RuntimeError, match="unpatch the model first"):
             attempt()
     assert_close(transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE).state_dict(), state)
-    with torch.enable_grad():
-        with pytest.warns(UserWarning, match="no gradient passes"):
-            model(IDS)
-        with pytest.raises(RuntimeError, match="cannot be trained"):
-            model.train()(IDS)
+    with torch.enable_grad(), pytest.raises(RuntimeError, match="cannot be trained"):
+        model.train()(IDS)
     with pytest.warns(UserWarning, match="keep their FP8 rounding"):
         assert unpatch(model).get_submodule(NAME).down_proj.dtype == torch.bfloat16
 
@@ -245,12 +271,3 @@ def test_load_takes_the_options_of_patch_and_checks_them_first(tmp_path):
     model.save_pretrained(tmp_path)
     replaced = report(load(tmp_path, quest_budget=64, fp8_experts=True, dtype=torch.bfloat16)).replaced
     assert replaced[NAME].endswith("FP8 from bfloat16") and "64 tokens" in replaced["model.layers.1.self_attn"]
-
-
-def test_unpatch_gives_an_fp8_checkpoint_back_to_transformers(tmp_path):
-    _, model = fp8_pair(tmp_path, "deepseek_v32")
-    state = copy.deepcopy(model.state_dict())
-    unpatch(model)
-    assert not report(model).replaced and not any("forward" in vars(module) for module in model.modules())
-    assert not any("topkern" in name for name, _ in model.named_buffers())
-    torch.testing.assert_close(model.state_dict(), state, atol=0, rtol=0)

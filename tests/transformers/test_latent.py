@@ -234,7 +234,7 @@ def test_a_layer_that_cannot_be_absorbed_still_shares_indices():
     stock, model = pair("glm_moe_dsa")[0], build("glm_moe_dsa")
     attention = model.model.layers[1].self_attn
     attention.kv_b_proj = torch.nn.Sequential(attention.kv_b_proj)
-    assert "cannot be absorbed" in report(patch(model)).skipped["model.layers.1.self_attn"]
+    assert "kv_b_proj is a Sequential" in report(patch(model)).skipped["model.layers.1.self_attn"]
     assert_close(generated(model, IDS, attention_mask=LEFT), generated(stock, IDS, attention_mask=LEFT))
 
 

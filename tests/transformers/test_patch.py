@@ -11,7 +11,17 @@ import torch
 import transformers
 
 from support.backends import running_on
-from support.tiny_models import BUDGET, assert_close, build, feed, generated, new_cache, tokens, with_plain_quest
+from support.tiny_models import (
+    BUDGET,
+    assert_close,
+    build,
+    cache_argument,
+    feed,
+    generated,
+    new_cache,
+    tokens,
+    with_plain_quest,
+)
 from topkern import new_sketch
 from topkern.transformers import _short, patch, report, unpatch
 from topkern.transformers._selection import ByTokens
@@ -204,6 +214,31 @@ def test_an_encoder_is_skipped():
     assert list(report(model).skipped) == ["encoder.layer.0.attention.self"]
 
 
+def test_a_model_that_takes_no_cache_is_skipped():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = transformers.TimesFm2_5Model(transformers.TimesFm2_5Config(**sizes, head_dim=16, num_hidden_layers=1))
+    with pytest.warns(UserWarning, match="its model takes no cache"):
+        assert not report(patch(model, quest_budget=BUDGET)).replaced
+
+
+def test_a_cache_that_is_passed_by_position_is_served():
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.DiaDecoderConfig(**sizes, head_dim=16, num_hidden_layers=1, cross_hidden_size=16)
+    torch.manual_seed(0)
+    model = transformers.models.dia.modeling_dia.DiaDecoder(config).to(IDS.device).eval()
+    codes, encoded = IDS[..., None].expand(-1, -1, config.num_channels), torch.randn(2, 3, 16, device=IDS.device)
+
+    def last_state(model):
+        cache = transformers.EncoderDecoderCache(transformers.DynamicCache(), transformers.DynamicCache())
+        steps = (codes[:, :100], codes[:, 100:101])
+        return [model(step, encoder_hidden_states=encoded, **cache_argument(model, cache))[0] for step in steps][1]
+
+    dense = last_state(model)
+    assert (last_state(patch(model, quest_budget=BUDGET)) - dense).abs().max() > 1e-3
+    assert list(report(model).replaced) == ["layers.0.self_attention"]
+    assert_close(last_state(patch(model, quest_budget=128)), dense)
+
+
 def test_no_budget_leaves_attention_dense():
     model = build()
     expected = generated(model, IDS)
@@ -291,8 +326,8 @@ def test_a_prefill_keeps_its_gradients(training):
         assert_close(actual.grad, expected.grad)
 
 
-def test_decoding_is_sparse_whatever_the_gradient_mode():
-    model = build()
+def test_a_frozen_model_decodes_sparsely_whatever_the_gradient_mode():
+    model = build().requires_grad_(False)
     plain = with_plain_quest(model)
     expected, cache = feed(plain, new_cache(plain), IDS, [100, 1, 1, 1]), new_cache(model)
     patch(model, quest_budget=BUDGET)

@@ -17,7 +17,7 @@ from topkern._core.processor import why_not_vectors
 from topkern.transformers import patch
 from topkern.transformers._experts import Experts
 from topkern.transformers._latent import Latent
-from topkern.transformers._loading import load_keeping_fp8
+from topkern.transformers._loading import load_unpatched
 from topkern.transformers._patch import served_by, why_no_experts, why_no_quest
 from topkern.transformers._quest import Quest
 
@@ -65,7 +65,7 @@ def load_weights(name: str, **changes: Any) -> Any:
     if torch.cuda.is_available():
         placement = {"device_map": "auto", "dtype": "auto"}
     try:
-        return load_keeping_fp8(name, trust_remote_code=False, **placement | changes)
+        return load_unpatched(name, trust_remote_code=False, **placement | changes)
     except (OSError, SafetensorError) as error:
         raise OSError(f"cannot load the weights of {name}: {_first_line(error)}") from error
 

@@ -1,4 +1,4 @@
-"""A layer's routed experts on `fused_moe`: floats, a checkpoint's FP8, or floats that `patch` quantises."""
+"""A layer's routed experts on `fused_moe`: floats, a checkpoint's codes, or floats that `patch` quantises."""
 
 import warnings
 from typing import Any
@@ -8,20 +8,29 @@ from torch import Tensor, nn
 
 import topkern
 from topkern._core.checks import FLOATS, FP8, dtype_name
+from topkern.transformers._formats import BLOCK_FP8, check_not_cast, dequantise, format_of, typed, why_not_scaled
+from topkern.transformers._gates import find_gate, gate_settings
 from topkern.transformers._halves import most_tokens
-from topkern.transformers._replacement import NewForward, Options, is_offloaded, needs_gradient, why_not_plain
-from topkern.transformers._scales import BLOCK, as_fp32, dequantise, warn_if_gradient_is_lost, why_not_block_scaled
+from topkern.transformers._packed import (
+    BIAS,
+    FACTOR,
+    MATRICES,
+    SCALES,
+    ExpertWeights,
+    PackedExperts,
+    decoded_experts,
+    weights_of,
+)
+from topkern.transformers._replacement import (
+    NewForward,
+    Options,
+    is_differentiated,
+    is_offloaded,
+    why_not_plain,
+    why_wrapped,
+)
 
-WEIGHTS = ("gate_up_proj", "down_proj")
-SCALES = tuple(f"{name}_scale_inv" for name in WEIGHTS)
-# The value of each of transformers' flags that `fused_moe` computes, and what the other value means.
-FLAGS = {
-    "has_gate": (True, "its experts have no gate"),
-    "has_bias": (False, "its experts have biases"),
-    "is_transposed": (False, "its weights are stored transposed"),
-    "is_concatenated": (True, "its gate and up rows are interleaved"),
-    "has_post_expert_norm": (False, "a norm follows each expert"),
-}
+_KNOWN_TENSORS = {name + suffix for name in MATRICES for suffix in ("", SCALES, FACTOR, BIAS)}
 
 
 def concerns(module: nn.Module) -> bool:
@@ -29,69 +38,86 @@ def concerns(module: nn.Module) -> bool:
 
 
 def why_not(module: Any, options: Options) -> str | None:
-    if not hasattr(module, "is_concatenated") or not hasattr(type(module).forward, "__wrapped__"):
-        return f"{type(module).__name__} does not follow transformers' interface for experts"
-    for flag, (served, otherwise) in FLAGS.items():
-        if getattr(module, flag, served) != served:
-            return otherwise
-    if not all(isinstance(getattr(module, name, None), Tensor) for name in WEIGHTS):
-        return "it has no gate_up_proj and down_proj"
-    if reason := why_not_plain(module) or _why_not_weights(module):
+    reason = None if type(module) is PackedExperts else why_not_computed(module)
+    if reason := reason or why_not_plain(module) or _why_not_weights(module):
         return reason
-    names = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
-    if others := [name for name in names if name not in WEIGHTS + SCALES]:
-        return f"fused_moe has no place for {others[0]}"
-    if not _gate_is_swiglu(module):
-        return "its activation is not SwiGLU, plain or clamped before the SiLU"
-    if options.fp8_experts and module.down_proj.dtype != FP8 and (is_offloaded(module) or module.down_proj.is_meta):
+    if options.fp8_experts and _holds_floats(module) and (is_offloaded(module) or module.down_proj.is_meta):
         return "its weights are not in memory, so they cannot be quantised"
     return None
 
 
+def why_not_computed(module: Any) -> str | None:
+    """Why `fused_moe` does not compute what one of transformers' modules does, whatever its weights' format."""
+    if not hasattr(module, "is_concatenated") or not hasattr(type(module).forward, "__wrapped__"):
+        return f"{type(module).__name__} does not follow transformers' interface for experts"
+    if not module.has_gate:
+        return "its experts have no gate"
+    if getattr(module, "has_post_expert_norm", False):
+        return "a norm follows each expert"
+    if not all(isinstance(getattr(module, name, None), Tensor) for name in MATRICES):
+        return "it has no gate_up_proj and down_proj"
+    if any(module.has_bias != (getattr(module, name + BIAS, None) is not None) for name in MATRICES):
+        return "its biases are not gate_up_proj_bias and down_proj_bias"
+    names = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
+    if others := [name for name in names if name not in _KNOWN_TENSORS]:
+        return f"fused_moe has no place for {others[0]}"
+    return _why_activation_is_wrapped(module) or (None if find_gate(module) else "fused_moe lacks its activation")
+
+
 def install(module: Any, options: Options) -> "Experts":
-    return QuantisedExperts(module) if options.fp8_experts and module.down_proj.dtype != FP8 else Experts(module)
+    return QuantisedExperts(module) if options.fp8_experts and _holds_floats(module) else Experts(module)
 
 
 class Experts(NewForward):
     def __init__(self, module: Any, storage: str | None = None) -> None:
         super().__init__(module)
-        self.limit, self.most_tokens = _limit(module), most_tokens(module.down_proj)
-        self.description = f"fused MoE, {storage or dtype_name(module.down_proj.dtype)}"
-        if self.limit is not None:
-            self.description += f", clamped at {self.limit:g}"
+        gate, down = find_gate(module), module.down_proj
+        assert gate is not None
+        self.gate, self.settings, self.most_tokens = gate, gate_settings(module), most_tokens(down)
+        stored = None if _holds_floats(module) else format_of(down, module.down_proj_scale_inv)
+        storage = storage or (stored.name if stored and stored.nibbles else dtype_name(down.dtype))
+        self.description = ", ".join(["fused MoE", storage, *gate.describe()])
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def why_idle(self) -> str | None:
+        if gate_settings(self.module) != self.settings:
+            return "its activation has changed since it was patched"
+        return super().why_idle() or _why_activation_is_wrapped(self.module)
+
+    def serve(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         module, inputs = self.module, (hidden_states, top_k_index, top_k_weights)
-        weights = [getattr(module, name) for name in WEIGHTS]
-        if weights[0].dtype == FP8:
-            if module.training and torch.is_grad_enabled():
-                return self.stock(*inputs)
-            return self.run(*inputs, weights, [as_fp32(getattr(module, name)) for name in SCALES])
-        is_slower = top_k_index.numel() > self.most_tokens * len(weights[0])
-        if weights[0].dtype not in FLOATS or is_slower or needs_gradient(module, hidden_states, top_k_weights):
+        weights = weights_of(module)
+        if weights.w2_scale is not None:
+            check_not_cast(weights.w2)
+            is_trained = module.training and torch.is_grad_enabled()
+            return self.stock(*inputs) if is_trained else self.run_quantised(*inputs, weights)
+        is_slower = top_k_index.numel() > self.most_tokens * len(weights.w2)
+        are_plain = all(type(x) in (nn.Parameter, Tensor) and x.dtype in FLOATS for x in (weights.w13, weights.w2))
+        if is_slower or not are_plain or is_differentiated(hidden_states, top_k_weights, module):
             return self.stock(*inputs)
-        x = hidden_states.to(weights[0].dtype)  # they differ under autocast
-        return self.run(x, top_k_index, top_k_weights, weights, [None, None]).to(hidden_states.dtype)
+        x = hidden_states.to(weights.w2.dtype)  # they differ under autocast
+        return self.run(x, top_k_index, top_k_weights, weights).to(hidden_states.dtype)
 
-    def run(self, x: Tensor, ids: Tensor, shares: Tensor, weights: list[Tensor], scales: list[Any]) -> Tensor:
-        warn_if_gradient_is_lost(x)
-        (w13, w2), (w13_scale, w2_scale) = weights, scales
-        return topkern.fused_moe(
-            x, w13, w2, shares, ids, w13_scale=w13_scale, w2_scale=w2_scale, swiglu_limit=self.limit
-        )
+    def run_quantised(self, x: Tensor, ids: Tensor, shares: Tensor, weights: ExpertWeights) -> Tensor:
+        if is_differentiated(x, shares, weights.w13_bias, weights.w2_bias):
+            return decoded_experts(x, ids, shares, weights, self.gate)
+        weights = weights._replace(w13_scale=typed(weights.w13_scale), w2_scale=typed(weights.w2_scale))
+        return self.run(x, ids, shares, weights)
+
+    def run(self, x: Tensor, ids: Tensor, shares: Tensor, weights: ExpertWeights) -> Tensor:
+        return topkern.fused_moe(x, topk_weights=shares, topk_ids=ids, **weights._asdict(), **self.gate._asdict())
 
 
 class QuantisedExperts(Experts):
     """Frees the module's weights. Its own are integer buffers, which follow `.to(device)` and ignore `.half()`."""
 
     def __init__(self, module: Any) -> None:
-        originals = [getattr(module, name) for name in WEIGHTS]
+        originals, floats = [getattr(module, name) for name in MATRICES], weights_of(module)
         with torch.no_grad():  # first, so that running out of memory leaves the module whole
-            quantised = [_quantise(weight) for weight in originals]
+            quantised = [topkern.quantize_fp8(x.detach(), block=BLOCK_FP8.block) for x in (floats.w13, floats.w2)]
         super().__init__(module, f"quantised to FP8 from {dtype_name(module.down_proj.dtype)}")
         self.trainable = [weight.requires_grad for weight in originals]
         module.register_buffer("topkern_dtype", originals[0].new_empty(0).detach(), persistent=False)
-        for name, (codes, scales) in zip(WEIGHTS, quantised, strict=True):
+        for name, (codes, scales) in zip(MATRICES, quantised, strict=True):
             module.register_buffer(f"{name}_codes", codes.view(torch.uint8), persistent=False)
             module.register_buffer(f"{name}_scales", scales.view(torch.int32), persistent=False)
             setattr(module, name, None)
@@ -100,20 +126,25 @@ class QuantisedExperts(Experts):
             module._register_load_state_dict_pre_hook(_refuse_state),
         ]
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+    def stock(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_removed:
+            raise RuntimeError(f"experts that patch quantised to FP8 cannot run, since {self.why_idle()}; unpatch them")
+        return super().stock(*args, **kwargs)
+
+    def serve(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         if self.module.training and torch.is_grad_enabled():
             raise RuntimeError("experts that patch quantised to FP8 cannot be trained; call eval() or unpatch")
-        return self.run(hidden_states, top_k_index, top_k_weights, *self._stored())
+        return self.run_quantised(hidden_states, top_k_index, top_k_weights, self._stored())
 
     def remove(self, module: Any) -> None:
         warnings.warn("the experts keep their FP8 rounding, since patch freed the originals", stacklevel=3)
-        dtype = module.topkern_dtype.dtype
+        dtype, held = module.topkern_dtype.dtype, self._stored()
         restored = [
             torch.stack([dequantise(*expert, dtype) for expert in zip(codes, scales, strict=True)])
-            for codes, scales in zip(*self._stored(), strict=True)
+            for codes, scales in ((held.w13, held.w13_scale), (held.w2, held.w2_scale))
         ]
-        for name, weight, trainable in zip(WEIGHTS, restored, self.trainable, strict=True):
-            setattr(module, name, nn.Parameter(weight, requires_grad=trainable))
+        for name, weight, trainable in zip(MATRICES, restored, self.trainable, strict=True):
+            setattr(module, name, nn.Parameter(weight.mT.contiguous() if module.is_transposed else weight, trainable))
             delattr(module, f"{name}_codes")
             delattr(module, f"{name}_scales")
         del module.topkern_dtype
@@ -121,47 +152,43 @@ class QuantisedExperts(Experts):
             hook.remove()
         super().remove(module)
 
-    def _stored(self) -> tuple[list[Tensor], list[Tensor]]:
-        codes = [getattr(self.module, f"{name}_codes").view(FP8) for name in WEIGHTS]
-        return codes, [getattr(self.module, f"{name}_scales").view(torch.float32) for name in WEIGHTS]
-
-
-def _quantise(weights: Tensor) -> tuple[Tensor, Tensor]:
-    return topkern.quantize_fp8(weights.detach(), block=(BLOCK, BLOCK))
+    def _stored(self) -> ExpertWeights:
+        module = self.module
+        return ExpertWeights(
+            w13=module.gate_up_proj_codes.view(FP8),
+            w2=module.down_proj_codes.view(FP8),
+            w13_scale=module.gate_up_proj_scales.view(torch.float32),
+            w2_scale=module.down_proj_scales.view(torch.float32),
+            w13_bias=getattr(module, "gate_up_proj_bias", None),
+            w2_bias=getattr(module, "down_proj_bias", None),
+        )
 
 
 def _refuse_state(*_: Any) -> None:
     raise RuntimeError("a checkpoint has no place for experts that patch quantised to FP8; unpatch the model first")
 
 
-def _why_not_weights(module: Any) -> str | None:
-    w13, w2 = module.gate_up_proj, module.down_proj
-    if w13.dtype not in FLOATS or w2.dtype != w13.dtype:
-        if w2.dtype == FP8 and w2.shape[-1] % BLOCK:  # a checkpoint starts new blocks at the up rows, unlike fused_moe
-            return f"its FP8 experts are {w2.shape[-1]} wide, which is no multiple of {BLOCK}"
-        for weight, name in zip((w13, w2), SCALES, strict=True):
-            if reason := why_not_block_scaled(module, weight, getattr(module, name, None)):
-                return reason
-    if w2.dim() != 3 or w13.shape != (len(w2), 2 * w2.shape[2], w2.shape[1]):
-        return "its weights are not [experts, 2 * inter, hidden] and [experts, hidden, inter]"
+def _holds_floats(module: Any) -> bool:
+    return getattr(module, "down_proj_scale_inv", None) is None
+
+
+def _why_activation_is_wrapped(module: Any) -> str | None:
+    for part in module._modules.values():
+        if reason := why_wrapped(part):
+            return f"its activation {reason}"
     return None
 
 
-def _limit(module: Any) -> float | None:
-    limits = (getattr(module, name, None) for name in ("limit", "swiglu_limit"))
-    return next((float(limit) for limit in limits if isinstance(limit, int | float) and 0 < limit < torch.inf), None)
-
-
-def _gate_is_swiglu(module: Any) -> bool:
-    """Try it: models spell their clamps, soft caps and activations in too many ways to read them off."""
-    sizes = torch.tensor([0.3, 1.0, 2.5, 6.0, 40.0, 1e4], dtype=torch.float32, device="cpu")
-    probe = torch.cartesian_prod(*[torch.cat([sizes, -sizes])] * 2)
-    gate, up = probe.chunk(2, 1)
-    if (limit := _limit(module)) is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    expected = nn.functional.silu(gate) * up
-    try:
-        actual = module._apply_gate(probe.clone())
-    except (AttributeError, RuntimeError, TypeError, ValueError):  # it needs more than one gate and one up value
-        return False
-    return actual.shape == expected.shape and torch.allclose(actual.float(), expected, rtol=1e-5, atol=1e-8)
+def _why_not_weights(module: Any) -> str | None:
+    weights, packing = weights_of(module), 1
+    w13, w2 = weights.w13, weights.w2
+    if not _holds_floats(module) or w2.dtype not in FLOATS or w13.dtype != w2.dtype:
+        if w2.dtype == FP8 and w2.shape[-1] % BLOCK_FP8.block[0]:  # a checkpoint starts new blocks at the up rows
+            return f"its FP8 experts are {w2.shape[-1]} wide, which is no multiple of 128"
+        for name in MATRICES:
+            if reason := why_not_scaled(module, getattr(module, name), getattr(module, name + SCALES, None)):
+                return reason
+        packing = 2 if weights.weight_format else 1
+    if w2.dim() != 3 or w13.shape != (len(w2), 2 * packing * w2.shape[2], w2.shape[1] // packing):
+        return "its weights are not [experts, 2 * inter, hidden] and [experts, hidden, inter]"
+    return None

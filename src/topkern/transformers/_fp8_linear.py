@@ -1,4 +1,4 @@
-"""transformers' FP8 linear layers on `fp8_linear`, which needs no kernel from the Hub and runs on any device."""
+"""FP8 linear layers, `load`'s and transformers', on `fp8_linear`, which needs no kernel from the Hub."""
 
 from typing import Any
 
@@ -6,9 +6,10 @@ import torch
 from torch import Tensor, nn
 
 import topkern
-from topkern._core.checks import FP8
-from topkern.transformers._replacement import NewForward, Options, why_not_plain
-from topkern.transformers._scales import as_fp32, warn_if_gradient_is_lost, why_not_block_scaled
+from topkern._core.checks import FP8, dtype_name
+from topkern.transformers._formats import BLOCK_FP8, check_not_cast, typed, why_not_scaled
+from topkern.transformers._packed import PackedLinear, decoded_linear
+from topkern.transformers._replacement import NewForward, Options, is_differentiated, why_not_plain
 
 
 def concerns(module: nn.Module) -> bool:
@@ -16,10 +17,19 @@ def concerns(module: nn.Module) -> bool:
 
 
 def why_not(module: Any, options: Options) -> str | None:
+    if not is_known(module):
+        return f"{type(module).__name__} is not an FP8 linear layer that topkern serves"
+    if module.weight.dtype != FP8:
+        return f"its weights are {dtype_name(module.weight.dtype)}, not float8_e4m3fn"
+    if (groups := getattr(module, "n_groups", None)) and module.out_features // groups % BLOCK_FP8.block[0]:
+        return "its groups share blocks"
+    return why_not_plain(module) or why_not_scaled(module, module.weight, module.weight_scale_inv)
+
+
+def is_known(module: nn.Module) -> bool:
     kind = type(module)
-    if kind.__name__ != "FP8Linear" or not kind.__module__.startswith("transformers."):
-        return f"{kind.__name__} is not the FP8 linear layer that topkern serves"
-    return why_not_plain(module) or why_not_block_scaled(module, module.weight, module.weight_scale_inv)
+    is_stock = kind.__name__ in ("FP8Linear", "FP8GroupedLinear") and kind.__module__.startswith("transformers.")
+    return is_stock or kind is PackedLinear
 
 
 def install(module: nn.Module, options: Options) -> "Linear":
@@ -29,10 +39,17 @@ def install(module: nn.Module, options: Options) -> "Linear":
 class Linear(NewForward):
     description = "FP8 linear"
 
-    def forward(self, input: Tensor) -> Tensor:
+    def serve(self, input: Tensor) -> Tensor:
         module = self.module
-        if module.weight.dtype != FP8 or (module.training and torch.is_grad_enabled()):
+        weight, bias = module.weight, module.bias
+        check_not_cast(weight)
+        if module.training and torch.is_grad_enabled():
             return self.stock(input)
-        warn_if_gradient_is_lost(input)
-        bias = None if module.bias is None else module.bias.to(input.dtype)
-        return topkern.fp8_linear(input, module.weight, as_fp32(module.weight_scale_inv), bias=bias)
+        if is_differentiated(input, bias):
+            return decoded_linear(module, input)
+        scales, bias = typed(module.weight_scale_inv), None if bias is None else bias.to(input.dtype)
+        if (groups := vars(module).get("n_groups")) is None:
+            return topkern.fp8_linear(input, weight, scales, bias=bias)
+        biases = [None] * groups if bias is None else bias.chunk(groups)
+        operands = zip(input.unbind(-2), weight.chunk(groups), scales.chunk(groups), biases, strict=True)
+        return torch.stack([topkern.fp8_linear(x, w, scale, bias=b) for x, w, scale, b in operands], -2)

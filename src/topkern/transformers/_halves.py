@@ -11,7 +11,7 @@ import topkern
 from topkern._core.checks import HALVES, dtype_name
 from topkern._core.processor import host_unit, why_not_vectors
 from topkern._ops.norm.api import _rms_norm
-from topkern.transformers._replacement import NewForward, Options, is_transformed, needs_gradient, why_not_plain
+from topkern.transformers._replacement import NewForward, Options, is_differentiated, why_not_plain
 
 FEW_TOKENS = 4  # up to which memory bounds a product, whatever the CPU's instructions
 
@@ -23,14 +23,13 @@ def most_tokens(weight: Tensor) -> float:
 
 
 def concerns(module: Any) -> bool:
-    if type(module) is not nn.Linear and not _is_llama_s_norm(type(module).forward):
+    if type(module) is not nn.Linear and not is_llama_s_norm(type(module).forward):
         return False
-    return module.weight.is_cpu and module.weight.dtype in HALVES
+    weight = getattr(module, "weight", None)  # a packed layer may have none
+    return weight is not None and weight.is_cpu and weight.dtype in HALVES
 
 
 def why_not(module: nn.Module, options: Options) -> str | None:
-    if "forward" in vars(module):
-        return "something else has replaced its forward"
     if reason := why_not_vectors():
         return f"the cpu back end {reason}"
     return why_not_plain(module)
@@ -46,7 +45,7 @@ class Linear(NewForward):
         self.description = f"linear, {dtype_name(module.weight.dtype)}"
         self.most_elements = most_tokens(module.weight) * module.in_features
 
-    def forward(self, input: Tensor) -> Tensor:
+    def serve(self, input: Tensor) -> Tensor:
         weight = self.module.weight
         if _is_served(self.module, input, weight) and input.numel() <= self.most_elements:
             try:
@@ -61,7 +60,7 @@ class Norm(NewForward):
         super().__init__(module)
         self.description = f"RMS norm, {dtype_name(module.weight.dtype)}"
 
-    def forward(self, hidden_states: Tensor) -> Tensor:
+    def serve(self, hidden_states: Tensor) -> Tensor:
         weight = self.module.weight
         if _is_served(self.module, hidden_states, weight) and weight.dim() == 1:
             try:
@@ -76,10 +75,10 @@ def _is_served(module: nn.Module, x: Tensor, weight: Tensor) -> bool:
     is_plain = type(weight) is nn.Parameter and type(x) is Tensor and weight.is_cpu and x.dtype == weight.dtype
     if not is_plain or x.dtype not in HALVES or x.is_nested or not (x.layout == weight.layout == torch.strided):
         return False
-    return not (needs_gradient(module, x) or torch.is_autocast_enabled("cpu") or is_transformed())
+    return not (is_differentiated(x, module) or torch.is_autocast_enabled("cpu"))
 
 
-def _is_llama_s_norm(forward: Any) -> bool:
+def is_llama_s_norm(forward: Any) -> bool:
     """Each model has its own copy of the class, and some differ by a rounding or an offset. So the code is compared."""
     ours, theirs = LlamaRMSNorm.forward.__code__, getattr(forward, "__code__", None)
     return all(getattr(ours, part) == getattr(theirs, part, None) for part in ("co_code", "co_consts", "co_names"))

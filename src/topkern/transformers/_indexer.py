@@ -25,7 +25,7 @@ class Indexer(NewForward):
         super().__init__(module)
         self.rotate = getattr(sys.modules[type(module).__module__], ROTATIONS[type(module).__name__])
 
-    def forward(
+    def serve(
         self, hidden_states: Tensor, q_resid: Tensor, position_embeddings: Any, attention_mask: Tensor,
         *args: Any, **kwargs: Any,
     ) -> Tensor:  # fmt: skip

@@ -11,21 +11,18 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 import topkern
-from topkern._core.checks import FLOATS, FP8
-from topkern.transformers import _fp8_linear
+from topkern.transformers._absorbed import Absorbed, why_not_absorbed
 from topkern.transformers._attention import View, is_attention, live_columns, shown, stock_attention
 from topkern.transformers._indexer import Indexer
-from topkern.transformers._replacement import Options, is_offloaded, why_not_plain
+from topkern.transformers._replacement import Options, is_differentiated, is_stock, why_not_plain, why_replaced
 from topkern.transformers._rows import first_slots, live_pages, whole_pages
-from topkern.transformers._scales import dequantise
-from topkern.transformers._step import Step, is_linear
+from topkern.transformers._step import Step
 
 # "flash" in the name spares a DSA layer from turning its indices into a [tokens, columns] mask.
 IMPLEMENTATION = "topkern_flash_mla"
 SERVED_CLASSES = frozenset(
     f"{family}Attention" for family in ("DeepseekV2", "DeepseekV3", "DeepseekV32", "Glm4MoeLite", "GlmMoeDsa")
 )
-_DECODED = "topkern_kv_b_weight"  # a buffer, where kv_b_proj is FP8
 
 
 def concerns(module: nn.Module) -> bool:
@@ -38,14 +35,7 @@ def why_not(module: Any, options: Options) -> str | None:
         return f"{kind.__name__} is not one of the latent attention classes that topkern serves"
     if module.config._attn_implementation in ("flex_attention", "paged|eager"):
         return 'its attn_implementation is not served; load the model with "sdpa"'
-    projection = module.kv_b_proj
-    if not is_linear(projection) or projection.bias is not None or projection.weight.dtype not in (*FLOATS, FP8):
-        return f"kv_b_proj is a {type(projection).__name__} that cannot be absorbed"
-    if is_offloaded(projection):
-        return "kv_b_proj is offloaded, so it cannot be absorbed"
-    if projection.weight.dtype == FP8 and (reason := _fp8_linear.why_not(projection, options)):
-        return f"kv_b_proj cannot be absorbed: {reason}"
-    return why_not_plain(module)
+    return _why_other_code(module) or why_not_absorbed(module.kv_b_proj) or why_not_plain(module)
 
 
 def install(module: nn.Module, options: Options) -> "Latent":
@@ -54,28 +44,34 @@ def install(module: nn.Module, options: Options) -> "Latent":
 
 class Latent:
     def __init__(self, module: Any) -> None:
-        self.config = module.config
+        self.module, self.config, self.absorbed = module, module.config, Absorbed()
         self.description = f"absorbed MLA, {module.kv_lora_rank + module.qk_rope_head_dim} cached values a token"
         self.indexer = None if getattr(module, "indexer", None) is None else Indexer(module.indexer)
         if hasattr(module, "indexer"):
             chooser = "its indexer" if self.indexer else "an earlier indexer"
             self.description += f", over the {module.config.index_topk} tokens that {chooser} picks"
-        self.hooks = [module.register_forward_pre_hook(_begin_step, with_kwargs=True)]
-        if module.kv_b_proj.weight.dtype == FP8:
-            _decode_projection(module)
-            self.hooks.append(module.register_load_state_dict_post_hook(_decode_projection))
+        self.hook = module.register_forward_pre_hook(self._begin_step, with_kwargs=True)
         module.config = View(module.config, _attn_implementation=IMPLEMENTATION)
         module.expand_kv = _keep_latent
 
+    def why_idle(self) -> str | None:
+        return _why_other_code(self.module) or why_not_absorbed(self.module.kv_b_proj)
+
     def remove(self, module: Any) -> None:
-        for hook in self.hooks:
-            hook.remove()
+        self.hook.remove()
         if self.indexer is not None:
-            self.indexer.remove(module.indexer)
-        if hasattr(module, _DECODED):
-            delattr(module, _DECODED)
+            self.indexer.remove(self.indexer.module)
         module.config = self.config
-        del module.expand_kv
+        if module.expand_kv is _keep_latent:
+            del module.expand_kv
+
+    def _begin_step(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # The cache's keyword differs between versions of transformers.
+        name = next((name for name in ("past_key_values", "cache") if name in kwargs), None)
+        if name is None or "attention_mask" not in kwargs or _why_other_code(module):
+            return None
+        step = Step(module, kwargs[name], args[0] if args else kwargs["hidden_states"], kwargs, self.absorbed)
+        return args, {**kwargs, name: step, "topkern_step": step}
 
 
 def attention(
@@ -91,8 +87,8 @@ def attention(
     """`query` is [b, h, tokens, nope + rope], and the result [b, tokens, h, d_v]."""
     step, (_, heads, tokens, _) = topkern_step, query.shape
     # A dense prefill takes under a third of the arithmetic when it is expanded.
-    if step is None or not step.served or (indices is None and tokens > 1):
-        if step is None or not step.expanded:
+    if step is None or not step.served or (indices is None and tokens > 1) or is_differentiated(query):
+        if (latent.shape[1], latent.shape[3], rotary.shape[3]) == (1, module.kv_lora_rank, module.qk_rope_head_dim):
             latent, rotary = type(module).expand_kv(module, latent, rotary)
         if indices is not None:
             mask = _selection_mask(mask, indices, latent.shape[2], query.dtype)
@@ -100,7 +96,7 @@ def attention(
 
     rows = torch.cat([latent, rotary], 3)[:, 0] if step.rows is None else step.rows
     nope, rank = module.qk_nope_head_dim, module.kv_lora_rank
-    weight = getattr(module, _DECODED, module.kv_b_proj.weight).view(heads, -1, rank).to(query.dtype)
+    weight = step.absorbed.weight(module.kv_b_proj, query.dtype).view(heads, -1, rank)
     absorbed = torch.einsum("bhtn,hnr->bthr", query[..., :nope], weight[:, :nope])
     q = torch.cat([absorbed, query[..., nope:].transpose(1, 2)], 3).to(rows.dtype)
     options = {"softmax_scale": kwargs["scaling"], "d_v": rank}
@@ -118,23 +114,19 @@ def attention(
 AttentionInterface.register(IMPLEMENTATION, attention)
 
 
-def _begin_step(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    # The cache's keyword differs between versions of transformers.
-    name = next((name for name in ("past_key_values", "cache") if name in kwargs), None)
-    if name is None or "attention_mask" not in kwargs:
-        return None
-    step = Step(module, kwargs[name], args[0] if args else kwargs["hidden_states"], kwargs)
-    return args, {**kwargs, name: step, "topkern_step": step}
+def _why_other_code(module: Any) -> str | None:
+    """Code that topkern does not know must get the real cache, and not a `Step`."""
+    if reason := why_replaced(module):
+        return f"it {reason}"
+    if vars(module).get("expand_kv", _keep_latent) is not _keep_latent or not is_stock(type(module).expand_kv):
+        return "other code has replaced its expand_kv"
+    indexer = module._modules.get("indexer")
+    reason = None if indexer is None else why_replaced(indexer)
+    return reason and f"its indexer {reason}"
 
 
 def _keep_latent(latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
     return latent, rotary
-
-
-def _decode_projection(module: Any, *_: Any) -> None:
-    projection, dtype = module.kv_b_proj, module.kv_a_layernorm.weight.dtype
-    weight = dequantise(projection.weight.detach(), projection.weight_scale_inv.detach(), dtype)
-    module.register_buffer(_DECODED, weight, persistent=False)
 
 
 def _pages(rows: Tensor, mask: Tensor | None, step: Step) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,20 +1,35 @@
 """Loading a model for `patch`.
 
-Where transformers has no FP8 kernel (a CPU, or a GPU before Ada) it decodes an FP8 checkpoint's weights. That doubles
-their size at least. It also takes all of a matrix's blocks to be equal, so on a partial one it fails (DeepSeek's
-576-row projection) or gives wrong weights.
+transformers lets the config decide which layers are quantised, and how. It decodes all weights where it has no kernel,
+and gets partial blocks and NVFP4's factor wrong when it does. So checkpoints in the formats that topkern knows go
+through its own quantizer, which goes by the tensors.
 """
 
+import copy
+import json
 import os
+from pathlib import Path
 from typing import Any
-from unittest import mock
 
-from transformers import AutoModelForCausalLM
-from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
+from safetensors import safe_open
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    DeepseekV3Config,
+    PreTrainedConfig,
+)
+from transformers.models.auto import modeling_auto
+from transformers.utils import cached_file
 
-from topkern.transformers import _experts, _fp8_linear
+from topkern.transformers._checkpoint import has_scaled_matrices
+from topkern.transformers._halves import is_llama_s_norm
 from topkern.transformers._patch import check_options, patch
-from topkern.transformers._replacement import Options
+from topkern.transformers._quantizer import METHOD, PackedConfig
+
+_METHODS = ("fp8", "mxfp8", "mxfp4", "nvfp4", "modelopt", "compressed-tensors", METHOD)
+_HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_OTHER_LOADERS = ("gguf_file", "distributed_config", "tp_plan", "device_mesh")  # GGUF's, and those that shard
 
 
 def load(
@@ -25,43 +40,112 @@ def load(
     selection: str = "tokens",
     **options: Any,
 ) -> Any:
-    """`patch(AutoModelForCausalLM.from_pretrained(name, **options))`, but an FP8 checkpoint stays FP8 on any device."""
+    """`patch(AutoModelForCausalLM.from_pretrained(name, **options))`, but quantised weights stay packed on any device.
+
+    Each layer's format is told from the checkpoint's tensors, whatever its config says: FP8 with scales, MXFP4, NVFP4
+    or INT4. A layer that no kernel reads as it is stored is decoded to floats, and `report` says why. Raises
+    ValueError if a weight or a scale is missing, or if a scale would go unused.
+    """
     if not isinstance(name, str | os.PathLike):
         raise TypeError(f"name must be a model's name or folder, got {type(name).__name__}")
     check_options(quest_budget, fp8_experts, selection)
-    model = load_keeping_fp8(name, **options)
+    model = load_unpatched(name, **options)
     return patch(model, quest_budget=quest_budget, fp8_experts=fp8_experts, selection=selection)
 
 
-def load_keeping_fp8(name: Any, **options: Any) -> Any:
-    """`from_pretrained`, but FP8 weights stay FP8 on any device, provided that `patch` will serve them all."""
-    with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment") as skipped_check:
-        model = AutoModelForCausalLM.from_pretrained(name, **options)
-    reason = next(filter(None, map(_why_unserved, model.modules())), None) if skipped_check.called else None
-    if reason is None:
-        return model
-    has_partial_blocks = any(map(_has_partial_blocks, model.modules()))
-    del model
-    model = AutoModelForCausalLM.from_pretrained(name, **options)
-    if has_partial_blocks and not any(map(_is_quantised, model.modules())):
-        raise ValueError(
-            f"{name} cannot run on this device: transformers decodes its partial FP8 blocks wrongly, and topkern "
-            f"cannot serve one of its layers, since {reason}"
-        )
+def load_unpatched(name: Any, **options: Any) -> Any:
+    """`load` without `patch`."""
+    hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    given = options.get("config")
+    stored = (
+        given.to_dict() if isinstance(given, PreTrainedConfig) else PreTrainedConfig.get_config_dict(name, **hub)[0]
+    )
+    declared = stored.get("quantization_config") or (stored.get("text_config") or {}).get("quantization_config") or {}
+    is_ours = stored and not any(options.get(key) for key in _OTHER_LOADERS)
+    if is_ours and (_is_known(declared) if declared else has_scaled_matrices(_stored_keys(name, hub, options))):
+        config, options = _read_config(name, stored, hub, options)
+        for part in (config, config.get_text_config(decoder=True)):
+            vars(part).pop("quantization_config", None)
+        decode = getattr(options.get("quantization_config"), "dequantize", False)
+        packed = PackedConfig(_blocks(declared), options.get("key_mapping"), decode)
+        options |= {"config": config, "quantization_config": packed}
+    elif is_ours and _is_renamed_deepseek(stored, options):
+        config, options = _read_config(name, stored, hub, options)
+        options["config"] = config
+    model, outcome = _auto_class(stored).from_pretrained(name, **options | {"output_loading_info": True})
+    if missing := sorted(outcome["missing_keys"]):
+        more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
+        raise ValueError(f"the checkpoint {name} has missing weights: {', '.join(missing[:3])}{more}")
+    _narrow_norms(model)
     return model
 
 
-def _is_quantised(module: Any) -> bool:
-    return any(weight.element_size() == 1 for weight in module.parameters(recurse=False))
+def _narrow_norms(model: Any) -> None:
+    """transformers 5.17 keeps DeepSeek-V4's norms in FP32, and then fails on their FP32 results in a 16-bit model."""
+    for module in model.modules():
+        if type(module).__name__ == "DeepseekV4RMSNorm" and is_llama_s_norm(type(module).forward):
+            module.to(model.config.dtype)
 
 
-def _why_unserved(module: Any) -> str | None:
-    kinds = [kind for kind in (_experts, _fp8_linear) if kind.concerns(module) and _is_quantised(module)]
-    return kinds[0].why_not(module, Options(quest_budget=None, fp8_experts=False)) if kinds else None
+def _auto_class(stored: dict[str, Any]) -> Any:
+    """Some models that generate text, such as Kimi K2.5, exist only with their vision tower."""
+    kind = stored.get("model_type")
+    is_causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    needs_tower = not is_causal and kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return AutoModelForImageTextToText if needs_tower else AutoModelForCausalLM
 
 
-def _has_partial_blocks(module: Any) -> bool:
-    if not _is_quantised(module) or not (block := getattr(module, "block_size", None)):
+def _is_known(declared: dict[str, Any]) -> bool:
+    """compressed-tensors also has 8-bit integers, sparsity and rotations, which are left to its own loader."""
+    if declared.get("quant_method", "modelopt" if "quant_algo" in declared else None) not in _METHODS:
         return False
-    shape = (module.down_proj if hasattr(module, "down_proj") else module.weight).shape[-2:]
-    return any(size > edge and size % edge for size, edge in zip(shape, block, strict=True))
+    if declared.get("transform_config") or declared.get("sparsity_config"):
+        return False
+    return all(
+        (each.get("num_bits"), each.get("type")) in ((4, "float"), (8, "float"))
+        or (each.get("num_bits") == 4 and declared.get("format") != "int-quantized")
+        for each in _schemes(declared)
+    )
+
+
+def _schemes(declared: dict[str, Any]) -> list[dict[str, Any]]:
+    groups = (declared.get("config_groups") or {}).values()
+    return [group["weights"] for group in groups if isinstance(group, dict) and group.get("weights")]
+
+
+def _blocks(declared: dict[str, Any]) -> list[Any]:
+    blocks = [declared.get("weight_block_size"), *(each.get("block_structure") for each in _schemes(declared))]
+    blocks += [(1, each["group_size"]) for each in _schemes(declared) if (each.get("group_size") or 0) > 0]
+    return [block for block in blocks if block]
+
+
+def _stored_keys(name: Any, hub: dict[str, Any], options: dict[str, Any]) -> list[str]:
+    """From the index where there is one, so that no shard is downloaded for this."""
+    if options.get("use_safetensors") is False:
+        return []
+    variant = f".{options['variant']}" if options.get("variant") else ""
+    hub = {**hub, "_raise_exceptions_for_missing_entries": False}
+    if file := cached_file(name, f"model{variant}.safetensors", **hub):
+        return safe_open(file, "pt").keys()
+    index = cached_file(name, f"model.safetensors.index{variant}.json", **hub)
+    return list(json.loads(Path(index).read_text())["weight_map"]) if index else []
+
+
+def _is_renamed_deepseek(stored: dict[str, Any], options: dict[str, Any]) -> bool:
+    """Kimi K2 is DeepSeek-V3 under a model type that transformers does not know."""
+    return stored.get("model_type") == "kimi_k2" and not options.get("trust_remote_code")
+
+
+def _read_config(name: Any, stored: dict[str, Any], hub: dict[str, Any], options: dict[str, Any]) -> tuple[Any, Any]:
+    """The config with the options that change it, and the other options."""
+    if isinstance(options.get("config"), PreTrainedConfig):
+        return copy.deepcopy(options["config"]), options
+    names = (*hub, "trust_remote_code", "code_revision", "dtype", "torch_dtype", "quantization_config")
+    kept = {key: options[key] for key in names if key in options}
+    changes = {key: value for key, value in options.items() if key not in kept} | {"return_unused_kwargs": True}
+    if _is_renamed_deepseek(stored, options):
+        config, rest = DeepseekV3Config.from_dict(stored | {"model_type": "deepseek_v3"}, **changes)
+    else:
+        remote = {key: options.get(key) for key in ("trust_remote_code", "code_revision")}
+        config, rest = AutoConfig.from_pretrained(name, **hub, **remote, **changes)
+    return config, rest | kept

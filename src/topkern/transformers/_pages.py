@@ -22,7 +22,7 @@ from topkern.transformers._selection import Operands, Selection
 
 
 class Pages:
-    """Nothing here syncs with a GPU, and only `select` gives a tensor a new address."""
+    """No step syncs with a GPU, and only `select` gives a tensor a new address."""
 
     def __init__(self, key: Tensor, value: Tensor, tokens: int, selection: Selection) -> None:
         """Room, not cleared, for `tokens` tokens a request like `key` and `value`, which are [b, h_kv, any, d]."""
@@ -64,8 +64,17 @@ class Pages:
 
     def read(self, width: int) -> tuple[Tensor, Tensor]:
         """The first `width` columns, [b, h_kv, width, d]: copies if packed. Changes nothing."""
-        at = (self.requests[:, None], self._slots(width)) if self.packed else (slice(None), slice(width))
+        at = self._first_columns(width)
         return self.keys[at].transpose(1, 2), self.values[at].transpose(1, 2)
+
+    def write(self, keys: Tensor, values: Tensor) -> None:
+        """The first columns, as `read` gives them."""
+        at = self._first_columns(keys.shape[2])
+        self.keys[at], self.values[at] = keys.transpose(1, 2), values.transpose(1, 2)
+
+    def has_moved(self, length: int) -> bool:
+        """Whether any of the `length` tokens is out of its column. Syncs with a GPU, and no step asks."""
+        return self.packed and min(self.lens.tolist(), default=length) < length
 
     def columns_in_place(self, length: int | Tensor) -> int:
         """Of the `length` held, those that are summarised and that `unpack` leaves as they are."""
@@ -191,6 +200,9 @@ class Pages:
         if not self.lens.is_cpu or torch.compiler.is_compiling():
             return self.capacity
         return int(length) if min(self.lens.tolist(), default=0) < int(length) else 0
+
+    def _first_columns(self, width: int) -> tuple[Any, Any]:
+        return (self.requests[:, None], self._slots(width)) if self.packed else (slice(None), slice(width))
 
     def _slots(self, width: int) -> Tensor:
         live = self.live[:, :width]

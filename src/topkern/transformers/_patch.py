@@ -1,5 +1,7 @@
 """Walking a model, and offering each of its modules to each kind of replacement."""
 
+import dataclasses
+import inspect
 import warnings
 from types import ModuleType
 from typing import NamedTuple, TypeVar
@@ -8,7 +10,8 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from topkern.transformers import _experts, _fp8_linear, _halves, _latent, _quest
-from topkern.transformers._replacement import Options, Replacement
+from topkern.transformers._plain_attention import CACHE_NAMES
+from topkern.transformers._replacement import Options, Replacement, why_replaced
 from topkern.transformers._report import Report
 from topkern.transformers._selection import SELECTIONS
 
@@ -41,8 +44,11 @@ def patch(
     modules = [module for module in model.modules() if module not in quantised]
     for module in modules:
         _restore(module)
+    without_cache = _without_cache(model)
     for module in modules:
-        if (outcome := _offer(module, options)) is not None:
+        if (
+            outcome := _offer(module, dataclasses.replace(options, gets_cache=module not in without_cache))
+        ) is not None:
             vars(module)["_topkern"] = outcome
     if quest_budget is not None and not served_by(model, _quest.Quest):
         warnings.warn(f"Quest replaced nothing in this model: {why_no_quest(model)}", stacklevel=2)
@@ -65,14 +71,20 @@ def unpatch(model: Model) -> Model:
 
 
 def report(model: nn.Module) -> Report:
-    """What `patch` replaced, what it skipped and why: `.replaced` and `.skipped` by module name. Prints as a table."""
+    """What `patch` replaced, what it skipped and what `load` decoded to floats, with the reasons. Prints as a table.
+
+    `.replaced`, `.skipped` and `.decoded` are keyed by module name. A module counts as skipped while something that
+    was done to it after `patch` makes the model's own code run.
+    """
     _check_model(model)
-    replaced: dict[str, str] = {}
-    skipped: dict[str, str] = {}
+    found = Report({}, {}, {})
     for name, module in model.named_modules():
         if (outcome := vars(module).get("_topkern")) is not None:
-            (skipped if outcome.replacement is None else replaced)[name] = outcome.text
-    return Report(replaced, skipped)
+            reason = outcome.text if outcome.replacement is None else outcome.replacement.why_idle()
+            (found.skipped if reason else found.replaced)[name] = reason or outcome.text
+        if (reason := vars(module).get("_topkern_decoded")) is not None:
+            found.decoded[name] = reason
+    return found
 
 
 def check_options(quest_budget: object, fp8_experts: object, selection: object) -> Options:
@@ -106,6 +118,16 @@ def _reasons(model: nn.Module, kind: ModuleType) -> str:
     return "; ".join(dict.fromkeys(texts))
 
 
+def _without_cache(model: nn.Module) -> set[nn.Module]:
+    """The modules whose nearest enclosing transformers model takes no cache, as encoders and forecasters do not."""
+    found: set[nn.Module] = set()
+    for part in model.modules():  # outer ones come first
+        if isinstance(part, PreTrainedModel):
+            takes_cache = inspect.signature(type(part).forward).parameters.keys() & set(CACHE_NAMES)
+            found = found - set(part.modules()) if takes_cache else found | set(part.modules())
+    return found
+
+
 def _restore(module: nn.Module) -> None:
     outcome = vars(module).get("_topkern")
     if outcome is not None and outcome.replacement is not None:
@@ -117,7 +139,10 @@ def _offer(module: nn.Module, options: Options) -> Outcome | None:
     reasons = []
     for kind in KINDS:
         if kind.concerns(module):
-            if (reason := kind.why_not(module, options)) is None:
+            reason = kind.why_not(module, options)
+            if reason is None and (replaced := why_replaced(module)):
+                reason = f"it {replaced}"
+            if reason is None:
                 replacement = kind.install(module, options)
                 return Outcome(replacement, replacement.description)
             reasons.append(reason)

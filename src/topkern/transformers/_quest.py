@@ -6,6 +6,7 @@ its config. The model's config is untouched, so masks, dense steps and all other
 On a CPU, a step without gradients takes the shorter forward of `_short.py`.
 """
 
+import inspect
 import math
 import numbers
 import warnings
@@ -14,14 +15,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, Cache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer
 
 from topkern._core.checks import check_range
 from topkern.transformers import _short
 from topkern.transformers._attention import View, is_attention, live_columns, only_hides, stock_attention, why_unusual
-from topkern.transformers._cache import fits_window, paged_layer, plain_layer
+from topkern.transformers._cache import needs_gradient, plain_layer
+from topkern.transformers._paged_layers import PagedDynamicLayer, PagedLayer, PagedWindowLayer
 from topkern.transformers._plain_attention import CACHE_NAMES, why_not_plain_attention
-from topkern.transformers._replacement import NewForward, Options
+from topkern.transformers._replacement import NewForward, Options, is_differentiated
 from topkern.transformers._selection import LEAST_BUDGET, SELECTIONS, Selection
+from topkern.transformers._static_layers import PagedRollingLayer, PagedStaticLayer
 
 IMPLEMENTATION = "topkern_quest"
 
@@ -53,6 +57,8 @@ def why_not(module: nn.Module, options: Options) -> str | None:
         return "its layer of the cache holds a recurrent state too"
     if reason := why_not_plain_attention(module):
         return reason
+    if not options.gets_cache:
+        return "its model takes no cache, so it has no decode step"
     if getattr(config, "_attn_implementation", None) in ("flex_attention", "paged|eager"):
         return 'its attn_implementation is not served; load the model with "sdpa"'
     if any(weight.dtype == torch.float64 for weight in module.parameters()):
@@ -69,6 +75,7 @@ class Quest(NewForward):
     def __init__(self, module: Any, budget: int, selection: Selection) -> None:
         super().__init__(module)
         self.budget, self.selection, self.config, self.window = budget, selection, module.config, _window(module)
+        self.positions = list(inspect.signature(type(module).forward).parameters)[1:]
         self.description = selection.describe(budget)
         if self.window:
             self.description += f", until its window of {self.window} is full"
@@ -78,23 +85,32 @@ class Quest(NewForward):
         super().remove(module)
         module.config = self.config
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def serve(self, *args: Any, **kwargs: Any) -> Any:
+        if args:
+            kwargs = dict(zip(self.positions, args, strict=False), **kwargs)
         module, name = self.module, next((name for name in CACHE_NAMES if name in kwargs), "")
-        if not isinstance(cache := kwargs.get(name), Cache) or (module.training and torch.is_grad_enabled()):
-            return self.stock(*args, **kwargs)
-        layer = plain_layer(cache, module.layer_idx)
-        if layer is not None and (self.window or getattr(layer, "is_sliding", False)):
-            hidden = args[0] if args else kwargs["hidden_states"]
-            if not fits_window(layer, hidden.shape[1], self.window):
-                return self.stock(*args, **kwargs)
-        if (layer := paged_layer(cache, module.layer_idx, self.selection)) is None:
+        if not isinstance(cache := kwargs.get(name), Cache):
+            return self.stock(**kwargs)
+        layer, hidden = plain_layer(cache, module.layer_idx), kwargs[self.positions[0]]
+        if needs_gradient(module, layer, hidden, kwargs):
+            if isinstance(layer, PagedLayer):
+                layer.become_stock()
+            return self.stock(**kwargs)
+        is_windowed = layer is not None and (self.window or getattr(layer, "is_sliding", False))
+        if is_windowed and not _fits_window(layer, hidden.shape[1], self.window):
+            return self.stock(**kwargs)
+        if (layer := _paged_layer(cache, module.layer_idx, self.selection)) is None:
             _warn_dense("this cache is offloaded, quantised or of a custom class")
-            return self.stock(*args, **kwargs)
-        is_own = not args and self.displaced is None and not torch.compiler.is_compiling()
-        if is_own and _short.serves(module, kwargs.get("hidden_states"), kwargs.get("position_embeddings")):
+            return self.stock(**kwargs)
+        layer.take_edits()
+        if not torch.compiler.is_compiling() and _short.serves(module, hidden, kwargs.get("position_embeddings")):
             del kwargs[name]
-            return _short.forward(module, layer, self.budget, attention, **kwargs)
-        return self.stock(*args, **{**kwargs, name: None, "topkern_layer": layer, "topkern_budget": self.budget})
+            result = _short.forward(module, layer, self.budget, attention, **kwargs)
+        else:
+            result = self.stock(**{**kwargs, name: None, "topkern_layer": layer, "topkern_budget": self.budget})
+        if isinstance(layer, PagedLayer):
+            layer.show_changes()
+        return result
 
 
 def attention(
@@ -111,6 +127,9 @@ def attention(
     layer, tokens = topkern_layer, query.shape[2]
     if layer is None:
         return stock_attention(module, query, key, value, attention_mask, kwargs)
+    if is_differentiated(query, key, value):  # through a hook on a frozen projection, say
+        keys, values = layer.become_stock().update(key, value)
+        return stock_attention(module, query, keys, values, attention_mask, kwargs)
     columns, _ = layer.get_mask_sizes(tokens)
     unusual = why_unusual(module, query.dtype, attention_mask, columns, kwargs)
     if tokens == 1:
@@ -130,6 +149,47 @@ def attention(
 
 
 AttentionInterface.register(IMPLEMENTATION, attention)
+
+
+def _fits_window(layer: Any, tokens: int, window: int | None) -> bool:
+    """Whether neither this window nor the layer's own hides a token: in this step, or in any of a static layer."""
+    if isinstance(layer, StaticLayer):
+        if window is None or layer.max_cache_len >= window:
+            return False
+        if _may_roll(layer):
+            return layer.cumulative_length_int + tokens <= layer.max_cache_len
+        return getattr(layer, "_is_croppable", True)  # not one that is made for more tokens than its window
+    own = getattr(layer, "sliding_window", None)
+    return layer.get_seq_length() + tokens < min(window or math.inf, own or math.inf)
+
+
+def _may_roll(layer: Any) -> bool:
+    return isinstance(layer, StaticSlidingWindowLayer) and not hasattr(layer, "_is_croppable")
+
+
+_PAGED_KINDS: dict[type, Any] = {
+    DynamicLayer: PagedDynamicLayer,
+    DynamicSlidingWindowLayer: PagedWindowLayer,
+    StaticLayer: PagedStaticLayer,
+    StaticSlidingWindowLayer: PagedStaticLayer,
+}
+
+
+def _paged_layer(cache: Cache, index: int, selection: Selection) -> PagedLayer | None:
+    """The cache's layer, made a paged one in place if need be. None for one that is more than plain storage."""
+    layer = plain_layer(cache, index)
+    if isinstance(layer, PagedLayer):
+        if layer.selection is not selection:
+            layer._drop_pages()
+            layer.selection = selection
+        return layer
+    if (kind := _PAGED_KINDS.get(type(layer))) is None:
+        return None
+    paged = cache.layers[index] = object.__new__(PagedRollingLayer if _may_roll(layer) else kind)
+    own = {"selection": selection, "is_sliding": layer.is_sliding, "stock_kind": type(layer)}
+    for name, value in {**vars(layer), **own}.items():
+        setattr(paged, name, value)
+    return paged
 
 
 def _window(module: Any) -> int | None:

@@ -7,16 +7,23 @@ A kind is a Python module with three functions, listed in `_patch.KINDS`:
     install(module, options) -> Replacement
 
 A replacement changes its own nn.Module only, never a config or a class, which other models may share.
+
+It stands in only for code that it knows, and asks again at every step: `why_replaced` of the module whose forward it
+takes over, and `why_wrapped` of each module that it no longer calls. Otherwise, and whenever `is_differentiated`, the
+model's own code runs.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.nn.modules import module as all_modules
 
 _FORWARDS = ("_old_forward", "forward")  # accelerate's device hooks wrap the first
+_LIBRARIES = ("torch.", "transformers.", "kernels.", "topkern.")
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,7 @@ class Options:
     quest_budget: int | None
     fp8_experts: bool
     selection: str = "tokens"
+    gets_cache: bool = True  # whether the model that holds this module takes one
 
 
 class Replacement(Protocol):
@@ -33,27 +41,38 @@ class Replacement(Protocol):
 
     description: str
 
+    def why_idle(self) -> str | None:
+        """What has happened since `patch` that makes the model's own code run."""
+
     def remove(self, module: nn.Module) -> None:
         """Put the module back as it was."""
 
 
 class NewForward:
-    """Puts a subclass's `forward` in place of one module's, inside any hook that moves its inputs or weights."""
+    """Puts a subclass's `serve` in place of one module's forward, inside any hook that moves its inputs or weights."""
 
-    forward: Any
+    serve: Any
 
     def __init__(self, module: nn.Module) -> None:
         name = next((name for name in _FORWARDS if name in vars(module)), "forward")
         self.module: Any = module
         self.displaced = vars(module).get(name)
+        self.is_removed = False  # another's wrapper may go on calling `forward`
         vars(module)[name] = self.forward
 
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.stock(*args, **kwargs) if self.why_idle() else self.serve(*args, **kwargs)
+
     def stock(self, *args: Any, **kwargs: Any) -> Any:
-        if self.displaced is not None:
-            return self.displaced(*args, **kwargs)
         return type(self.module).forward(self.module, *args, **kwargs)
 
+    def why_idle(self) -> str | None:
+        if self.is_removed:
+            return "it has been unpatched"
+        return None if _has_own_forward(type(self.module)) else "other code has replaced its class's forward"
+
     def remove(self, module: nn.Module) -> None:
+        self.is_removed = True
         for name in _FORWARDS:
             if vars(module).get(name) == self.forward:
                 if self.displaced is None and name == "forward":
@@ -62,9 +81,44 @@ class NewForward:
                     vars(module)[name] = self.displaced or type(module).forward.__get__(module)
 
 
-def needs_gradient(module: nn.Module, *inputs: Tensor) -> bool:
-    """The kernels compute none."""
-    return torch.is_grad_enabled() and any(x.requires_grad for x in (*inputs, *module.parameters()))
+def why_replaced(module: nn.Module) -> str | None:
+    """Why calling the module may not run its class's own forward, or topkern's for it. The subject is left out."""
+    own = vars(module)
+    forward = own.get("forward")
+    if "_hf_hook" in own and isinstance(forward, functools.partial):
+        forward = own.get("_old_forward")
+    if forward is not None and not isinstance(getattr(forward, "__self__", None), NewForward):
+        is_bound_anew = getattr(forward, "__func__", None) is type(module).forward and forward.__self__ is module
+        if not is_bound_anew:
+            return "has a forward that other code has put there"
+    return None if _has_own_forward(type(module)) else "has a class whose forward other code has replaced"
+
+
+def why_wrapped(module: nn.Module) -> str | None:
+    """Why the module must be called, rather than its weights used in its place. The subject is left out."""
+    if module._forward_hooks or module._forward_pre_hooks:
+        return "has hooks"
+    if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
+        return "has hooks, as every module now does"
+    if is_offloaded(module):
+        return "is offloaded"
+    if any(type(hook).__name__ != "AlignDevicesHook" for hook in _accelerate_hooks(module)):
+        return "has hooks"
+    return why_replaced(module)
+
+
+def is_stock(function: Any) -> bool:
+    """Whether no other library has put its own in this one's place."""
+    return _home(function).startswith(_LIBRARIES)
+
+
+def is_differentiated(*sources: Any) -> bool:
+    """Whether a gradient is needed for any of these tensors and modules' parameters. The kernels compute none."""
+    if is_transformed():
+        return True
+    if not torch.is_grad_enabled():
+        return False
+    return any(_requires_grad(source) for source in sources)
 
 
 def is_transformed() -> bool:
@@ -74,8 +128,7 @@ def is_transformed() -> bool:
 
 def is_offloaded(module: nn.Module) -> bool:
     """Whether accelerate brings the weights in only while the module itself runs."""
-    hook = getattr(module, "_hf_hook", None)
-    return any(getattr(part, "offload", False) for part in getattr(hook, "hooks", [hook]))
+    return any(getattr(hook, "offload", False) for hook in _accelerate_hooks(module))
 
 
 def why_not_plain(module: nn.Module) -> str | None:
@@ -85,3 +138,27 @@ def why_not_plain(module: nn.Module) -> str | None:
         if weight.dtype == torch.float64:
             return "the kernels do not take float64"
     return None
+
+
+def _requires_grad(source: Any) -> bool:
+    if isinstance(source, nn.Module):
+        return any(weight.requires_grad for weight in source.parameters())
+    if isinstance(source, tuple):
+        return any(_requires_grad(each) for each in source)
+    return isinstance(source, Tensor) and source.requires_grad
+
+
+def _accelerate_hooks(module: nn.Module) -> Any:
+    hook = vars(module).get("_hf_hook")
+    return () if hook is None else getattr(hook, "hooks", [hook])
+
+
+@torch.compiler.assume_constant_result
+def _has_own_forward(kind: Any) -> bool:
+    home = _home(kind.forward)
+    return home.startswith(_LIBRARIES) or home == kind.__module__
+
+
+def _home(function: Any) -> str:
+    """Where it was written. `functools.wraps` copies `__module__`, but not the globals."""
+    return getattr(function, "__globals__", {}).get("__name__") or getattr(function, "__module__", "")

@@ -8,15 +8,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Both fields are keyed by the names of `model.named_modules()`."""
+    """Its fields are keyed by the names of `model.named_modules()`."""
 
     replaced: dict[str, str]  # what runs there now
     skipped: dict[str, str]  # why it was left as it is
+    decoded: dict[str, str]  # why `load` did not keep its weights as they are stored
 
     def __repr__(self) -> str:
-        if not self.replaced and not self.skipped:
+        if not self.replaced and not self.skipped and not self.decoded:
             return "topkern has patched nothing in this model"
-        rows = [*_rows("replaced", self.replaced), *_rows("skipped", self.skipped)]
+        rows = [*_rows("replaced", self.replaced), *_rows("skipped", self.skipped), *_rows("decoded", self.decoded)]
         width = max(len(names) for _, names, _ in rows)
         lines = [f"  {verb:8}  {names:{width}}  {text}" for verb, names, text in rows]
         return "\n".join([f"topkern replaced {len(self.replaced)} and skipped {len(self.skipped)} modules", *lines])

@@ -19,7 +19,7 @@ from topkern._core.checks import FLOATS
 from topkern._core.processor import why_not_vectors
 from topkern._ops.rotary.api import _rotary
 from topkern.transformers._attention import live_columns, only_hides, why_unusual
-from topkern.transformers._replacement import is_transformed
+from topkern.transformers._replacement import is_stock, is_transformed
 
 CLASSES = frozenset(
     f"{family}Attention"
@@ -37,9 +37,8 @@ def serves(module: Any, hidden: Tensor | None, angles: tuple[Tensor, Tensor] | N
         return False
     if module.training or torch.is_autocast_enabled("cpu") or torch.is_grad_enabled() or is_transformed():
         return False
-    kind = type(module)
-    rotary = sys.modules[kind.__module__].apply_rotary_pos_emb
-    return _are_stock(kind.forward, rotary) and _runs_cpu_kernels(*settings.fingerprint())
+    rotary = sys.modules[type(module).__module__].apply_rotary_pos_emb
+    return is_stock(rotary) and _runs_cpu_kernels(*settings.fingerprint())
 
 
 def forward(
@@ -71,12 +70,6 @@ def _is_plain_token(module: Any, layer: Any, hidden: Tensor, mask: Any, kwargs: 
     if why_unusual(module, hidden.dtype, mask, columns, kwargs) or not only_hides(mask):
         return False
     return layer.takes_token(hidden, live_columns(mask))
-
-
-@functools.lru_cache(maxsize=64)
-def _are_stock(*functions: Any) -> bool:
-    """Whether no other library has put its own in their place."""
-    return all(function.__module__.startswith(("transformers.", "kernels.")) for function in functions)
 
 
 @functools.lru_cache(maxsize=64)

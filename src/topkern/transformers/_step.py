@@ -6,20 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from topkern.transformers._absorbed import Absorbed, why_not_absorbed
 from topkern.transformers._attention import only_hides, why_unusual
-from topkern.transformers._replacement import needs_gradient
+from topkern.transformers._cache import needs_gradient
+from topkern.transformers._replacement import is_differentiated
 from topkern.transformers._rows import append_latents, storage_layer
 
 
 class Step:
-    def __init__(self, module: Any, cache: Any, hidden: Tensor, kwargs: dict[str, Any]) -> None:
-        self.module, self.cache, self.tokens = module, cache, hidden.shape[1]
+    def __init__(self, module: Any, cache: Any, hidden: Tensor, kwargs: dict[str, Any], absorbed: Absorbed) -> None:
+        self.module, self.cache, self.tokens, self.absorbed = module, cache, hidden.shape[1], absorbed
         self.mask: Any = kwargs.get("attention_mask")
         self.layer: Any = None if cache is None else storage_layer(cache, module.layer_idx)
         self.rows: Tensor | None = None  # [b, capacity, rank + rope], once `update` has stored the new ones
         self.expanded = self.layer is not None and _holds_expanded_keys(self.layer, module.kv_lora_rank)
         self.served = False
-        if needs_gradient(module, hidden):
+        if needs_gradient(module, self.layer, hidden, kwargs):
             return
         reason = self._why_not(hidden.dtype, kwargs)
         self.served = reason is None
@@ -30,6 +32,7 @@ class Step:
         """`Cache.update`."""
         if self.cache is None:
             return latent, rotary
+        self.served = self.served and not is_differentiated(latent, rotary)  # through a hook, say
         if self.served:
             self.rows = append_latents(self.layer, latent, rotary)
             columns = self.layer.get_mask_sizes(0)[0]
@@ -45,8 +48,8 @@ class Step:
             return "this cache is offloaded, quantised or of a custom class"
         if self.expanded:
             return "this cache already holds expanded keys"
-        if not is_linear(module.kv_b_proj):
-            return "kv_b_proj is no longer a plain linear layer"
+        if reason := why_not_absorbed(module.kv_b_proj):
+            return reason
         if module.training and module.attention_dropout:
             return "attention has dropout"
         if is_sparse and mask.dim() == 1:
@@ -62,10 +65,6 @@ class Step:
 def counts_tokens(mask: Tensor) -> bool:
     """A DSA model's mask is [b, 1, tokens, columns] in transformers 5.17, and later a running count of live tokens."""
     return mask.dim() < 3
-
-
-def is_linear(module: Any) -> bool:
-    return type(module) is torch.nn.Linear or type(module).__name__ == "FP8Linear"
 
 
 def _holds_expanded_keys(layer: Any, rank: int) -> bool:

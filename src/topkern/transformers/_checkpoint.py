@@ -1,0 +1,174 @@
+"""A checkpoint's quantised matrices, told from the names, dtypes and shapes in its safetensors headers."""
+
+import os
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from topkern._core.checks import FP8, dtype_name
+from topkern.transformers._formats import BLOCK_FP8, E8M0, MXFP4, NVFP4, blocks_in, dequantise, format_of, typed
+
+# What follows a matrix's name in the key of each tensor that belongs to it. One that starts with a dot follows its
+# module's name.
+_ROLES = {
+    "codes": ("", "_packed", "_blocks"),
+    "scales": ("_scale_inv", "_scale", "_scales", ".scale"),
+    "factor": ("_scale_2", "_factor"),
+    "divisor": ("_global_scale",),
+    "zero points": ("_zero_point",),
+    "reordered groups": ("_g_idx",),
+    "scales for its inputs' channels": (".pre_quant_scale",),
+    # Activations and the cache are not quantised by these, and the shape is the model's.
+    "unneeded": (
+        *("_shape", "_activation_scale", ".activation_scale", ".input_scale", ".input_global_scale"),
+        *(".k_scale", ".v_scale"),
+    ),
+}
+_SUFFIXES = sorted(((suffix, role) for role, each in _ROLES.items() for suffix in each), key=lambda x: -len(x[0]))
+_REFUSED = ("zero points", "reordered groups", "scales for its inputs' channels")
+_DTYPES = {
+    **{"F8_E4M3": FP8, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": E8M0},
+    **{"U8": torch.uint8, "I8": torch.int8, "I32": torch.int32},
+    **{"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64},
+}
+_USUAL_BLOCKS = ((128, 128), (32, 32), (1, 16), (1, 32), (1, 64), (1, 128))
+
+
+def by_matrix(keys: Iterable[str]) -> dict[str, dict[str, str]]:
+    """For each name that a float checkpoint would use: the keys that belong to it, each with its role."""
+    groups: dict[str, dict[str, str]] = {}
+    for key in keys:
+        suffix, role = next((suffix, role) for suffix, role in _SUFFIXES if key.endswith(suffix))
+        groups.setdefault(key.removesuffix(suffix) + ".weight" * suffix.startswith("."), {})[key] = role
+    return groups
+
+
+def has_scaled_matrices(keys: Iterable[str]) -> bool:
+    return any({"codes", "scales"} <= set(roles.values()) for roles in by_matrix(keys).values())
+
+
+class Checkpoint:
+    """Reads by copying. Pages of a mapped file would stay resident beside the experts that are joined from them."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self.files: dict[str, Any] = {}
+        for path in paths:
+            if not path.endswith(".safetensors"):
+                raise ValueError(f"a quantised checkpoint must be in safetensors files, got {os.path.basename(path)}")
+            file = safe_open(path, "pt", backend="pread")
+            self.files |= dict.fromkeys(file.keys(), file)
+
+    def read(self, key: str) -> Tensor:
+        return self.files[key].get_tensor(key)
+
+    def header(self, key: str) -> Tensor:
+        """A meta tensor."""
+        stored = self.files[key].get_slice(key)
+        return torch.empty(stored.get_shape(), dtype=_DTYPES.get(stored.get_dtype(), torch.int64), device="meta")
+
+    def holds_floats(self, roles: dict[str, str]) -> bool:
+        """Whether these keys are one plain tensor of weights."""
+        if any(role not in ("codes", "unneeded") for role in roles.values()):
+            return False
+        headers = [self.header(key) for key, role in roles.items() if role == "codes"]
+        return all(header.is_floating_point() and header.itemsize > 1 for header in headers)
+
+
+class Matrix:
+    """A quantised matrix, or a stack of them. Raises unless its tensors fit together and all of them are used."""
+
+    def __init__(self, checkpoint: Checkpoint, name: str, roles: dict[str, str], blocks: Collection[Any]) -> None:
+        """`blocks` are shapes of blocks that the config names. They count only where they fit the tensors."""
+        self.checkpoint, self.name, self.keys = checkpoint, name, _keys_by_role(name, roles)
+        codes, scales = self._shaped(checkpoint.header(self.keys["codes"])), checkpoint.header(self.keys["scales"])
+        if (stored := format_of(codes, scales)) is None or codes.dim() not in (2, 3):
+            raise ValueError(
+                f"{self.keys['scales']} scales a {codes.dim()}-D {dtype_name(codes.dtype)} tensor, but only matrices "
+                "of FP8 or four-bit codes have scales"
+            )
+        self.format, self.codes_dtype, self.scales_dtype = stored, codes.dtype, typed(scales).dtype
+        self.shape = (*codes.shape[:-1], stored.columns(codes))
+        self.block = self._find_block(scales, blocks)
+        self.has_factor = "factor" in self.keys or "divisor" in self.keys
+        if stored == NVFP4 and not self.has_factor:
+            raise ValueError(f"the checkpoint holds the NVFP4 weights {self.keys['codes']}, but not their factor")
+        if stored == MXFP4 and self.scales_dtype != E8M0:
+            exact = checkpoint.read(self.keys["scales"])
+            self.scales_dtype = E8M0 if torch.equal(exact.to(E8M0).to(exact.dtype), exact) else exact.dtype
+
+    def codes(self) -> Tensor:
+        return self._shaped(self.checkpoint.read(self.keys["codes"]))
+
+    def scales(self) -> Tensor:
+        """For the kernels' blocks, each of which must lie within one of the checkpoint's."""
+        scales, counts = self._stored_scales().to(self.scales_dtype), blocks_in(self.shape, self.format.block)
+        for dim, own, wanted in zip((-2, -1), self.block, self.format.block, strict=True):
+            if own != wanted:
+                scales = scales.index_select(dim, torch.arange(counts[dim]) * wanted // own)
+        return scales
+
+    def factor(self) -> Tensor:
+        """[matrices, parts], where a matrix's rows are split evenly among the parts."""
+        count = self.shape[0] if len(self.shape) == 3 else 1
+        if not self.has_factor:
+            return torch.ones(count, 1)
+        factor = self.checkpoint.read(key := self.keys.get("factor") or self.keys["divisor"]).float()
+        if factor.numel() not in (1, count, 2 * count if len(self.shape) == 3 else 1):
+            raise ValueError(f"{key} must hold one value for each matrix, got shape {list(factor.shape)}")
+        factor = factor.view(1, 1).expand(count, 1) if factor.numel() == 1 else factor.view(count, -1)
+        return factor if "factor" in self.keys else 1 / factor
+
+    def decode(self, dtype: torch.dtype) -> Tensor:
+        out = torch.empty(self.shape, dtype=dtype)
+        stacks = (x if x.dim() == 3 else x[None] for x in (out, self.codes(), self._stored_scales()))
+        for matrix, codes, scales, factor in zip(*stacks, self.factor(), strict=True):
+            values = dequantise(codes, scales, torch.float32, self.block)
+            matrix.copy_(values.view(len(factor), -1).mul_(factor[:, None]).view_as(matrix))
+        return out
+
+    def why_no_kernel(self) -> str | None:
+        sizes = zip(self.block, self.format.block, self.shape[-2:], strict=True)
+        if any(own % wanted and own < size for own, wanted, size in sizes):
+            return f"no kernel takes blocks of {self.block[0]} x {self.block[1]}"
+        if self.format == MXFP4 and self.scales_dtype != E8M0:
+            return "its scales are not powers of two"
+        return None
+
+    def _shaped(self, codes: Tensor) -> Tensor:
+        """gpt-oss gives each group of a row a dimension of its own."""
+        return codes.flatten(-2) if self.keys["codes"].endswith("_blocks") and codes.dim() > 2 else codes
+
+    def _stored_scales(self) -> Tensor:
+        return typed(self.checkpoint.read(self.keys["scales"])).view(blocks_in(self.shape, self.block))
+
+    def _find_block(self, scales: Tensor, declared: Collection[Any]) -> tuple[int, int]:
+        *stack, rows, columns = self.shape
+        if self.format == BLOCK_FP8 and scales.dim() < len(self.shape) and scales.numel() == (stack or [1])[0]:
+            return rows, columns
+        whole = [] if declared else [(rows, columns)]
+        for block in (*declared, self.format.block, (1, columns), *whole, *_USUAL_BLOCKS):
+            if scales.shape == blocks_in(self.shape, block) and (block[0] == 1 or not self.format.nibbles):
+                return block[0], block[1]
+        raise ValueError(
+            f"{self.keys['scales']} has shape {list(scales.shape)}, which does not tile its {self.format.name} weights "
+            f"of shape {list(self.shape)}"
+        )
+
+
+def _keys_by_role(name: str, roles: dict[str, str]) -> dict[str, str]:
+    keys: dict[str, str] = {}
+    for key, role in roles.items():
+        if role in _REFUSED:
+            raise ValueError(f"topkern cannot load weights with {role}, such as {key}")
+        rivals = ("factor", "divisor") if role in ("factor", "divisor") else (role,)
+        if role != "unneeded" and (other := next((keys[each] for each in rivals if each in keys), None)):
+            raise ValueError(f"the checkpoint holds both {other} and {key}, of which only one can apply")
+        keys[role] = key
+    if "codes" not in keys:
+        raise ValueError(f"the checkpoint holds {next(iter(roles))}, but not the weights {name}")
+    if "scales" not in keys:
+        raise ValueError(f"the checkpoint holds the quantised weights {keys['codes']}, but not their scales")
+    return keys

@@ -1,0 +1,86 @@
+"""How quantised weights are stored, and what they stand for."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from topkern._core.checks import FP8, dtype_name
+from topkern._ops.fp8 import widen
+
+E8M0 = torch.float8_e8m0fnu
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_SIGNED_E2M1 = (*_E2M1, *(-value for value in _E2M1))
+
+
+class Format(NamedTuple):
+    """A weight is its code's value times the scale of its block, and in NVFP4 times its matrix's factor."""
+
+    name: str
+    block: tuple[int, int]  # rows and columns that share a scale in the kernels
+    nibbles: tuple[float, ...] = ()  # the values of four-bit codes; a byte's low half comes first
+
+    def columns(self, codes: Tensor) -> int:
+        return codes.shape[-1] * (2 * codes.itemsize if self.nibbles else 1)
+
+
+BLOCK_FP8 = Format("FP8", (128, 128))
+MXFP4 = Format("MXFP4", (1, 32), _SIGNED_E2M1)
+NVFP4 = Format("NVFP4", (1, 16), _SIGNED_E2M1)
+INT4 = Format("INT4", (1, 32), tuple(range(-8, 8)))
+
+
+def format_of(codes: Tensor, scales: Tensor) -> Format | None:
+    if codes.dtype in (torch.uint8, torch.int8):
+        return NVFP4 if scales.dtype == FP8 else MXFP4
+    return {FP8: BLOCK_FP8, torch.int32: INT4}.get(codes.dtype)
+
+
+def typed(scales: Tensor) -> Tensor:
+    """Scales that come as plain bytes are exponents."""
+    return scales.view(E8M0) if scales.dtype == torch.uint8 else scales
+
+
+def blocks_in(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
+    """The shape of the scales. The last blocks may be short."""
+    return *shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1])
+
+
+def dequantise(codes: Tensor, scales: Tensor, dtype: torch.dtype, block: tuple[int, int] | None = None) -> Tensor:
+    """One matrix, rounded once. Its blocks are the kernels' unless given."""
+    stored = format_of(codes, scales)
+    assert stored is not None
+    if stored.nibbles:
+        pairs = [(low, high) for high in stored.nibbles for low in stored.nibbles]
+        values = torch.tensor(pairs, dtype=dtype, device=codes.device)[codes.view(torch.uint8).int()].flatten(1)
+    else:
+        values = (widen(codes.detach()) if codes.is_cpu else codes.detach()).to(dtype)
+    (rows, columns), (height, width) = values.shape, block or stored.block
+    by_row = typed(scales.detach()).float().repeat_interleave(height, 0)[:rows]
+    if columns % width:
+        return values.mul_(by_row.repeat_interleave(width, 1)[:, :columns])
+    return values.unflatten(1, (-1, width)).mul_(by_row[..., None]).flatten(1)
+
+
+def why_not_scaled(module: Any, codes: Tensor, scales: Tensor | None) -> str | None:
+    """Why the kernels cannot read a quantised module's matrices."""
+    if scales is None or (stored := format_of(codes, scales)) is None:
+        return f"its weights are {dtype_name(codes.dtype)}, not FP8 or four-bit codes with their scales"
+    if stored == BLOCK_FP8 and tuple(getattr(module, "block_size", stored.block) or ()) != stored.block:
+        return "its scales are not for blocks of 128 x 128"
+    if getattr(module, "activation_scheme", "dynamic") != "dynamic":
+        return "its activations have static scales"
+    if scales.shape != blocks_in((*codes.shape[:-1], stored.columns(codes)), stored.block):
+        return "its scales do not tile its weights"
+    if stored == MXFP4 and scales.itemsize > 1:
+        return "its four-bit weights have scales that are not exponents"
+    return None
+
+
+def check_not_cast(codes: Tensor) -> None:
+    """`Module.to(dtype)` casts the codes of transformers' FP8 layers, whose own code then leaves the scales out."""
+    if codes.is_floating_point() and codes.dtype != FP8:
+        raise TypeError(
+            f"this layer's FP8 weights were cast to {dtype_name(codes.dtype)} without their scales; choose the dtype "
+            "when loading, or load the model with topkern.transformers.load"
+        )

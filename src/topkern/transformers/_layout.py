@@ -1,0 +1,255 @@
+"""Where a checkpoint's quantised matrices go in a model, and whether they stay packed there or are decoded."""
+
+import copy
+import functools
+import inspect
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from topkern.transformers._checkpoint import Checkpoint, Matrix, by_matrix
+from topkern.transformers._experts import why_not_computed
+from topkern.transformers._formats import BLOCK_FP8, NVFP4, blocks_in
+from topkern.transformers._gates import find_gate
+from topkern.transformers._packed import FACTOR, MATRICES, SCALES, PackedExperts, PackedLinear
+
+Reader = Callable[[], dict[str, Tensor]]  # gives tensors by their names in the model
+
+
+class Part(NamedTuple):
+    """One stored tensor of weights, of the many that a parameter may be joined from."""
+
+    name: str
+    roles: dict[str, str]
+    pattern: str | None  # which of the converter's sources it is
+
+
+@dataclass
+class Target:
+    """A parameter of the float model."""
+
+    name: str
+    like: Tensor
+    converter: Any  # transformers' recipe for joining its parts
+    parts: list[Part] = field(default_factory=list)
+    matrices: dict[str, Matrix] = field(default_factory=dict)  # the parts that are quantised
+
+    @property
+    def joins_experts(self) -> bool:
+        """Whether it stacks a matrix of each expert, or a gate's rows and then an up's."""
+        steps = [
+            (type(step).__name__, getattr(step, "dim", None)) for step in getattr(self.converter, "operations", ())
+        ]
+        return steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
+
+    @property
+    def sides(self) -> int:
+        return len(self.converter.source_patterns) if self.joins_experts else 1
+
+    def place(self, part: Part) -> tuple[int, int]:
+        """The expert and the side."""
+        return int(re.findall(r"\.(\d+)\.", part.name)[-1]), self.converter.source_patterns.index(part.pattern)
+
+
+class Layout:
+    """Gives a meta model a packed module wherever a kernel can read the weights as they are stored."""
+
+    def __init__(
+        self, model: Any, checkpoint: Checkpoint, conversions: list[Any], blocks: Collection[Any], decode_all: bool
+    ) -> None:
+        self.model, self.checkpoint, self.decode_all = model, checkpoint, decode_all
+        self.readers: list[tuple[str, Reader]] = []  # each with a parameter that it gives
+        self.reader_of: dict[str, int] = {}  # for the keys that transformers must not read itself
+        self.decoded: dict[str, str] = {}  # by module, why
+        for owner, targets in self._find_targets(conversions, blocks).items():
+            if any(target.matrices for target in targets.values()):
+                self._lay_out(owner, targets)
+
+    def _find_targets(self, conversions: list[Any], blocks: Collection[Any]) -> dict[str, dict[str, Target]]:
+        """By module, then by attribute."""
+        state, prefix = self.model.state_dict(), self.model.base_model_prefix
+        renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        converters = [each for each in conversions if isinstance(each, WeightConverter)]
+        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+
+        def locate(key: str) -> tuple[str, Any]:
+            name, pattern = rename_source_key(key, renamings, converters, prefix, state)
+            return (key, None) if name not in state and key in state else (name, pattern)
+
+        found: dict[str, dict[str, Target]] = {}
+        for name, roles in by_matrix(self.checkpoint.files).items():
+            target_name, pattern = locate(name)
+            # A model's own parameter may be spelled like a scale.
+            roles = {key: role for key, role in roles.items() if key == name or locate(key)[0] not in state}
+            if target_name not in state:  # as those of a draft layer or a vision tower are
+                if "codes" not in roles.values() and (stray := [key for key in roles if "weight_scale" in key]):
+                    raise ValueError(f"the checkpoint holds {stray[0]}, which scales no weights")
+                continue
+            if not state[target_name].is_floating_point() or set(roles.values()) <= {"unneeded"}:
+                continue
+            owner, _, attribute = target_name.rpartition(".")
+            new = Target(target_name, state[target_name], by_pattern.get(pattern))
+            target = found.setdefault(owner, {}).setdefault(attribute, new)
+            target.parts.append(Part(name, roles, pattern))
+            if not self.checkpoint.holds_floats(roles):
+                target.matrices[name] = Matrix(self.checkpoint, name, roles, blocks)
+        return found
+
+    def _lay_out(self, owner: str, targets: dict[str, Target]) -> None:
+        module = self.model.get_submodule(owner)
+        quantised = {attribute: target for attribute, target in targets.items() if target.matrices}
+        for target in quantised.values():
+            _check_parts(target, module)
+        is_linear = isinstance(module, nn.Linear)
+        reason = "dequantize=True was asked for" if self.decode_all else _why_mixed(list(quantised.values()))
+        reason = reason or (
+            self._why_not_linear(owner, module, quantised) if is_linear else _why_not_experts(module, quantised)
+        )
+        if reason is not None:
+            names = dict.fromkeys(m.format.name for each in quantised.values() for m in each.matrices.values())
+            self.decoded[owner] = f"from {' and '.join(names)} to floats, since {reason}"
+            for target in quantised.values():
+                self._claim(target, functools.partial(self._read_decoded, target, module))
+            return
+        packed = PackedLinear(module) if is_linear else PackedExperts(module, find_gate(module))  # type: ignore[arg-type]
+        self.model.set_submodule(owner, packed)
+        for attribute, target in quantised.items():
+            for suffix, tensor in _allocate(target, "meta").items():
+                packed.register_parameter(attribute + suffix, nn.Parameter(tensor, requires_grad=False))
+            self._claim(target, functools.partial(_read_packed, target))
+
+    def _claim(self, target: Target, reader: Reader) -> None:
+        self.reader_of |= {key: len(self.readers) for part in target.parts for key in part.roles}
+        self.readers.append((target.name, reader))
+
+    def _why_not_linear(self, owner: str, module: Any, targets: dict[str, Target]) -> str | None:
+        is_grouped = type(module).__name__ == "DeepseekV4GroupedLinear"
+        if (type(module) is not nn.Linear and not is_grouped) or list(targets) != ["weight"]:
+            return f"no kernel serves {type(module).__name__}"
+        target, tied = targets["weight"], self.model.all_tied_weights_keys
+        if target.converter is not None:
+            return "transformers rearranges its weights"
+        if next(iter(target.matrices.values())).format != BLOCK_FP8:
+            return "only experts have a four-bit kernel"
+        if is_grouped and module.out_features // module.n_groups % BLOCK_FP8.block[0]:
+            return "its groups share blocks"
+        parent, _, attribute = owner.rpartition(".")
+        is_read = f"self.{attribute}.weight" in _source(self.model.get_submodule(parent).__class__)
+        return "other code reads its weight" if is_read or target.name in (*tied, *tied.values()) else None
+
+    def _read_decoded(self, target: Target, module: nn.Module) -> dict[str, Tensor]:
+        def read(part: Part) -> Tensor:
+            if (matrix := target.matrices.get(part.name)) is None:
+                return self.checkpoint.read(part.name).to(dtype)
+            values = matrix.decode(dtype)
+            return values.mT.contiguous() if _is_turned(matrix, module) else values
+
+        dtype = target.like.dtype
+        if target.converter is None:
+            return {target.name: read(target.parts[0])}
+        converter = copy.deepcopy(target.converter)
+        for part in sorted(target.parts, key=lambda part: [int(number) for number in re.findall(r"\d+", part.name)]):
+            converter.add_tensor(target.name, part.name, part.pattern, functools.partial(read, part))
+        return converter.convert(target.name, model=self.model, config=self.model.config)
+
+
+def _check_parts(target: Target, module: nn.Module) -> None:
+    """That none is missing or doubled, and that each has the model's shape."""
+    wanted = tuple(target.like.shape)
+    if target.joins_experts:
+        places = [target.place(part) for part in target.parts]
+        everyone = [(expert, side) for expert in range(wanted[0]) for side in range(target.sides)]
+        if sorted(places) != everyone:
+            odd = min(set(places) ^ set(everyone), default=places[0])[0]
+            raise ValueError(
+                f"{target.name} is joined from {len(everyone)} matrices, and the checkpoint holds {len(places)}: those "
+                f"of expert {odd} are missing or extra"
+            )
+        wanted = (wanted[1] // target.sides, wanted[2])
+    elif target.converter is not None:
+        return
+    for matrix in target.matrices.values():
+        if matrix.shape != (shape := (*wanted[:-2], *wanted[:-3:-1]) if _is_turned(matrix, module) else wanted):
+            raise ValueError(
+                f"{matrix.keys['codes']} holds {list(matrix.shape)} {matrix.format.name} weights, and the model takes "
+                f"{list(shape)}"
+            )
+
+
+def _is_turned(matrix: Matrix, module: nn.Module) -> bool:
+    """Four-bit codes always run along the inputs, but some modules hold their floats as [inputs, outputs]."""
+    return bool(matrix.format.nibbles and len(matrix.shape) == 3 and getattr(module, "is_transposed", False))
+
+
+def _why_mixed(targets: list[Target]) -> str | None:
+    matrices = [matrix for target in targets for matrix in target.matrices.values()]
+    if len(matrices) < sum(len(target.parts) for target in targets) or len({each.format for each in matrices}) > 1:
+        return "its matrices differ in format"
+    if matrices[0].format != NVFP4 and any(matrix.has_factor for matrix in matrices):
+        return "only NVFP4's kernel takes a factor"
+    return next(filter(None, (matrix.why_no_kernel() for matrix in matrices)), None)
+
+
+def _why_not_experts(module: Any, targets: dict[str, Target]) -> str | None:
+    if not hasattr(module, "is_concatenated"):
+        return f"no kernel serves {type(module).__name__}"
+    if reason := why_not_computed(module):
+        return reason
+    if set(targets) != set(MATRICES):
+        return "its matrices differ in format"
+    if any(target.converter is not None and not target.joins_experts for target in targets.values()):
+        return "transformers rearranges its weights"
+    down = next(iter(targets["down_proj"].matrices.values()))
+    hidden, inter = down.shape[-2:]
+    if module.is_transposed and not _is_turned(down, module):
+        return "its weights are stored transposed"
+    if down.format.nibbles:
+        return "its sizes are no multiples of 32" if hidden % 32 or inter % 32 else None
+    # A checkpoint starts new blocks at the up rows, and fused_moe does not.
+    return f"its experts are {inter} wide, which is no multiple of 128" if inter % BLOCK_FP8.block[0] else None
+
+
+def _allocate(target: Target, device: str) -> dict[str, Tensor]:
+    """The packed parameters, by what follows the float one's name."""
+    matrices = list(target.matrices.values())
+    first, scale_dtypes = matrices[0], {matrix.scales_dtype for matrix in matrices}
+    shape = tuple(target.like.shape) if target.joins_experts else first.shape
+    packing = 2 * first.codes_dtype.itemsize if first.format.nibbles else 1
+    layouts = {
+        "": ((*shape[:-1], shape[-1] // packing), first.codes_dtype),
+        SCALES: (blocks_in(shape, first.format.block), scale_dtypes.pop() if len(scale_dtypes) == 1 else torch.float32),
+    }
+    if first.format == NVFP4:
+        layouts[FACTOR] = ((shape[0], 2) if target.name.endswith(MATRICES[0]) else (shape[0],), torch.float32)
+    return {suffix: torch.empty(size, dtype=dtype, device=device) for suffix, (size, dtype) in layouts.items()}
+
+
+def _read_packed(target: Target) -> dict[str, Tensor]:
+    """Each expert goes straight to its place, so that no more than one is held twice."""
+    tensors = _allocate(target, "cpu")
+    for part in target.parts:
+        matrix, places = target.matrices[part.name], tensors
+        if target.joins_experts:
+            expert, side = target.place(part)
+            places = {suffix: x[expert].view(target.sides, -1)[side] for suffix, x in tensors.items()}
+            places[""].view(torch.uint8).copy_(matrix.codes().view(torch.uint8).flatten())
+        else:
+            tensors[""] = matrix.codes()
+        places[SCALES].copy_(matrix.scales().reshape_as(places[SCALES]))
+        if FACTOR in places:
+            factor = matrix.factor()
+            places[FACTOR].view(len(factor), -1).copy_(factor)
+    return {target.name + suffix: nn.Parameter(x, requires_grad=False) for suffix, x in tensors.items()}
+
+
+@functools.cache
+def _source(kind: type) -> str:
+    try:
+        return inspect.getsource(kind)
+    except (OSError, TypeError):  # it was defined in an interpreter
+        return ""

@@ -1,0 +1,206 @@
+"""Cache layers that keep their tokens in `Pages`, and behave as transformers' own to everyone else."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import (
+    CacheLayerMixin,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+)
+
+from topkern.transformers._cache import room_for
+from topkern.transformers._pages import Pages
+from topkern.transformers._replacement import is_differentiated
+from topkern.transformers._selection import Selection
+
+_PAGED_STATE = ("selection", "stock_kind", "pages", "_keys", "_values", "length", "lent", "loan", "_in_place")
+
+
+class PagedLayer(CacheLayerMixin):
+    """What the dynamic and the static layer share.
+
+    Assigning to `keys` or `values` drops the pages, and the next step builds them again from what was assigned. That
+    keeps every inherited method right, and any code that edits a cache; the overrides only save copies.
+    """
+
+    selection: Selection
+    stock_kind: type
+    pages: Pages | None = None
+    _keys: Any = None
+    _values: Any = None
+
+    @property
+    def keys(self) -> Tensor:
+        return self._keys if self.pages is None else self._by_column(self.pages)[0]
+
+    @keys.setter
+    def keys(self, keys: Tensor) -> None:
+        self._drop_pages()
+        self._keys = keys
+
+    @property
+    def values(self) -> Tensor:
+        return self._values if self.pages is None else self._by_column(self.pages)[1]
+
+    @values.setter
+    def values(self, values: Tensor) -> None:
+        self._drop_pages()
+        self._values = values
+
+    def append(self, key: Tensor, value: Tensor, live: Tensor | None) -> Pages:
+        """Add one token under the mask `live`, [b, columns], and return the pages, ready for Quest."""
+        raise NotImplementedError
+
+    def takes_token(self, hidden: Tensor, live: Tensor | None) -> bool:
+        """Whether `Pages.rotate_and_append` can add a token now. `count_token` must follow it."""
+        raise NotImplementedError
+
+    def count_token(self) -> None:
+        raise NotImplementedError
+
+    def most_columns(self) -> int:
+        """That a step must allow for. A captured graph serves every length of a static layer."""
+        raise NotImplementedError
+
+    def after_dense_step(self, live: Tensor | None, budget: int) -> None:
+        """Told the last query's mask, once dense attention is done with what `update` returned."""
+
+    def take_edits(self) -> None:
+        """Before a step: carry over what was written to `keys` and `values` in place."""
+
+    def show_changes(self) -> None:
+        """After a step: bring up to date the `keys` and `values` that someone still holds."""
+
+    def become_stock(self) -> Any:
+        """Turn into transformers' own layer, through which gradients pass, until a step that needs none."""
+        self._drop_pages()
+        tensors = [x.clone() if x is not None and x.is_inference() else x for x in (self._keys, self._values)]
+        state = {name: x for name, x in vars(self).items() if name not in _PAGED_STATE}
+        layer: Any = self
+        if layer.is_sliding:
+            counter = "cumulative_length_int" if "max_cache_len" in state else "cumulative_length"
+            state[counter] = int(layer.get_seq_length())
+        layer.__class__, layer.__dict__ = self.stock_kind, state
+        layer.keys, layer.values = tensors
+        return layer
+
+    def _is_differentiated(self, key: Tensor, value: Tensor) -> bool:
+        return is_differentiated(key, value, self._keys, self._values)
+
+    def _by_column(self, pages: Pages) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+    def _drop_pages(self) -> None:
+        if self.pages is not None:
+            self._keys, self._values = self._by_column(self.pages)
+            self.pages = None
+
+    def _writable_pages(self, key: Tensor) -> Pages | None:
+        if self.pages is not None and not torch.compiler.is_compiling():
+            self.pages.check_fits(key)
+            if self.pages.keys.is_inference() and not torch.is_inference_mode_enabled():
+                self._drop_pages()
+        return self.pages
+
+    def _move_to_new_pages(self, key: Tensor, value: Tensor, held: int, capacity: int) -> Pages:
+        self._drop_pages()
+        pages = Pages(key, value, capacity, self.selection)
+        if held:
+            pages.check_fits(self._keys)
+            for rows, old in zip(pages.read(held), (self._keys, self._values), strict=True):
+                rows.copy_(old.detach())
+        self.pages, self._keys, self._values = pages, None, None
+        return pages
+
+
+class PagedDynamicLayer(PagedLayer, DynamicLayer):
+    """Grows geometrically. Rows are packed at the first one-token step after a longer one."""
+
+    length = 0  # columns in the pages
+    lent = False  # someone may hold views of the pages, so the cached columns must stay as they are
+
+    def get_seq_length(self) -> int:
+        return super().get_seq_length() if self.pages is None else self.length
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if self._is_differentiated(key_states, value_states):
+            return self.become_stock().update(key_states, value_states, *args, **kwargs)
+        pages, start = self._reserve(key_states, value_states), self.length
+        self.length += key_states.shape[2]
+        keys, values = pages.unpack(self.length, start)
+        keys[:, :, start:], values[:, :, start:] = key_states.detach(), value_states.detach()
+        return keys, values
+
+    def append(self, key: Tensor, value: Tensor, live: Tensor | None) -> Pages:
+        if self.lent and live is not None:
+            self._drop_pages()
+        pages = self._reserve(key, value)
+        if pages.append(key, value, self.length, live):
+            self.length += 1
+        else:
+            self.update(key.detach(), value.detach())
+            pages.arrange(self.length, live)
+        return pages
+
+    def takes_token(self, hidden: Tensor, live: Tensor | None) -> bool:
+        if self.pages is None or (self.lent and live is not None):
+            return False
+        return self.pages.takes_live_token(hidden, self.length, live)
+
+    def count_token(self) -> None:
+        self.length += 1
+
+    def most_columns(self) -> int:
+        return self.length
+
+    def crop(self, tokens_to_remove: int) -> None:
+        if self.pages is None or self.lent or tokens_to_remove > 0:  # versions differ on what a positive count means
+            super().crop(tokens_to_remove)
+        else:
+            self.length = max(self.length + int(tokens_to_remove), 0)
+            self.pages.truncate(self.length)
+
+    def reset(self) -> None:
+        self.pages = self._keys = self._values = None
+        self.is_initialized, self.length = False, 0
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        if self.pages is None:
+            super().reorder_cache(beam_idx)
+        else:
+            self.pages.select(beam_idx, self.length, in_place=False)
+
+    def _by_column(self, pages: Pages) -> tuple[Tensor, Tensor]:
+        self.lent = True
+        with torch.inference_mode(pages.keys.is_inference()):
+            return pages.unpack(self.length, self.length)
+
+    def _reserve(self, key: Tensor, value: Tensor) -> Pages:
+        pages, self.length = self._writable_pages(key), self.get_seq_length()
+        needed = self.length + key.shape[2]
+        if pages is not None and needed <= pages.capacity:
+            return pages
+        pages = self._move_to_new_pages(key, value, self.length, room_for(needed))
+        self.dtype, self.device, self.is_initialized = key.dtype, key.device, True
+        self.lent = False
+        return pages
+
+
+class PagedWindowLayer(PagedDynamicLayer, DynamicSlidingWindowLayer):
+    """Has pages until its window is full. From then on it runs transformers' code."""
+
+    @property
+    def cumulative_length(self) -> int:
+        return self.length
+
+    @cumulative_length.setter
+    def cumulative_length(self, length: int) -> None:
+        self.length = length
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if self.length + key_states.shape[2] < self.sliding_window:
+            return super().update(key_states, value_states, *args, **kwargs)
+        self._drop_pages()
+        return DynamicSlidingWindowLayer.update(self, key_states, value_states, *args, **kwargs)

@@ -1,0 +1,116 @@
+"""The quantizer through which `from_pretrained` loads a `Layout`.
+
+transformers still finds the files, renames and casts the float tensors, and places and offloads everything. The keys
+of quantised matrices are renamed to tickets, for which one converter hands back what the layout reads.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import ConversionOps, WeightConverter, WeightRenaming
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from topkern._core.checks import FP8
+from topkern.transformers._checkpoint import Checkpoint
+from topkern.transformers._formats import E8M0
+from topkern.transformers._layout import Layout
+from topkern.transformers._packed import SCALES, Packed, PackedExperts
+
+METHOD = "topkern"
+_TICKET = "topkern:"
+
+
+@register_quantization_config(METHOD)
+class PackedConfig(QuantizationConfigMixin):
+    def __init__(self, blocks: Any = (), key_mapping: Any = None, decode: bool = False, **_: Any) -> None:
+        self.quant_method: Any = METHOD
+        self.blocks, self.key_mapping, self.decode = blocks, key_mapping, decode
+
+
+@register_quantizer(METHOD)
+class PackedQuantizer(HfQuantizer):
+    def __init__(self, quantization_config: PackedConfig, **_: Any) -> None:
+        # So that transformers casts the floats as in any model, and reads a tensor only when a converter asks for it.
+        super().__init__(quantization_config, pre_quantized=False)
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        config: Any = self.quantization_config
+        conversions = get_model_conversion_mapping(model, config.key_mapping)
+        self.layout = Layout(model, Checkpoint(kwargs["checkpoint_files"]), conversions, config.blocks, config.decode)
+        self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+
+    def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
+        return [_Tickets(self.layout), _Reading(self.layout), *weight_conversions]
+
+    def postprocess_model(self, model: Any, **_: Any) -> Any:
+        """Leave an ordinary model, which is cast, copied and saved as any other."""
+        for name, tensor in model.state_dict().items():  # transformers 5.17 checks no shape under a quantizer
+            if tensor.shape != self.shapes[name]:
+                raise ValueError(
+                    f"the checkpoint gives {name} the shape {list(tensor.shape)}, and the model takes "
+                    f"{list(self.shapes[name])}"
+                )
+        for name, reason in self.layout.decoded.items():
+            vars(model.get_submodule(name))["_topkern_decoded"] = reason
+        self.remove_quantization_config(model)
+        model._weight_conversions = []  # they would be undone when saving, and some would split the codes alone
+        if any(isinstance(module, Packed) for module in model.modules()):
+            model.config.quantization_config = _describe(model)
+        return model
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return False
+
+
+class _Tickets(WeightRenaming):
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(_TICKET, _TICKET)
+        self.layout = layout
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        number = self.layout.reader_of.get(source_key)
+        return (source_key, None) if number is None else (f"{_TICKET}{number}", _TICKET)
+
+
+class _Reading(WeightConverter):
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(_TICKET, _TICKET, [ConversionOps], force_cpu=True)
+        self.names, self.readers = [name for name, _ in layout.readers], dict(layout.readers)
+
+    def __deepcopy__(self, memo: Any) -> "_Reading":
+        """transformers copies a converter for each key, but this one collects nothing."""
+        return self
+
+    def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
+        if not source_key.startswith(_TICKET):
+            return source_key, None
+        return self.names[int(source_key.removeprefix(_TICKET))], _TICKET
+
+    def add_tensor(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def convert(self, layer_name: str, *_: Any, **__: Any) -> dict[str, Tensor]:
+        return self.readers[layer_name]()
+
+
+def _describe(model: nn.Module) -> dict[str, Any]:
+    """What a saved copy holds. transformers can load one in FP8 by itself, and one in four bits only through us."""
+    modules = dict(model.named_modules())
+    if any(isinstance(module, PackedExperts) and module.down_proj.dtype != FP8 for module in modules.values()):
+        return {"quant_method": METHOD}
+    are_exponents = all(x.dtype == E8M0 for name, x in model.named_parameters() if name.endswith(SCALES))
+    floats = [
+        name
+        for name, module in modules.items()
+        if (isinstance(module, nn.Linear) or name.endswith(".experts")) and not isinstance(module, Packed)
+    ]
+    return {
+        **{"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
+        **{"scale_fmt": "ue8m0" if are_exponents else "float", "modules_to_not_convert": floats},
+    }
