@@ -1,6 +1,6 @@
 """Build the bundle that `topkern bench --peers DIR` loads, from the peers' wheels on PyPI.
 
-Needs Linux, pip and nvcc 13; no GPU and no PyTorch. The files in the bundle are the peers' own, unchanged, and
+Needs Linux, pip and nvcc 13; no GPU and no PyTorch. Beside the adapters, the bundle holds the peers' own files,
 under their licences: keep it out of version control. What is already in the folder is not built again.
 """
 
@@ -184,6 +184,7 @@ def build(bundle: Path, wheels: Path | None, python: str = THIS_PYTHON) -> None:
     if {Q8KV8, SGLANG} & set(missing) and shutil.which("nvcc") is None:
         raise OSError("nvcc is not on the PATH; SGLang's kernels need that of CUDA 13")
     bundle.mkdir(parents=True, exist_ok=True)
+    shutil.copytree(HERE / "peer_adapters", bundle / "adapters/peer_adapters", dirs_exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         for file in missing:

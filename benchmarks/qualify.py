@@ -78,16 +78,16 @@ def label(check: Check) -> str:
     return f"{check.kind} on {check.case}"
 
 
-def ordered_entries(source: Source, device: Device, has_bundle: bool) -> list[Entry]:
+def ordered_entries(source: Source, device: Device, bundle: Path | None) -> list[Entry]:
     def place(entry: Entry) -> tuple[int, bool, str]:
         rank = next((i for i, pattern in enumerate(FIRST) if fnmatchcase(entry.case, pattern)), len(FIRST))
-        return rank, entry.peer is None, build_of(entry)  # a change of the peers' build costs a new process
+        return rank, entry.peer is None, build_of(entry, bundle)  # a change of the peers' build costs a new process
 
-    return sorted(plan_entries(source(), device, None, has_bundle), key=place)
+    return sorted(plan_entries(source(), device, None, bundle is not None), key=place)
 
 
-def build_of(entry: Entry) -> str:
-    return (entry.peer and peers.adapter(entry.peer).BUILD) or ""
+def build_of(entry: Entry, bundle: Path | None) -> str:
+    return (entry.peer and peers.adapter(entry.peer, bundle).BUILD) or ""
 
 
 def check_all(source: Source, checks: list[Check], device: torch.device, pool: Pool, results: Results) -> None:
@@ -195,9 +195,9 @@ def report(checks: list[Check], entries: list[Entry], results: Results) -> int:
 
 def qualify(check_source: Source, bench: Bench, path: Path, seconds: float, start: float) -> int:
     device, facts, has_bundle = bench.device, describe_device(bench.device), bench.bundle is not None
-    entries, checks = ordered_entries(bench.source, facts, has_bundle), plan_checks(check_source(), facts)
     if bench.bundle is not None:
-        peers.check_bundle(bench.bundle, facts, [entry.case for entry in entries])
+        peers.check_bundle(bench.bundle, facts, [case.name for case in bench.source()])
+    entries, checks = ordered_entries(bench.source, facts, bench.bundle), plan_checks(check_source(), facts)
     results = Results(path, machine.device_line(device), has_bundle)
     print(f"topkern on {results.run['machine']}", flush=True)
     open_entries = [entry for entry in entries if not results.is_timed(entry)]
@@ -207,7 +207,7 @@ def qualify(check_source: Source, bench: Bench, path: Path, seconds: float, star
         return Pool(processes, until=start + share * seconds)
 
     # SGLang and DeepGEMM compile with nvcc when first used, which is slow, so they begin at once.
-    compiling = [entry for entry in open_entries if build_of(entry) == "sglang"]
+    compiling = [entry for entry in open_entries if build_of(entry, bench.bundle) == "sglang"]
     with Pool(2, until=start + COMPILING_ENDS * seconds) as for_peers:
         jobs = [functools.partial(bench.peers_first_call, entry) for entry in compiling]
         peers_compiled = for_peers.run(jobs, [str(entry.peer) for entry in compiling])

@@ -1,4 +1,4 @@
-// A plain C entry to SGLang's FP8 sparse prefill kernel, called by topkern/_measure/peers/q8kv8.py.
+// A plain C entry to SGLang's FP8 sparse prefill kernel, called by peer_adapters/q8kv8.py.
 #include "kernel.cuh"
 
 template <int D_QK>

@@ -9,9 +9,9 @@ from measure import troubles
 from support.backends import needs_triton
 from topkern import _ops, merge_attention
 from topkern._core.device import TARGETS
-from topkern._measure import peers, plot
+from topkern._measure import plot
 from topkern._measure.bench import Bench, Entry, Row, Runner, Side, plan_entries, select
-from topkern._measure.peers.common import Rival
+from topkern._measure.peers import Rival
 from topkern._measure.roofline import Ceilings
 
 CEILINGS = Ceilings(matmul_tflops=1, fp8_tflops=None, read_gbps=1)  # 4 us for the 4000 bytes of a troubled case
@@ -29,7 +29,7 @@ def add_peer(monkeypatch):
             return Rival(lambda: spoil(merge_attention(**inputs)), functools.partial(case.verify, inputs), winner)
 
         adapter = types.SimpleNamespace(NAME=name.upper(), FILES=(), BUILD=build, prepare=prepare)
-        monkeypatch.setitem(sys.modules, f"{peers.__name__}.{name}", adapter)
+        monkeypatch.setitem(sys.modules, f"peer_adapters.{name}", adapter)
         return name
 
     return add

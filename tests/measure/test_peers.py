@@ -15,14 +15,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from peer_adapters import common, deep_gemm, flash_mla, q8kv8, sglang, sglang_moe, vllm
 from torch.nn.attention import SDPBackend
 
+from support.processes import printed_by
 from topkern import _ops
 from topkern._core.checks import FP8
 from topkern._core.device import TARGETS, describe_device
 from topkern._core.errors import WrongResult
-from topkern._measure import peers
-from topkern._measure.peers import common, cudnn, deep_gemm, flash_mla, q8kv8, sglang, sglang_moe, vllm
+from topkern._measure import cudnn, peers
 from topkern._measure.timing import Timing, WallTimer
 from topkern._ops.dsa import cases as indexer
 from topkern._ops.mla import reference
@@ -300,6 +301,9 @@ def test_without_a_bundle_only_cudnn_runs_and_only_on_nvidia():
 
 def test_a_bundle_must_hold_what_the_cases_need(tmp_path):
     (tmp_path / "q8kv8.so").touch()
+    with pytest.raises(ValueError, match=r"lacks its adapters; python benchmarks/build_peers\.py"):
+        peers.check_bundle(tmp_path, TARGETS["sm90"], ["SP3-fp8"])
+    (tmp_path / "adapters").mkdir()
     peers.check_bundle(tmp_path, TARGETS["sm90"], ["SP3-fp8", "Q1-bf16"])
     with pytest.raises(ValueError, match=r"lacks vllm_flashmla\.so\.xz; python benchmarks/build_peers\.py"):
         peers.check_bundle(tmp_path, TARGETS["sm90"], ["SP3-fp8", "SP3-bf16"])
@@ -356,6 +360,9 @@ def test_the_script_builds_the_files_that_the_adapters_load(tmp_path, monkeypatc
         names = set(archive.getnames())
     assert {"./deep_gemm/a.py", "./prebuilt/sgl_kernel_jit_dpsk_v4_topk_v2_true_mode1.so"} <= names
     assert not {"./sglang/test/a.py", "./sgl_kernel/flashmla_ops.abi3.so"} & names
-    needed = {file for name in peers.PEERS.values() for file in peers.adapter(name).FILES}
-    assert set(os.listdir(tmp_path / "bundle")) == needed
+    needed = {file for name in peers.PEERS.values() for file in peers.adapter(name, None).FILES}
+    assert set(os.listdir(tmp_path / "bundle")) == needed | {"adapters"}
+    load = "import sys, pathlib, topkern._measure.peers as p; print(p.adapter('vllm', pathlib.Path(sys.argv[1])))"
+    monkeypatch.undo()
+    assert str(tmp_path / "bundle/adapters") in printed_by("-c", load, tmp_path / "bundle")
     assert lzma.decompress((tmp_path / "bundle/vllm_flashmla.so.xz").read_bytes()) == b"vllm/_flashmla_C.abi3.so"

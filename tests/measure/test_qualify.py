@@ -115,8 +115,8 @@ def test_a_result_of_bench_is_judged(script, tmp_path, capsys, read_us, status):
 
 
 @needs_triton
-def test_on_hopper_every_target_has_a_case_with_a_peer(script):
-    entries = script["ordered_entries"](functools.partial(_ops.benchmarks, full=True), TARGETS["sm90"], True)
+def test_on_hopper_every_target_has_a_case_with_a_peer(script, tmp_path):
+    entries = script["ordered_entries"](functools.partial(_ops.benchmarks, full=True), TARGETS["sm90"], tmp_path)
     cases = [entry.case for entry in entries if entry.peer] + [workload.case.name for workload in workloads()]
     assert all(matching(cases, pattern) for pattern in script["TARGETS"])
     assert entries[0].case == "SP1-fp8"

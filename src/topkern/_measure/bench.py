@@ -8,6 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -105,6 +106,9 @@ class Bench:
     bundle: Path | None = None
     make_timer: Callable[[torch.device], Timer] = timer_for
 
+    def adapter(self, peer: str | None) -> ModuleType:
+        return peers.adapter(str(peer), self.bundle)
+
     def ceilings(self) -> Ceilings:
         return measure_ceilings(self.device, self.make_timer(self.device))
 
@@ -121,7 +125,7 @@ class Bench:
         """Fill the caches on disk of a peer that compiles its kernels when they are used."""
         case = self._case(entry)
         with self._sharing_memory():
-            peers.adapter(str(entry.peer)).prepare(case, case.inputs(Sampler(self.device)), self.bundle).call()
+            self.adapter(entry.peer).prepare(case, case.inputs(Sampler(self.device)), self.bundle).call()
 
     def plain_read_us(self, nbytes: int) -> float:
         """A read of few bytes is far slower than the ceiling says."""
@@ -142,14 +146,14 @@ class Bench:
                 return row
             contenders = [(row.ours, ours)]
             if entry.peer:
-                row.peer = Side(peers.adapter(entry.peer).NAME)
+                row.peer = Side(self.adapter(entry.peer).NAME)
                 contenders += self._peer(entry.peer, row.peer, case, inputs, timer)
             self._time(contenders, timer)
         return row
 
     def _peer(self, name: str, side: Side, case: Case, inputs: Inputs, timer: Timer) -> list[tuple[Side, Captured]]:
         try:
-            rival = peers.adapter(name).prepare(case, inputs, self.bundle)
+            rival = self.adapter(name).prepare(case, inputs, self.bundle)
             side.name = rival.name or side.name
             rival.call()
         except Exception as error:
@@ -232,7 +236,7 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
             return Row(entry.case, entry.forced, Side(None))
         if entry in self.failures:
             return Row(entry.case, entry.forced, _failed(entry.kernel, self.failures[entry]))
-        if entry.peer and (build := peers.adapter(entry.peer).BUILD):
+        if entry.peer and (build := self.bench.adapter(entry.peer).BUILD):
             if self.build not in (None, build):
                 self.worker.stop()
             self.build = build
@@ -242,7 +246,8 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
         if entry.peer is None:
             return Row(entry.case, entry.forced, _failed(entry.kernel, answer))
         alone = self.measure(entry._replace(peer=None), ceilings)
-        return alone if alone.ours.failure else replace(alone, peer=_failed(peers.adapter(entry.peer).NAME, answer))
+        peer = _failed(self.bench.adapter(entry.peer).NAME, answer)
+        return alone if alone.ours.failure else replace(alone, peer=peer)
 
 
 def _failed(name: str, failure: Failure) -> Side:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from peer_adapters import sglang
 from topkern._core.checks import FP8
-from topkern._measure.peers import sglang
-from topkern._measure.peers.common import Rival
+from topkern._measure.peers import Rival
 from topkern._measure.timing import timer_for
 from topkern._testing.case import Case, Inputs
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from peer_adapters.common import Prefill, descale, pad, prefill_judge
 from topkern._core.checks import FP8
-from topkern._measure.peers.common import Prefill, Rival, descale, pad, prefill_judge
+from topkern._measure.peers import Rival
 from topkern._testing.case import Case, Inputs
 
 NAME = "q8kv8"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from topkern._measure.peers.common import Rival
+from topkern._measure.peers import Rival
 from topkern._testing.case import Case, Inputs, relative_error, within
 
 NAME = "cuDNN"

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from peer_adapters import sglang
 from topkern._core.checks import FP8, INT32_MAX
-from topkern._measure.peers import sglang
-from topkern._measure.peers.common import Rival
+from topkern._measure.peers import Rival
 from topkern._testing.case import Case, Inputs
 
 NAME = "DeepGEMM"

@@ -1,6 +1,6 @@
 """Other libraries' kernels, for timing beside ours. Their code comes from a bundle: see benchmarks/build_peers.py.
 
-An adapter is a module of this package with:
+An adapter is `cudnn.py` here, or a module of benchmarks/peer_adapters that the bundle holds a copy of. It has:
 
     NAME                                    as the table shows it
     FILES                                   what it needs in the bundle
@@ -9,12 +9,17 @@ An adapter is a module of this package with:
 """
 
 import importlib
+import sys
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from types import ModuleType
+from typing import Any, NamedTuple
 
 from topkern._core.device import Device
 
+BUILT_IN = "cudnn"  # needs no bundle
+ADAPTERS = "adapters"  # the bundle's folder that holds the package peer_adapters
 # The first pattern that matches a case's name gives its adapter.
 PEERS = {
     "SP?-fp8*": "q8kv8",
@@ -29,14 +34,22 @@ PEERS = {
 }
 
 
-def adapter(name: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{name}")
+class Rival(NamedTuple):
+    call: Callable[[], Any]  # what is timed
+    verify: Callable[[Any], float]  # the call's result -> its error; raises WrongResult
+    name: str | None = None  # in place of the adapter's NAME, if it chose among several
+
+
+def adapter(name: str, bundle: Path | None) -> ModuleType:
+    if bundle is not None and (folder := str(bundle.absolute() / ADAPTERS)) not in sys.path:
+        sys.path.append(folder)
+    return importlib.import_module("topkern._measure.cudnn" if name == BUILT_IN else f"peer_adapters.{name}")
 
 
 def peer_for(case: str, device: Device, has_bundle: bool) -> str | None:
     """The adapter to time beside `case`, if it can run."""
     name = next((name for pattern, name in PEERS.items() if fnmatchcase(case, pattern)), None)
-    if name is None or device.capability < 80 or (adapter(name).FILES and not has_bundle):
+    if name is None or device.capability < 80 or not (has_bundle or name == BUILT_IN):
         return None
     return name
 
@@ -48,6 +61,9 @@ def check_bundle(bundle: Path, device: Device, cases: list[str]) -> None:
         raise ValueError(f"--peers must be a folder that holds the peers' bundle, got {str(bundle)!r}; {hint}")
     if device.arch != "sm90":
         raise ValueError(f"--peers needs a Hopper GPU (sm90), and this is {device.arch}")
-    needed = {file for case in cases if (name := peer_for(case, device, True)) for file in adapter(name).FILES}
+    if not (bundle / ADAPTERS).is_dir():
+        raise ValueError(f"the bundle {bundle} lacks its adapters; python benchmarks/build_peers.py {bundle} adds them")
+    names = filter(None, (peer_for(case, device, True) for case in cases))
+    needed = {file for name in names for file in adapter(name, bundle).FILES}
     if missing := sorted(file for file in needed if not (bundle / file).is_file()):
         raise ValueError(f"the bundle {bundle} lacks {', '.join(missing)}; {hint}")

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from topkern._measure.peers.common import Prefill, Rival, installed, prefill_judge
+from peer_adapters.common import Prefill, installed, prefill_judge
+from topkern._measure.peers import Rival
 from topkern._testing.case import Case, Inputs
 
 NAME = "vLLM"

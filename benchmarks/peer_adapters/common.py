@@ -14,12 +14,6 @@ from torch import Tensor
 from topkern._testing.case import Case, Inputs
 
 
-class Rival(NamedTuple):
-    call: Callable[[], Any]  # what is timed
-    verify: Callable[[Any], float]  # the call's result -> its error; raises WrongResult
-    name: str | None = None  # in place of the adapter's NAME, if it chose among several
-
-
 @contextlib.contextmanager
 def installed(bundle: Path, files: dict[str, str]) -> Iterator[None]:
     """In this block, the bundle's files can be imported from the paths that they map to. An .xz file is unpacked."""

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from peer_adapters.common import Prefill, descale, installed, our_lse, pad, padded_heads, prefill_judge
 from topkern._core.checks import FP8
-from topkern._measure.peers.common import Prefill, Rival, descale, installed, our_lse, pad, padded_heads, prefill_judge
+from topkern._measure.peers import Rival
 from topkern._testing.case import Case, Inputs
 
 NAME = "FlashMLA"
