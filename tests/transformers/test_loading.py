@@ -184,6 +184,32 @@ def test_decoding_everything_can_be_asked_for(tmp_path):
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=0, rtol=0)
 
 
+def test_another_quantisation_is_refused(tmp_path):
+    saved(tmp_path)
+    with pytest.raises(ValueError, match="quantised already, so it cannot take a EetqConfig"):
+        load(tmp_path, quantization_config=transformers.EetqConfig())
+
+
+def test_transformers_reads_a_saved_fp8_model(tmp_path):
+    twin = saved(tmp_path, hidden_size=128)
+    load(tmp_path).save_pretrained(tmp_path / "again")
+    options = {"quantization_config": transformers.FineGrainedFP8Config(dequantize=True), "dtype": torch.float32}
+    assert_same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "again", **options).to(DEVICE), twin)
+
+
+def test_a_packed_model_compiles_to_one_graph(tmp_path):
+    build("deepseek_v3", moe_intermediate_size=128, first_k_dense_replace=0, num_hidden_layers=1).save_pretrained(
+        tmp_path
+    )
+    twin, config = (
+        checkpoints.make_fp8(tmp_path),
+        transformers.CompileConfig(fullgraph=True, backend="eager", mode=None),
+    )
+    config._compile_all_devices = True
+    actual = generated(loaded(tmp_path), IDS, 2, cache_implementation="static", compile_config=config)
+    assert_close(actual, generated(twin, IDS, 2))
+
+
 def dropping(pattern):
     return lambda tensors: [tensors.pop(key) for key in list(tensors) if re.search(pattern, key)]
 
@@ -222,7 +248,7 @@ def test_shapes_that_the_config_does_not_have_are_refused(tmp_path):
     saved(tmp_path, *FORMATS["mxfp4"])
     with pytest.raises(ValueError, match=r"holds \[160, 128\] MXFP4 weights, and the model takes \[160, 64\]"):
         load(tmp_path, moe_intermediate_size=64)
-    with pytest.raises((ValueError, RuntimeError), match=r"the shape \[260, 160\]|mismatched_sizes"):
+    with pytest.raises(ValueError, match=r"the shape \[260, 160\]|of the wrong shape"):
         load(tmp_path, vocab_size=100)
 
 
@@ -231,6 +257,14 @@ def test_a_float_checkpoint_must_be_whole_too(tmp_path):
     assert load(tmp_path).lm_head.weight is not None
     rewrite(tmp_path, dropping("layers.1.mlp"))
     with pytest.raises(ValueError, match=r"missing weights: model.layers.1.mlp.down_proj.weight, "):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("lost", ["experts.1.up_proj", "experts.3"])
+def test_a_float_checkpoint_must_have_every_expert(tmp_path, lost):
+    build("qwen3_moe", **QWEN).save_pretrained(tmp_path)
+    rewrite(tmp_path, dropping(lost))
+    with pytest.raises(ValueError, match="missing weights"):
         load(tmp_path)
 
 

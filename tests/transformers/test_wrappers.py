@@ -68,7 +68,7 @@ def replace_expansion(module):
         *(("deepseek_v3", KV_B, change) for change in (hook, pre_hook, wrap_forward, parametrise)),
         *(("deepseek_v3", EXPERTS, change) for change in (wrap_forward, parametrise, replace_activation)),
         *(("deepseek_v3", ATTENTION, change) for change in (replace_forward, replace_expansion)),
-        ("deepseek_v3", f"{EXPERTS}.act_fn", hook),
+        *(("deepseek_v3", f"{EXPERTS}.act_fn", change) for change in (hook, wrap_forward)),
         ("deepseek_v32", KV_B, hook),
         ("deepseek_v32", ATTENTION, wrap_forward),
         *(("llama", ATTENTION, change) for change in (wrap_forward, replace_forward)),

@@ -150,7 +150,9 @@ class Matrix:
             return rows, columns
         whole = [] if declared else [(rows, columns)]
         for block in (*declared, self.format.block, (1, columns), *whole, *_USUAL_BLOCKS):
-            if scales.shape == blocks_in(self.shape, block) and (block[0] == 1 or not self.format.nibbles):
+            counts = blocks_in(self.shape, block)
+            squeezed = tuple(count for count in counts if count > 1)  # as transformers 5.17 saves them
+            if scales.shape in (counts, squeezed) and (block[0] == 1 or not self.format.nibbles):
                 return block[0], block[1]
         raise ValueError(
             f"{self.keys['scales']} has shape {list(scales.shape)}, which does not tile its {self.format.name} weights "

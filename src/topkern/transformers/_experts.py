@@ -26,8 +26,8 @@ from topkern.transformers._replacement import (
     Options,
     is_differentiated,
     is_offloaded,
+    why_hooked,
     why_not_plain,
-    why_wrapped,
 )
 
 _KNOWN_TENSORS = {name + suffix for name in MATRICES for suffix in ("", SCALES, FACTOR, BIAS)}
@@ -61,7 +61,7 @@ def why_not_computed(module: Any) -> str | None:
     names = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
     if others := [name for name in names if name not in _KNOWN_TENSORS]:
         return f"fused_moe has no place for {others[0]}"
-    return _why_activation_is_wrapped(module) or (None if find_gate(module) else "fused_moe lacks its activation")
+    return _why_activation_is_hooked(module) or (None if find_gate(module) else "fused_moe lacks its activation")
 
 
 def install(module: Any, options: Options) -> "Experts":
@@ -81,7 +81,7 @@ class Experts(NewForward):
     def why_idle(self) -> str | None:
         if gate_settings(self.module) != self.settings:
             return "its activation has changed since it was patched"
-        return super().why_idle() or _why_activation_is_wrapped(self.module)
+        return super().why_idle() or _why_activation_is_hooked(self.module)
 
     def serve(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         module, inputs = self.module, (hidden_states, top_k_index, top_k_weights)
@@ -172,9 +172,10 @@ def _holds_floats(module: Any) -> bool:
     return getattr(module, "down_proj_scale_inv", None) is None
 
 
-def _why_activation_is_wrapped(module: Any) -> str | None:
+def _why_activation_is_hooked(module: Any) -> str | None:
+    """Its forward may be anyone's, such as a kernel from the Hub: `find_gate` has tried it."""
     for part in module._modules.values():
-        if reason := why_wrapped(part):
+        if reason := why_hooked(part):
             return f"its activation {reason}"
     return None
 

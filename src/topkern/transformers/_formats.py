@@ -54,7 +54,8 @@ def dequantise(codes: Tensor, scales: Tensor, dtype: torch.dtype, block: tuple[i
         pairs = [(low, high) for high in stored.nibbles for low in stored.nibbles]
         values = torch.tensor(pairs, dtype=dtype, device=codes.device)[codes.view(torch.uint8).int()].flatten(1)
     else:
-        values = (widen(codes.detach()) if codes.is_cpu else codes.detach()).to(dtype)
+        is_looked_up = codes.is_cpu and not torch.compiler.is_compiling()
+        values = (widen(codes.detach()) if is_looked_up else codes.detach()).to(dtype)
     (rows, columns), (height, width) = values.shape, block or stored.block
     by_row = typed(scales.detach()).float().repeat_interleave(height, 0)[:rows]
     if columns % width:

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from topkern.transformers._replacement import own_forward
+
 _OAI_SLOPE = 1.702
 
 
@@ -42,7 +44,8 @@ def find_gate(module: Any) -> Gate | None:
     gates = [Gate("swiglu", limit, interleaved), Gate("swiglu_oai", limit, interleaved)]
     if all(caps := [_size(module, "gate_softcap"), _size(module, "up_softcap")]):
         gates.append(Gate("situ", limit, interleaved, *caps))
-    sizes = torch.tensor([0.3, 1.0, 2.5, 6.0, 40.0, 1e4], dtype=torch.float32, device="cpu")
+    device = "cpu" if module.down_proj.is_meta else module.down_proj.device
+    sizes = torch.tensor([0.3, 1.0, 2.5, 6.0, 40.0, 1e4], dtype=torch.float32, device=device)
     probe = torch.cartesian_prod(*[torch.cat([sizes, -sizes])] * 2).view(-1, 4)
     probe = torch.cat([probe, probe[:, [0, 2, 1, 3]]])  # so that each gate meets each up value in either layout
     try:
@@ -57,8 +60,9 @@ def find_gate(module: Any) -> Gate | None:
 def gate_settings(module: Any) -> list[Any]:
     """What `find_gate`'s answer rests on, cheap enough to compare at every step."""
     names = ("_apply_gate", "act_fn", "limit", "swiglu_limit", "alpha", "swiglu_alpha", "gate_softcap", "up_softcap")
-    own = vars(module)
-    return [getattr(type(module), "_apply_gate", None), *module._modules.values(), *(own.get(n) for n in names)]
+    own, parts = vars(module), module._modules.values()
+    forwards = [own_forward(part) or type(part).forward for part in parts]
+    return [getattr(type(module), "_apply_gate", None), *parts, *forwards, *(own.get(name) for name in names)]
 
 
 def _size(module: Any, name: str) -> float | None:

@@ -44,7 +44,8 @@ def load(
 
     Each layer's format is told from the checkpoint's tensors, whatever its config says: FP8 with scales, MXFP4, NVFP4
     or INT4. A layer that no kernel reads as it is stored is decoded to floats, and `report` says why. Raises
-    ValueError if a weight or a scale is missing, or if a scale would go unused.
+    ValueError if a weight or a scale is missing or misshapen, or if a scale would go unused. A model that exists only
+    with a vision tower, such as Kimi K2.5, is loaded with it.
     """
     if not isinstance(name, str | os.PathLike):
         raise TypeError(f"name must be a model's name or folder, got {type(name).__name__}")
@@ -66,18 +67,33 @@ def load_unpatched(name: Any, **options: Any) -> Any:
         config, options = _read_config(name, stored, hub, options)
         for part in (config, config.get_text_config(decoder=True)):
             vars(part).pop("quantization_config", None)
-        decode = getattr(options.get("quantization_config"), "dequantize", False)
-        packed = PackedConfig(_blocks(declared), options.get("key_mapping"), decode)
+        packed = PackedConfig(_blocks(declared), options.get("key_mapping"), _asks_to_decode(name, options))
         options |= {"config": config, "quantization_config": packed}
     elif is_ours and _is_renamed_deepseek(stored, options):
         config, options = _read_config(name, stored, hub, options)
         options["config"] = config
-    model, outcome = _auto_class(stored).from_pretrained(name, **options | {"output_loading_info": True})
+    try:
+        model, outcome = _auto_class(stored).from_pretrained(name, **options | {"output_loading_info": True})
+    except RuntimeError as error:
+        if "above report" not in str(error):
+            raise
+        raise ValueError(
+            f"the checkpoint {name} has missing weights, or some of the wrong shape; see transformers' load report"
+        ) from error
     if missing := sorted(outcome["missing_keys"]):
         more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
         raise ValueError(f"the checkpoint {name} has missing weights: {', '.join(missing[:3])}{more}")
     _narrow_norms(model)
     return model
+
+
+def _asks_to_decode(name: Any, options: dict[str, Any]) -> bool:
+    """All that a `quantization_config` can ask of a checkpoint that is quantised already."""
+    given = options.get("quantization_config") or {}
+    settings = given if isinstance(given, dict) else vars(given)
+    if settings.get("quant_method", METHOD) not in _METHODS:
+        raise ValueError(f"{name} is quantised already, so it cannot take a {type(given).__name__}")
+    return bool(settings.get("dequantize"))
 
 
 def _narrow_norms(model: Any) -> None:

@@ -27,7 +27,7 @@ class Packed(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def keep_dtype(tensor: Tensor) -> Tensor:
-            if any(tensor is stored for stored in self._stored().values()):
+            if any(tensor is stored for stored in self.stored().values()):
                 example = fn(tensor.new_empty(0))
                 if example.dtype != tensor.dtype:
                     return tensor.to(example.device)
@@ -36,7 +36,7 @@ class Packed(nn.Module):
         return super()._apply(keep_dtype, recurse)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        for name, held in self._stored().items():
+        for name, held in self.stored().items():
             given = state_dict.get(prefix + name, held)
             if given.dtype != held.dtype and held.dtype != torch.float32:
                 raise TypeError(
@@ -44,7 +44,8 @@ class Packed(nn.Module):
                 )
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def _stored(self) -> dict[str, Tensor]:
+    def stored(self) -> dict[str, Tensor]:
+        """Its codes, scales and factors."""
         return {name: x for name, x in self.named_parameters(recurse=False) if not name.endswith("bias")}
 
 

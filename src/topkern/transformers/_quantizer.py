@@ -16,7 +16,7 @@ from topkern._core.checks import FP8
 from topkern.transformers._checkpoint import Checkpoint
 from topkern.transformers._formats import E8M0
 from topkern.transformers._layout import Layout
-from topkern.transformers._packed import SCALES, Packed, PackedExperts
+from topkern.transformers._packed import FACTOR, MATRICES, SCALES, Packed, PackedExperts
 
 METHOD = "topkern"
 _TICKET = "topkern:"
@@ -37,8 +37,9 @@ class PackedQuantizer(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
         config: Any = self.quantization_config
-        conversions = get_model_conversion_mapping(model, config.key_mapping)
-        self.layout = Layout(model, Checkpoint(kwargs["checkpoint_files"]), conversions, config.blocks, config.decode)
+        checkpoint = Checkpoint(kwargs["checkpoint_files"])
+        self.conversions = get_model_conversion_mapping(model, config.key_mapping)
+        self.layout = Layout(model, checkpoint, self.conversions, config.blocks, config.decode)
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
@@ -55,8 +56,14 @@ class PackedQuantizer(HfQuantizer):
         for name, reason in self.layout.decoded.items():
             vars(model.get_submodule(name))["_topkern_decoded"] = reason
         self.remove_quantization_config(model)
-        model._weight_conversions = []  # they would be undone when saving, and some would split the codes alone
-        if any(isinstance(module, Packed) for module in model.modules()):
+        model._weight_conversions = [
+            each for used in self.conversions if used.was_used() for each in _with_scales(used)
+        ]
+        packed = [module for module in model.modules() if isinstance(module, Packed)]
+        for module in packed:
+            for tensor in module.stored().values():
+                tensor.requires_grad_(False)  # moving them to a GPU has made new parameters
+        if packed:
             model.config.quantization_config = _describe(model)
         return model
 
@@ -97,6 +104,20 @@ class _Reading(WeightConverter):
 
     def convert(self, layer_name: str, *_: Any, **__: Any) -> dict[str, Tensor]:
         return self.readers[layer_name]()
+
+
+def _with_scales(conversion: Any) -> list[Any]:
+    """Saving undoes the conversions. One that splits the experts' codes must split their scales and factors alike."""
+    sources, targets = conversion._original_source_patterns, conversion._original_target_patterns
+    if not isinstance(conversion, WeightConverter) or not targets[0].endswith(MATRICES):
+        return [conversion]
+    copies = [
+        WeightConverter([source + suffix for source in sources], targets[0] + suffix, conversion.operations)
+        for suffix in (SCALES, FACTOR)
+    ]
+    for each in copies:
+        each.scope_prefix, each.base_model_prefix = conversion.scope_prefix, conversion.base_model_prefix
+    return [conversion, *copies]
 
 
 def _describe(model: nn.Module) -> dict[str, Any]:

@@ -81,30 +81,39 @@ class NewForward:
                     vars(module)[name] = self.displaced or type(module).forward.__get__(module)
 
 
-def why_replaced(module: nn.Module) -> str | None:
-    """Why calling the module may not run its class's own forward, or topkern's for it. The subject is left out."""
+def own_forward(module: nn.Module) -> Any:
+    """The forward that this instance has in place of its class's, inside accelerate's hooks. None if it has none."""
     own = vars(module)
     forward = own.get("forward")
     if "_hf_hook" in own and isinstance(forward, functools.partial):
         forward = own.get("_old_forward")
+    if forward is None or getattr(forward, "__func__", None) is not type(module).forward:
+        return forward
+    return None if forward.__self__ is module else forward
+
+
+def why_replaced(module: nn.Module) -> str | None:
+    """Why calling the module may not run its class's own forward, or topkern's for it. The subject is left out."""
+    forward = own_forward(module)
     if forward is not None and not isinstance(getattr(forward, "__self__", None), NewForward):
-        is_bound_anew = getattr(forward, "__func__", None) is type(module).forward and forward.__self__ is module
-        if not is_bound_anew:
-            return "has a forward that other code has put there"
+        return "has a forward that other code has put there"
     return None if _has_own_forward(type(module)) else "has a class whose forward other code has replaced"
 
 
-def why_wrapped(module: nn.Module) -> str | None:
-    """Why the module must be called, rather than its weights used in its place. The subject is left out."""
+def why_hooked(module: nn.Module) -> str | None:
+    """Why calling the module does more than run its forward. The subject is left out."""
     if module._forward_hooks or module._forward_pre_hooks:
         return "has hooks"
     if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
         return "has hooks, as every module now does"
     if is_offloaded(module):
         return "is offloaded"
-    if any(type(hook).__name__ != "AlignDevicesHook" for hook in _accelerate_hooks(module)):
-        return "has hooks"
-    return why_replaced(module)
+    return "has hooks" if any(type(hook).__name__ != "AlignDevicesHook" for hook in _accelerate_hooks(module)) else None
+
+
+def why_wrapped(module: nn.Module) -> str | None:
+    """Why the module must be called, rather than its weights used in its place. The subject is left out."""
+    return why_hooked(module) or why_replaced(module)
 
 
 def is_stock(function: Any) -> bool:
