@@ -121,6 +121,13 @@ def test_on_a_gpu_pytorch_is_tried_only_if_no_compiled_kernel_passes(is_right):
         assert trials.tune_call(outline, run, Stopwatch())["kernel"] == ("triton_merge" if is_right else "torch_merge")
 
 
+@needs_triton
+def test_a_tactic_that_drops_a_fence_is_no_candidate():
+    (outline,) = outlines_of(next(case for case in _ops.benchmarks(True) if case.name == "DD1-fp8"), TARGETS["sm90"])
+    assert {tactic.fenced for tactic in outline.kernels[0].tactics(outline.problem)} == {True, False}
+    assert all(getattr(choice.tactic, "fenced", True) for choice in trials.candidates(outline))
+
+
 def test_gpus_share_no_key():
     case = calls_of("merge_attention")[0][0]
     gpus = [*TARGETS.values(), TARGETS["sm90"]._replace(processors=60)]  # the last is a slice of a GPU

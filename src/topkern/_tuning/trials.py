@@ -30,8 +30,9 @@ RunJob = Callable[[Callable[[], Any]], Any]
 
 
 def candidates(outline: Outline) -> list[Choice]:
-    """The default first."""
-    return [Choice(kernel, tactic, RULE) for kernel in outline.kernels for tactic in kernel.tactics(outline.problem)]
+    """The default first. A tactic that drops a fence could pass every trial and still race, so it is left out."""
+    offered = ((kernel, tactic) for kernel in outline.kernels for tactic in kernel.tactics(outline.problem))
+    return [Choice(kernel, tactic, RULE) for kernel, tactic in offered if getattr(tactic, "fenced", True)]
 
 
 def untuned_entry(outline: Outline) -> Entry:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from topkern._core import settings, signature
-from topkern._core.checks import INDICES, INT32_MAX, Shapes, dtype_name
+from topkern._core.checks import FLOATS, INDICES, INT32_MAX, Shapes, dtype_name
 from topkern._ops.audits import audit_values
 from topkern._ops.topk.api import topk_indices
 from topkern.distributed._agreement import collectively
@@ -44,17 +44,15 @@ def _check_positions(scores: Tensor, positions: Tensor | None, check: bool) -> N
         return
     signature.normalise(_FIELDS, (scores, positions))
     shapes = Shapes()
-    shapes.check("scores", scores, "rows n", (scores.dtype,))
+    shapes.check("scores", scores, "rows n", FLOATS)
     shapes.check("positions", positions, "n" if positions.dim() < 2 else "rows n", INDICES)
 
 
 def _audit(positions: Tensor, columns: Tensor) -> None:
     """Only the candidates count: the other columns may hold anything."""
-    found = positions.masked_fill(columns < 0, 0)
-    audit_values("positions of the candidates", found, lambda p: (p < 0) | (p > INT32_MAX), f"in [0, {INT32_MAX}]")
-    audit_values(
-        "positions of the candidates", found[:, 1:], lambda p: (p <= found[:, :-1]) & (columns[:, 1:] >= 0), "ascending"
-    )
+    name, found = "positions of the candidates", positions.gather(1, columns.clamp_min(0)).masked_fill(columns < 0, 0)
+    audit_values(name, found, lambda p: (p < 0) | (p > INT32_MAX), f"in [0, {INT32_MAX}]")
+    audit_values(name, found[:, 1:], lambda p: (p <= found[:, :-1]) & (columns[:, 1:] >= 0), "ascending")
 
 
 def _keys(scores: Tensor, columns: Tensor, positions: Tensor | int) -> Tensor:
@@ -62,16 +60,10 @@ def _keys(scores: Tensor, columns: Tensor, positions: Tensor | int) -> Tensor:
     if scores.shape[1] == 0:
         return torch.full_like(columns, NO_CANDIDATE)
     known = columns.clamp_min(0)
-    if isinstance(positions, int):
-        found = known + positions
-    else:
-        found = positions.expand(scores.shape).gather(1, known)
-        if settings.current().debug:
-            _audit(found, columns)
+    found = known + positions if isinstance(positions, int) else positions.expand(scores.shape).gather(1, known)
     bits = scores.gather(1, known).float().view(torch.int32)
     reversed_scores = torch.where(bits < 0, bits & INT32_MAX, -bits)  # both zeros become 0
-    is_void = ((found | columns) >> 31).bool()  # padding, or a position that int32 does not hold
-    return torch.add(found, reversed_scores.long(), alpha=1 << 32).masked_fill_(is_void, NO_CANDIDATE)
+    return torch.add(found, reversed_scores.long(), alpha=1 << 32).masked_fill_(columns < 0, NO_CANDIDATE)
 
 
 def _least(parts: Tensor) -> Tensor:
@@ -115,7 +107,8 @@ def topk_across_ranks(
         scores: [rows, n], this rank's columns. n may differ between ranks, and may be 0.
         k: how many to choose among all ranks.
         positions: [n] or [rows, n], each column's global position. They ascend between a row's `starts` and `ends`,
-            and no two ranks share one. None means that rank r's columns follow rank r - 1's.
+            and no two ranks share one. One outside [0, 2^31) is padding. None means that rank r's columns follow
+            rank r - 1's.
         starts, ends: [rows]. This rank offers row i its columns `starts[i] <= j < ends[i]`.
         group: the ranks that take part; None for all.
         check: first make sure that all ranks make the same call, which takes a collective and a sync with the device.
@@ -125,9 +118,14 @@ def topk_across_ranks(
         `positions` [rows, k] of all that were chosen, this rank's `columns` [rows, k] among them, and their `counts`.
     """
     with collectively("topk_across_ranks", group, check) as call:
+        _check_positions(scores, positions, check)
+        if positions is not None:
+            if settings.current().debug and scores.numel():
+                _audit(positions.expand(scores.shape), topk_indices(scores, k, starts=starts, ends=ends).long())
+            # Or padding could take the place of a real candidate.
+            scores = scores.masked_fill((positions.long() >> 31).bool(), -torch.inf)
         columns = topk_indices(scores, k, starts=starts, ends=ends).long()
         call.runs_on("scores", scores)
-        _check_positions(scores, positions, check)
         terms = {
             "the number of rows of scores": len(scores),
             "the dtype of scores": dtype_name(scores.dtype),

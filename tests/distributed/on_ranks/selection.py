@@ -74,6 +74,11 @@ def check_positions_up_to_the_end_of_int32(rank, size):
     assert_selects(selection, torch.tensor([[*range(2**31 - size, 2**31), -1, -1]]).int(), positions[1:2].expand(2))
 
 
+def check_padding_takes_no_candidates_place(rank, size):
+    positions, scores = torch.tensor([-1, rank, -1]), torch.tensor([[99.0, rank, 99.0]])
+    assert topk_across_ranks(scores, 1, positions=positions).positions.tolist() == [[size - 1]]
+
+
 def check_empty_selections(rank, size):
     for rows, n, k in ((0, 4, 3), (2, 4, 0), (2, 0, 3)):
         assert_selects(topk_across_ranks(torch.ones(rows, n), k), torch.full((rows, k), -1).int(), torch.arange(n))
