@@ -120,6 +120,19 @@ def test_drafts_past_the_table_take_no_key_from_the_tokens_before_them(heads, pa
     assert lse[:, :, 0].exp().flatten().tolist() == pytest.approx([page_size - 1] + [page_size] * 8, rel=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("heads", "q_dtype", "dtype"), [(2, BF16, BF16), (40, BF16, BF16), (2, FP8, FP8), (40, FP8, FP8), (2, BF16, FP8)],
+    ids=str,
+)  # fmt: skip
+def test_a_bad_draft_harms_only_the_queries_that_see_it(heads, q_dtype, dtype):
+    cache = torch.full((3, 64, 576), 2.0)
+    cache[1, 0, 3::50], cache[2, 5, 300] = torch.nan, torch.nan if dtype == FP8 else torch.inf
+    table, lengths = torch.tensor([[0, 1], [2, 0]], dtype=torch.int32), torch.tensor([66, 6])
+    out, lse = mla_decode(zeros(2, 3, heads, dtype=q_dtype), cache.to(dtype), table, lengths, **UNIT)
+    sees_it = torch.tensor([[False, True, True], [False, False, True]])
+    assert (out[~sees_it] == 2).all() and lse[~sees_it].isfinite().all() and out[sees_it].isnan().all()
+
+
 @narrow_and_wide
 @pytest.mark.parametrize(("dtype", "size"), [(torch.float16, 4000), (BF16, 4096), (FP8, 448)], ids=str)
 @pytest.mark.parametrize("topk", [130, 600], ids=["whole", "split"])

@@ -288,3 +288,9 @@ def pointers(rows: Rows):
 def first_row_to_see(call: Call, position: tl.tensor, length: tl.tensor):
     """Rows run query by query, so under a causal mask a key is seen by all rows from this one on."""
     return tl.maximum(position - length + call.form.rows // call.form.heads, 0) * call.form.heads
+
+
+@triton.jit
+def first_draft(call: Call, length: tl.tensor):
+    """Under a causal mask, the position of the first key that not all rows see."""
+    return tl.maximum(length - (call.form.rows // call.form.heads - 1), 0)

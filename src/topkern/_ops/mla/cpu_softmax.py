@@ -113,13 +113,14 @@ class Tile(NamedTuple):
                 self._score_bunch(bunch, key, found, first + key + BUNCH, self.ring.memory + place.value)
             for key in loop(count, round_up(count, 2 * BUNCH)):
                 self._hide(key, round_up(self.rows, QUAD))
+            block = Block(self.ring, first_place, count, self.logits, self.rows, self.d_v)
             if hidden is not None:
                 with when(hidden(found[first + count - 1].position) > 0):
                     for key in loop(count):
                         self._hide(key, minimum(hidden(found[first + key].position), self.rows))
+                    block.make_finite()
             for row in loop(0, self.rows, QUAD):
                 self._exponentiate(row, count, partial)
-            block = Block(self.ring, first_place, count, self.logits, self.rows, self.d_v)
             for in_integers in branch(self.strip is not None and block.suits_integers()):
                 if in_integers and self.strip is not None:
                     block.add_integers(partial.sums, partial.pitch, self.strip)

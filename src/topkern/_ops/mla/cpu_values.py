@@ -82,6 +82,13 @@ class Block(NamedTuple):
     def columns(self) -> Value:
         return round_up(self.d_v, COLUMN_UNIT)
 
+    def make_finite(self) -> None:
+        """A weight of zero would not hide a NaN or an infinity. The logits keep them for the rows that see them."""
+        for _, bunch in self.bunches():
+            for i in loop(0, BUNCH * self.ring.pitch, RUN):
+                x = (bunch + i).load(RUN)
+                (bunch + i).store(where(absolute(x) < math.inf, x, 0.0))
+
     def add_floats(self, sums: Pointer, pitch: Value) -> None:
         """A narrower register tile takes the columns that the wide one leaves."""
         lanes, wide = unit().lanes, unit().registers * 3 // 4 // QUAD

@@ -114,7 +114,8 @@ def _score_role(call: Call, share: Share, ring: Ring):
                 s = warpgroup_mma(q_body.slice(256 * half, 256, 1), keys, s, use_acc=half > 0, is_async=True)
             if HAS_TAIL:
                 s = warpgroup_mma(q_tail, ring.tail.index(slot).permute([1, 0]), s, is_async=True)
-            state = wide.softmax_step(call, state, s, scale, prescale, ring.note.index(slot), ring.tail.index(slot))
+            note, halves = ring.note.index(slot), (ring.body.index(2 * slot), ring.body.index(2 * slot + 1))
+            state = wide.softmax_step(call, state, s, scale, prescale, note, ring.tail.index(slot), halves)
             fence_async_shared()
             if left > 1:
                 signal(ring.scored.index(slot))

@@ -38,6 +38,7 @@ from topkern._ops.mla.call import (
     Constants,
     Rows,
     exist,
+    first_draft,
     first_row_to_see,
     is_real_row,
     key_rows,
@@ -187,6 +188,10 @@ def _stream(call: Call, share: Share, item: gl.tensor, RING: gl.constexpr, mma: 
         if BITS == 8:  # into the key order of V^T
             p = p.reshape([4, 2, 4, 2, ROWS]).permute([0, 2, 1, 3, 4]).reshape([64, ROWS])
         weights.permute([1, 0]).store(p.to(DTYPE))
+        if call.form.causal and block >= first_draft(call, length) // 64:
+            barrier()
+            for j in gl.static_range(PARTS):
+                hopper.make_finite(body.index(slot * PARTS + j))
         fence_async_shared()
         barrier()
 

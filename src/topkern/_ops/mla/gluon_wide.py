@@ -102,7 +102,7 @@ class Cursor(NamedTuple):
 @gluon.jit
 def softmax_step(
     call: Call, state: gl.tuple, pending: gl.tensor, scale: gl.tensor, prescale: gl.tensor,
-    note: gl.shared_memory_descriptor, tail: gl.shared_memory_descriptor,
+    note: gl.shared_memory_descriptor, tail: gl.shared_memory_descriptor, halves: gl.tuple,
 ):  # fmt: skip
     """From scores in flight to P in `tail`, and from the mask in `note` to the rescale. Returns the new state.
 
@@ -118,6 +118,9 @@ def softmax_step(
     barrier()  # every warp has finished reading what the next two stores replace
     note.store(hopper.per_row(shrink, SCORES))
     tail.store(gl.convert_layout(p, SCORES, assert_trivial=True).to(tail.dtype))
+    if call.form.causal and not plain:
+        hopper.make_finite(halves[0])
+        hopper.make_finite(halves[1])
     return state
 
 
@@ -205,7 +208,7 @@ def _score_role(call: Call, share: Share, ring: Ring, BY_HALVES: gl.constexpr):
             s = warpgroup_mma(q_rest, k_high.slice(240, 16, 1).permute([1, 0]), s, is_async=True)
             if HAS_TAIL:
                 s = warpgroup_mma(q_tail, tail.permute([1, 0]), s, is_async=True)
-            state = softmax_step(call, state, s, scale, prescale, ring.note.index(slot), tail)
+            state = softmax_step(call, state, s, scale, prescale, ring.note.index(slot), tail, (k_low, k_high))
             slot, phase = advance(slot, phase, SLOTS)
         fence_async_shared()
         signal(ring.done.index(2 * slot_before(slot, SLOTS)))

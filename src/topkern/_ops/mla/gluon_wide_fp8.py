@@ -31,6 +31,7 @@ from topkern._core.plan import Run
 from topkern._lang.hopper import (
     advance,
     await_copies,
+    barrier,
     copy_async,
     load_fp8_pairs,
     make_barriers,
@@ -155,6 +156,9 @@ def _score_role(call: Call, share: Share, ring: Ring, PEAK: gl.constexpr):
             state, p = hopper.weigh(state, s, scale, shrink)
             p = p.reshape([64, 4, 4, 4]).permute([0, 2, 1, 3]).reshape([64, 64])  # the key order of V^T
             ring.weights.index(slot).store(gl.convert_layout(p, OPERAND, assert_trivial=True).to(gl.float8e4nv))
+            if call.form.causal and not plain:
+                barrier()
+                hopper.make_finite(keys)
             slot = following
         fence_async_shared()
         signal(ring.scored.index(slot_before(slot, SLOTS)))

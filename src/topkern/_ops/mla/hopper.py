@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from topkern._lang.hopper import reinterpret
 from topkern._lang.softmax import FLOOR, NEG_INF
 from topkern._ops.mla.call import Call, first_row_of, first_row_to_see, group_of, logit_scale
 from topkern._ops.mla.problem import MlaProblem
@@ -92,6 +93,24 @@ def apply_mask(call: Call, scores: gl.tensor, mask: gl.shared_memory_descriptor,
         return gl.where(row >= note, scores * prescale, NEG_INF)
     else:
         return scores * prescale + note
+
+
+@gluon.jit
+def make_finite(tile: gl.shared_memory_descriptor):
+    """Turn the NaNs and infinities of a scored tile into large numbers, which a causal mask's weight of zero hides.
+
+    The logits keep them for the rows that see them. All warps must have read the tile, and the caller fences.
+    """
+    BITS: gl.constexpr = tile.dtype.primitive_bitwidth
+    STEPS: gl.constexpr = tile.shape[0] * tile.shape[1] * BITS // (32 * 512)
+    # Such a value has ones from bit LOW up to its sign, so adding bit LOW carries into the sign's place.
+    LOW: gl.constexpr = 0 if BITS == 8 else tile.dtype.fp_mantissa_width
+    EACH: gl.constexpr = 0x01010101 if BITS == 8 else 0x00010001
+    words = reinterpret(tile, gl.uint32, [STEPS, 512], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    for step in range(STEPS):
+        word = words.index(step).load(gl.BlockedLayout([4], [32], [4], [0]))
+        carry = (word & EACH * ((1 << BITS - 1) - (1 << LOW))) + (EACH << LOW)
+        words.index(step).store(word - ((carry >> BITS - 1 & EACH) << LOW))
 
 
 @gluon.jit

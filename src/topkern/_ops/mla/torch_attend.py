@@ -66,6 +66,7 @@ def _attend(problem: MlaProblem, args: MlaArgs, io: Operands, groups: tuple[slic
         if problem.causal:
             hidden = problem.queries[1] - 1 - torch.arange(problem.rows, device=q.device) // problem.heads
             logits.masked_fill_(position >= (lengths[:, None] - hidden)[..., None], -torch.inf)
+            keys.nan_to_num_(0, 0, 0)  # a weight of zero would not hide these. The logits keep them for the other rows
         new_top = torch.maximum(top, logits.amax(2, keepdim=True))
         reference = new_top.clamp_min(-1e38)
         weights, shrink = logits.sub_(reference).exp_(), (top - reference).exp_()

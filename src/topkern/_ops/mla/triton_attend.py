@@ -5,6 +5,9 @@ with the values. Triton's pipeliner overlaps the next block's gather and places 
 pieces, the value and the rest, each padded to a power of two, so the value is loaded once and used twice. The
 pieces of a packed row are its codes and its tail.
 
+Under a causal mask, the last few keys, which not all rows see, get a short loop of their own. It comes first,
+reads the queries for itself and has nothing hoisted out of it, so that it takes no registers from the main one.
+
 FP8 values are decoded to 16 bits for the second product, which keeps small probabilities and long sums. So are queries
 and keys for the first, except where warpgroup instructions take FP8 as it is.
 """
@@ -28,6 +31,7 @@ from topkern._ops.mla.call import (
     Constants,
     Rows,
     exist,
+    first_draft,
     first_row_of,
     first_row_to_see,
     is_real_row,
@@ -42,6 +46,8 @@ from topkern._ops.mla.packed import load_scales, load_tail, scale_value
 from topkern._ops.mla.problem import MlaArgs, MlaProblem
 from topkern._ops.mla.results import finish_softmax, is_partial, out_rows, partial_rows
 from topkern._ops.mla.schedule import Share, find_share, open_item
+
+DRAFT_KEYS = tl.constexpr(16)  # in a step of that loop; more would spill
 
 
 class Tactic(NamedTuple):
@@ -163,11 +169,12 @@ def _unpack(call: Call, entries: tl.tensor, keys: Rows, codes: tl.tensor, SHAPE:
 
 @triton.jit
 def _load_block(
-    call: Call, group: tl.tensor, block: tl.tensor, length: tl.tensor, SHAPE: tl.constexpr, DTYPE: tl.constexpr
-):
+    call: Call, group: tl.tensor, block: tl.tensor, lane: tl.tensor, length: tl.tensor, SHAPE: tl.constexpr,
+    DTYPE: tl.constexpr,
+):  # fmt: skip
     """A block's two pieces, unpacked or as they are stored, and which of its rows exist."""
     FORM: tl.constexpr = call.form
-    lane, step = tl.arange(0, FORM.block_keys), call.constants.kv_column_stride
+    step = call.constants.kv_column_stride
     entries = load_entries(call, group, block, lane, length)
     keys = key_rows(call, entries, block, lane, length)
     first = _load_piece(keys, step, 0, SHAPE.cut, SHAPE.first)
@@ -176,6 +183,37 @@ def _load_block(
     else:
         values, rest = _unpack(call, entries, keys, first, SHAPE, DTYPE)
         return values, rest, exist(keys)
+
+
+@triton.jit
+def _steps(call: Call, length: tl.tensor, begin: tl.tensor, end: tl.tensor, DRAFTS: tl.constexpr):
+    """The position at which a loop's keys end, and the range of its steps within the blocks [begin, end)."""
+    KEYS: tl.constexpr = call.form.block_keys
+    if not call.form.causal:
+        return length, begin, end
+    elif DRAFTS:
+        first = tl.maximum(first_draft(call, length), begin * KEYS)
+        return length, first // DRAFT_KEYS, tl.cdiv(tl.minimum(length, end * KEYS), DRAFT_KEYS)
+    else:
+        limit = first_draft(call, length) // DRAFT_KEYS * DRAFT_KEYS
+        return limit, begin, tl.minimum(tl.cdiv(limit, KEYS), end)
+
+
+@triton.jit
+def _keys_of_step(call: Call, step: tl.tensor, DRAFTS: tl.constexpr):
+    """A block, and places within it."""
+    KEYS: tl.constexpr = call.form.block_keys
+    if DRAFTS:
+        first = tl.cast(step, tl.int32) * DRAFT_KEYS
+        return first // KEYS, first % KEYS + tl.arange(0, DRAFT_KEYS)
+    else:
+        return step, tl.arange(0, KEYS)
+
+
+@triton.jit
+def _finite(values: tl.tensor):
+    """A weight of zero would not hide a NaN or an infinity. The logits keep them for the rows that see them."""
+    return tl.where(tl.abs(values) < -NEG_INF, values, tl.zeros_like(values))
 
 
 @triton.jit
@@ -205,34 +243,39 @@ def _attend_item(call: Call, share: Share, item: tl.tensor, SHAPE: tl.constexpr)
     group, length, begin, end = open_item(call, share, item)
     row, scale = first_row_of(call, item) + tl.arange(0, ROWS), logit_scale(call)
     queries = query_rows(call, item, tl.arange(0, ROWS))
-    q_value = as_operand(_load_piece(queries, 1, 0, SHAPE.cut, FIRST), LOGIT_DTYPE, SHAPE.ptx)
-    if SHAPE.rest > 0:
-        q_rest = as_operand(_load_piece(queries, 1, SHAPE.cut, FORM.d_qk, REST), LOGIT_DTYPE, SHAPE.ptx)
 
     reference, peak = tl.full([ROWS], FLOOR, tl.float32), tl.full([ROWS], NEG_INF, tl.float32)
     total, acc = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, FIRST], tl.float32)
     if SHAPE.cut < FORM.d_v:
         rest_acc = tl.zeros([ROWS, REST], tl.float32)
-    for block in range(begin, end):
-        stored, rest, seen = _load_block(call, group, block, length, SHAPE, DTYPE)
-        values = as_operand(stored, DTYPE, SHAPE.ptx)
-        logits = tl.dot(q_value, tl.trans(stored if SHAPE.fp8_logits else values), input_precision=PRECISION)
+    for drafts in tl.static_range(1 if FORM.causal else 0, -1, -1):
+        q_value = as_operand(_load_piece(queries, 1, 0, SHAPE.cut, FIRST), LOGIT_DTYPE, SHAPE.ptx)
         if SHAPE.rest > 0:
-            rest = as_operand(rest, LOGIT_DTYPE, SHAPE.ptx)
-            logits = tl.dot(q_rest, tl.trans(rest), logits, input_precision=PRECISION)
-        visible = seen[None, :]
-        if FORM.causal:
-            position = block * FORM.block_keys + tl.arange(0, FORM.block_keys)
-            visible &= row[:, None] >= first_row_to_see(call, position, length)[None, :]
-        logits = tl.where(visible, logits * scale, NEG_INF)
-        peak = tl.maximum(peak, tl.max(logits, 1))
-        new_reference = tl.maximum(peak - SHIFT, FLOOR)
-        shrink, weights = tl.exp2(reference - new_reference), tl.exp2(logits - new_reference[:, None])
-        total = total * shrink + tl.sum(weights, 1)
-        acc = tl.dot(weights.to(DTYPE), values, acc * shrink[:, None], input_precision=PRECISION)
-        if SHAPE.cut < FORM.d_v:
-            rest_acc = tl.dot(weights.to(DTYPE), rest, rest_acc * shrink[:, None], input_precision=PRECISION)
-        reference = new_reference
+            q_rest = as_operand(_load_piece(queries, 1, SHAPE.cut, FORM.d_qk, REST), LOGIT_DTYPE, SHAPE.ptx)
+        limit, first_step, end_step = _steps(call, length, begin, end, drafts)
+        for step in tl.range(first_step, end_step, num_stages=1 if drafts else None, disable_licm=drafts == 1):
+            block, lane = _keys_of_step(call, step, drafts)
+            stored, rest, seen = _load_block(call, group, block, lane, limit, SHAPE, DTYPE)
+            values = as_operand(stored, DTYPE, SHAPE.ptx)
+            logits = tl.dot(q_value, tl.trans(stored if SHAPE.fp8_logits else values), input_precision=PRECISION)
+            if SHAPE.rest > 0:
+                rest = as_operand(rest, LOGIT_DTYPE, SHAPE.ptx)
+                logits = tl.dot(q_rest, tl.trans(rest), logits, input_precision=PRECISION)
+            visible = seen[None, :]
+            if drafts:
+                visible &= row[:, None] >= first_row_to_see(call, block * FORM.block_keys + lane, length)[None, :]
+                values = _finite(values)
+                if SHAPE.cut < FORM.d_v:
+                    rest = _finite(rest)
+            logits = tl.where(visible, logits * scale, NEG_INF)
+            peak = tl.maximum(peak, tl.max(logits, 1))
+            new_reference = tl.maximum(peak - SHIFT, FLOOR)
+            shrink, weights = tl.exp2(reference - new_reference), tl.exp2(logits - new_reference[:, None])
+            total = total * shrink + tl.sum(weights, 1)
+            acc = tl.dot(weights.to(DTYPE), values, acc * shrink[:, None], input_precision=PRECISION)
+            if SHAPE.cut < FORM.d_v:
+                rest_acc = tl.dot(weights.to(DTYPE), rest, rest_acc * shrink[:, None], input_precision=PRECISION)
+            reference = new_reference
 
     factor = finish_softmax(call, share, item, row, reference, total, peak)[:, None]
     _store_piece(call, share, item, row, acc * factor, 0, SHAPE.cut)
