@@ -103,7 +103,7 @@ class DecodeProblem(SelectProblem):
 
 
 def logit_scale(args: Any) -> float:
-    return args.q.shape[-1] ** -0.5 if args.softmax_scale is None else args.softmax_scale
+    return args.k_cache.shape[-1] ** -0.5 if args.softmax_scale is None else args.softmax_scale
 
 
 def ranking_queries(q: Tensor, softmax_scale: float | None) -> Tensor:
