@@ -210,6 +210,15 @@ def test_soft_caps_are_served():
     assert report(model).replaced[NAME] == "fused MoE, float32, situ"
 
 
+def test_transposed_experts_are_read_along_their_inputs_and_saved_as_they_were(tmp_path):
+    model = randomised(build("gpt_oss", **GPT_OSS))
+    state, weight = copy.deepcopy(model.state_dict()), model.get_submodule(NAME).down_proj
+    patch(model).save_pretrained(tmp_path)
+    assert weight.mT.is_contiguous()
+    assert_close(type(model).from_pretrained(tmp_path).to(DEVICE).state_dict(), state)
+    assert unpatch(model).get_submodule(NAME).down_proj is weight and weight.is_contiguous()
+
+
 def test_quantising_keeps_transposed_experts_and_their_biases():
     model = randomised(build("gpt_oss", **GPT_OSS))
     rounded = copy.deepcopy(model)

@@ -26,6 +26,8 @@ without_autocast = _private("torch:_C._DisableAutocast")
 assert_on_device = _private("torch:_assert_async")
 scaled_mm = _private("torch:_scaled_mm")
 count_writes = _private("torch:Tensor._version").__get__
+global_forward_hooks = _private("torch.nn.modules.module:_global_forward_hooks")
+global_forward_pre_hooks = _private("torch.nn.modules.module:_global_forward_pre_hooks")
 TORCH_EXTENSION = _private("torch:_C.__file__")
 _forward_ad = _private("torch.autograd.forward_ad")
 _private("torch.autograd.forward_ad:_current_level")

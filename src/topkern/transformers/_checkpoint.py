@@ -9,7 +9,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from topkern._core.checks import FP8, dtype_name
-from topkern.transformers._formats import BLOCK_FP8, E8M0, MXFP4, NVFP4, blocks_in, dequantise, format_of, typed
+from topkern._ops.moe.formats import E8M0, typed_scale
+from topkern.transformers._formats import BLOCK_FP8, MXFP4, NVFP4, blocks_in, dequantise, format_of
 
 # What follows a matrix's name in the key of each tensor that belongs to it. One that starts with a dot follows its
 # module's name.
@@ -89,7 +90,7 @@ class Matrix:
                 f"{self.keys['scales']} scales a {codes.dim()}-D {dtype_name(codes.dtype)} tensor, but only matrices "
                 "of FP8 or four-bit codes have scales"
             )
-        self.format, self.codes_dtype, self.scales_dtype = stored, codes.dtype, typed(scales).dtype
+        self.format, self.codes_dtype, self.scales_dtype = stored, codes.dtype, typed_scale(scales).dtype
         self.shape = (*codes.shape[:-1], stored.columns(codes))
         self.block = self._find_block(scales, blocks)
         self.has_factor = "factor" in self.keys or "divisor" in self.keys
@@ -142,7 +143,7 @@ class Matrix:
         return codes.flatten(-2) if self.keys["codes"].endswith("_blocks") and codes.dim() > 2 else codes
 
     def _stored_scales(self) -> Tensor:
-        return typed(self.checkpoint.read(self.keys["scales"])).view(blocks_in(self.shape, self.block))
+        return typed_scale(self.checkpoint.read(self.keys["scales"])).view(blocks_in(self.shape, self.block))
 
     def _find_block(self, scales: Tensor, declared: Collection[Any]) -> tuple[int, int]:
         *stack, rows, columns = self.shape
@@ -152,7 +153,7 @@ class Matrix:
         for block in (*declared, self.format.block, (1, columns), *whole, *_USUAL_BLOCKS):
             counts = blocks_in(self.shape, block)
             squeezed = tuple(count for count in counts if count > 1)  # as transformers 5.17 saves them
-            if scales.shape in (counts, squeezed) and (block[0] == 1 or not self.format.nibbles):
+            if scales.shape in (counts, squeezed) and (block[0] == 1 or not self.format.is_four_bit):
                 return block[0], block[1]
         raise ValueError(
             f"{self.keys['scales']} has shape {list(scales.shape)}, which does not tile its {self.format.name} weights "

@@ -1,6 +1,7 @@
 """A layer's routed experts on `fused_moe`: floats, a checkpoint's codes, or floats that `patch` quantises."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor, nn
 
 import topkern
 from topkern._core.checks import FLOATS, FP8, dtype_name
-from topkern.transformers._formats import BLOCK_FP8, check_not_cast, dequantise, format_of, typed, why_not_scaled
+from topkern._ops.moe.formats import typed_scale
+from topkern.transformers._formats import BLOCK_FP8, check_not_cast, dequantise, format_of, why_not_scaled
 from topkern.transformers._gates import find_gate, gate_settings
 from topkern.transformers._halves import most_tokens
 from topkern.transformers._packed import (
@@ -65,7 +67,9 @@ def why_not_computed(module: Any) -> str | None:
 
 
 def install(module: Any, options: Options) -> "Experts":
-    return QuantisedExperts(module) if options.fp8_experts and _holds_floats(module) else Experts(module)
+    if options.fp8_experts and _holds_floats(module):
+        return QuantisedExperts(module)
+    return TransposedExperts(module) if vars(module).get("is_transposed") else Experts(module)
 
 
 class Experts(NewForward):
@@ -75,7 +79,7 @@ class Experts(NewForward):
         assert gate is not None
         self.gate, self.settings, self.most_tokens = gate, gate_settings(module), most_tokens(down)
         stored = None if _holds_floats(module) else format_of(down, module.down_proj_scale_inv)
-        storage = storage or (stored.name if stored and stored.nibbles else dtype_name(down.dtype))
+        storage = storage or (stored.name if stored and stored.is_four_bit else dtype_name(down.dtype))
         self.description = ", ".join(["fused MoE", storage, *gate.describe()])
 
     def why_idle(self) -> str | None:
@@ -100,11 +104,23 @@ class Experts(NewForward):
     def run_quantised(self, x: Tensor, ids: Tensor, shares: Tensor, weights: ExpertWeights) -> Tensor:
         if is_differentiated(x, shares, weights.w13_bias, weights.w2_bias):
             return decoded_experts(x, ids, shares, weights, self.gate)
-        weights = weights._replace(w13_scale=typed(weights.w13_scale), w2_scale=typed(weights.w2_scale))
+        weights = weights._replace(w13_scale=typed_scale(weights.w13_scale), w2_scale=typed_scale(weights.w2_scale))
         return self.run(x, ids, shares, weights)
 
     def run(self, x: Tensor, ids: Tensor, shares: Tensor, weights: ExpertWeights) -> Tensor:
         return topkern.fused_moe(x, topk_weights=shares, topk_ids=ids, **weights._asdict(), **self.gate._asdict())
+
+
+class TransposedExperts(Experts):
+    """The quick kernels read along a matrix's inputs. So these weights change their strides, but no value."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        _lay_out(module, lambda weight: weight.mT.contiguous().mT)
+
+    def remove(self, module: Any) -> None:
+        _lay_out(module, Tensor.contiguous)
+        super().remove(module)
 
 
 class QuantisedExperts(Experts):
@@ -123,7 +139,7 @@ class QuantisedExperts(Experts):
             setattr(module, name, None)
         self.hooks = [
             module.register_state_dict_pre_hook(_refuse_state),
-            module._register_load_state_dict_pre_hook(_refuse_state),
+            module.register_load_state_dict_pre_hook(_refuse_state),
         ]
 
     def stock(self, *args: Any, **kwargs: Any) -> Any:
@@ -162,6 +178,13 @@ class QuantisedExperts(Experts):
             w13_bias=getattr(module, "gate_up_proj_bias", None),
             w2_bias=getattr(module, "down_proj_bias", None),
         )
+
+
+def _lay_out(module: nn.Module, arrange: Callable[[Tensor], Tensor]) -> None:
+    for name, weight in module.named_parameters(recurse=False):
+        if name in MATRICES and not weight.is_meta:
+            with torch.inference_mode(weight.is_inference()):
+                weight.data = arrange(weight.data)
 
 
 def _refuse_state(*_: Any) -> None:

@@ -7,10 +7,8 @@ from torch import Tensor
 
 from topkern._core.checks import FP8, dtype_name
 from topkern._ops.fp8 import widen
-
-E8M0 = torch.float8_e8m0fnu
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_SIGNED_E2M1 = (*_E2M1, *(-value for value in _E2M1))
+from topkern._ops.moe.formats import PACKED, typed_scale
+from topkern._ops.moe.product import decode
 
 
 class Format(NamedTuple):
@@ -18,27 +16,22 @@ class Format(NamedTuple):
 
     name: str
     block: tuple[int, int]  # rows and columns that share a scale in the kernels
-    nibbles: tuple[float, ...] = ()  # the values of four-bit codes; a byte's low half comes first
+    is_four_bit: bool = True
 
     def columns(self, codes: Tensor) -> int:
-        return codes.shape[-1] * (2 * codes.itemsize if self.nibbles else 1)
+        return codes.shape[-1] * (2 * codes.itemsize if self.is_four_bit else 1)
 
 
-BLOCK_FP8 = Format("FP8", (128, 128))
-MXFP4 = Format("MXFP4", (1, 32), _SIGNED_E2M1)
-NVFP4 = Format("NVFP4", (1, 16), _SIGNED_E2M1)
-INT4 = Format("INT4", (1, 32), tuple(range(-8, 8)))
+BLOCK_FP8 = Format("FP8", (128, 128), is_four_bit=False)
+MXFP4 = Format("MXFP4", (1, 32))
+NVFP4 = Format("NVFP4", (1, 16))
+INT4 = Format("INT4", (1, 32))
 
 
 def format_of(codes: Tensor, scales: Tensor) -> Format | None:
     if codes.dtype in (torch.uint8, torch.int8):
         return NVFP4 if scales.dtype == FP8 else MXFP4
     return {FP8: BLOCK_FP8, torch.int32: INT4}.get(codes.dtype)
-
-
-def typed(scales: Tensor) -> Tensor:
-    """Scales that come as plain bytes are exponents."""
-    return scales.view(E8M0) if scales.dtype == torch.uint8 else scales
 
 
 def blocks_in(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
@@ -50,14 +43,13 @@ def dequantise(codes: Tensor, scales: Tensor, dtype: torch.dtype, block: tuple[i
     """One matrix, rounded once. Its blocks are the kernels' unless given."""
     stored = format_of(codes, scales)
     assert stored is not None
-    if stored.nibbles:
-        pairs = [(low, high) for high in stored.nibbles for low in stored.nibbles]
-        values = torch.tensor(pairs, dtype=dtype, device=codes.device)[codes.view(torch.uint8).int()].flatten(1)
+    if stored.is_four_bit:
+        values = decode(codes.view(torch.uint8), None, stored=PACKED[stored.name.lower()]).to(dtype)
     else:
         is_looked_up = codes.is_cpu and not torch.compiler.is_compiling()
         values = (widen(codes.detach()) if is_looked_up else codes.detach()).to(dtype)
     (rows, columns), (height, width) = values.shape, block or stored.block
-    by_row = typed(scales.detach()).float().repeat_interleave(height, 0)[:rows]
+    by_row = typed_scale(scales.detach()).float().repeat_interleave(height, 0)[:rows]
     if columns % width:
         return values.mul_(by_row.repeat_interleave(width, 1)[:, :columns])
     return values.unflatten(1, (-1, width)).mul_(by_row[..., None]).flatten(1)

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 import topkern
 from topkern._core.checks import FP8, dtype_name
-from topkern.transformers._formats import BLOCK_FP8, check_not_cast, typed, why_not_scaled
+from topkern._ops.moe.formats import typed_scale
+from topkern.transformers._formats import BLOCK_FP8, check_not_cast, why_not_scaled
 from topkern.transformers._packed import PackedLinear, decoded_linear
 from topkern.transformers._replacement import NewForward, Options, is_differentiated, why_not_plain
 
@@ -47,7 +48,7 @@ class Linear(NewForward):
             return self.stock(input)
         if is_differentiated(input, bias):
             return decoded_linear(module, input)
-        scales, bias = typed(module.weight_scale_inv), None if bias is None else bias.to(input.dtype)
+        scales, bias = typed_scale(module.weight_scale_inv), None if bias is None else bias.to(input.dtype)
         if (groups := vars(module).get("n_groups")) is None:
             return topkern.fp8_linear(input, weight, scales, bias=bias)
         biases = [None] * groups if bias is None else bias.chunk(groups)

@@ -183,7 +183,7 @@ def _check_parts(target: Target, module: nn.Module) -> None:
 
 def _is_turned(matrix: Matrix, module: nn.Module) -> bool:
     """Four-bit codes always run along the inputs, but some modules hold their floats as [inputs, outputs]."""
-    return bool(matrix.format.nibbles and len(matrix.shape) == 3 and getattr(module, "is_transposed", False))
+    return bool(matrix.format.is_four_bit and len(matrix.shape) == 3 and getattr(module, "is_transposed", False))
 
 
 def _why_mixed(targets: list[Target]) -> str | None:
@@ -208,7 +208,7 @@ def _why_not_experts(module: Any, targets: dict[str, Target]) -> str | None:
     hidden, inter = down.shape[-2:]
     if module.is_transposed and not _is_turned(down, module):
         return "its weights are stored transposed"
-    if down.format.nibbles:
+    if down.format.is_four_bit:
         return "its sizes are no multiples of 32" if hidden % 32 or inter % 32 else None
     # A checkpoint starts new blocks at the up rows, and fused_moe does not.
     return f"its experts are {inter} wide, which is no multiple of 128" if inter % BLOCK_FP8.block[0] else None
@@ -219,7 +219,7 @@ def _allocate(target: Target, device: str) -> dict[str, Tensor]:
     matrices = list(target.matrices.values())
     first, scale_dtypes = matrices[0], {matrix.scales_dtype for matrix in matrices}
     shape = tuple(target.like.shape) if target.joins_experts else first.shape
-    packing = 2 * first.codes_dtype.itemsize if first.format.nibbles else 1
+    packing = 2 * first.codes_dtype.itemsize if first.format.is_four_bit else 1
     layouts = {
         "": ((*shape[:-1], shape[-1] // packing), first.codes_dtype),
         SCALES: (blocks_in(shape, first.format.block), scale_dtypes.pop() if len(scale_dtypes) == 1 else torch.float32),

@@ -98,7 +98,7 @@ def weights_of(module: Any) -> ExpertWeights:
     }
     if vars(module).get("is_transposed"):
         w13, w2 = w13.mT, w2.mT
-    if others.get("w2_scale") is not None and (stored := format_of(w2, others["w2_scale"])) and stored.nibbles:
+    if others.get("w2_scale") is not None and (stored := format_of(w2, others["w2_scale"])) and stored.is_four_bit:
         w13, w2, others["weight_format"] = w13.view(torch.uint8), w2.view(torch.uint8), stored.name.lower()
     return ExpertWeights(w13, w2, **others)
 

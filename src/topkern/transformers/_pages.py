@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 import topkern
+from topkern._core import unstable
 from topkern._ops.quest.append_api import _append_token
 from topkern.transformers._selection import Operands, Selection
 
@@ -221,7 +222,7 @@ def holds(condition: Tensor, complaint: str, may_sync: bool = False) -> bool:
     """A condition's value where it may be read. Elsewhere it is taken as true, and the device asserts it."""
     if not torch.compiler.is_compiling() and (condition.is_cpu or (may_sync and not _is_captured(condition))):
         return bool(condition)
-    torch._assert_async(condition, complaint)
+    unstable.assert_on_device(condition, complaint)
     return True
 
 

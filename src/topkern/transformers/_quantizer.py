@@ -13,8 +13,8 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from topkern._core.checks import FP8
+from topkern._ops.moe.formats import E8M0
 from topkern.transformers._checkpoint import Checkpoint
-from topkern.transformers._formats import E8M0
 from topkern.transformers._layout import Layout
 from topkern.transformers._packed import FACTOR, MATRICES, SCALES, Packed, PackedExperts
 

@@ -19,8 +19,8 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.nn.modules import module as all_modules
+
+from topkern._core import unstable
 
 _FORWARDS = ("_old_forward", "forward")  # accelerate's device hooks wrap the first
 _LIBRARIES = ("torch.", "transformers.", "kernels.", "topkern.")
@@ -104,7 +104,7 @@ def why_hooked(module: nn.Module) -> str | None:
     """Why calling the module does more than run its forward. The subject is left out."""
     if module._forward_hooks or module._forward_pre_hooks:
         return "has hooks"
-    if all_modules._global_forward_hooks or all_modules._global_forward_pre_hooks:
+    if unstable.global_forward_hooks or unstable.global_forward_pre_hooks:
         return "has hooks, as every module now does"
     if is_offloaded(module):
         return "is offloaded"
@@ -132,7 +132,7 @@ def is_differentiated(*sources: Any) -> bool:
 
 def is_transformed() -> bool:
     """Whether torch.func, forward-mode gradients or torch.jit.trace follow the operators. None sees into a kernel."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing()
+    return unstable.in_func_transform() or unstable.in_forward_ad() or torch.jit.is_tracing()
 
 
 def is_offloaded(module: nn.Module) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import Cache, cache_utils
 
+from topkern._core import unstable
 from topkern.transformers._cache import check_static_room, plain_layer, room_for
 
 PAGE_SIZE = 64
@@ -131,7 +132,7 @@ def _reserve(layer: Any, name: str, held: Sequence[Tensor | None], new: Tensor, 
         for target, part in zip(rows.data.split([part.shape[-1] for part in parts], 2), parts, strict=True):
             target.detach()[:, :kept] = part.detach().flatten(1, -2)[:, :kept]
     if _is_static(layer) and not torch.compiler.is_compiling():
-        torch._dynamo.mark_static_address(rows.data)
+        unstable.mark_static_address(rows.data)
     setattr(layer, name, rows)
     return rows, columns
 

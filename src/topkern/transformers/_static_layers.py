@@ -9,6 +9,7 @@ from transformers.cache_utils import (
     StaticSlidingWindowLayer,
 )
 
+from topkern._core import unstable
 from topkern.transformers._cache import check_static_room
 from topkern.transformers._loan import Loan
 from topkern.transformers._paged_layers import PagedLayer
@@ -138,7 +139,7 @@ class PagedStaticLayer(PagedLayer, StaticLayer):
             rows[:, held:].zero_()  # dense attention reads every column
         if not torch.compiler.is_compiling():
             for tensor in pages.tensors():
-                torch._dynamo.mark_static_address(tensor)
+                unstable.mark_static_address(tensor)
             if held:
                 loan = Loan(pages, held, held, earlier)
                 del earlier
