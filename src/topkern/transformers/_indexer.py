@@ -47,7 +47,7 @@ class Indexer(NewForward):
             counts = mask[:, -step.tokens - 1 :]
             if step.layer is not None:
                 keys = append_index_keys(step.layer, keys, counts[:, :1])
-            ranks = _among_first(q, keys, weights, counts[:, 1:] * (counts.diff() > 0), topk)
+            ranks = among_first(q, keys, weights, counts[:, 1:] * (counts.diff() > 0), topk)
             places = torch.searchsorted(mask, ranks.flatten(1), right=True, out_int32=True).view_as(ranks)
             return places - 1 + mask[0, 0]  # a static cache's counts start below zero
 
@@ -92,7 +92,7 @@ def _ranges(visible: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
     return order, starts, ends
 
 
-def _among_first(q: Tensor, keys: Tensor, weights: Tensor, ends: Tensor, topk: int) -> Tensor:
+def among_first(q: Tensor, keys: Tensor, weights: Tensor, ends: Tensor, topk: int) -> Tensor:
     if q.shape[1] > 1:
         return _in_ranges(q, keys, weights, torch.zeros_like(ends), ends, topk)
     pages, table = whole_pages(keys)

@@ -9,13 +9,13 @@ from typing import NamedTuple, TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
-from topkern.transformers import _experts, _fp8_linear, _halves, _latent, _quest
+from topkern.transformers import _compressed, _experts, _fp8_linear, _halves, _latent, _quest
 from topkern.transformers._plain_attention import CACHE_NAMES
 from topkern.transformers._replacement import Options, Replacement, why_replaced
 from topkern.transformers._report import Report
 from topkern.transformers._selection import SELECTIONS
 
-KINDS = (_latent, _quest, _experts, _fp8_linear, _halves)  # the first that takes a module gets it
+KINDS = (_latent, _compressed, _quest, _experts, _fp8_linear, _halves)  # the first that takes a module gets it
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -32,8 +32,8 @@ def patch(
 ) -> Model:
     """Make a transformers model use topkern's kernels, in place, and return it.
 
-    Latent attention (MLA, DSA), experts and FP8 linear layers are replaced; on a CPU, 16-bit linear layers and norms
-    too. With `quest_budget`, each one-token step of other attention reads that many cached tokens for each KV head;
+    DeepSeek's attention (MLA, DSA and V4's), experts and FP8 linear layers are replaced; on a CPU, 16-bit linear layers
+    and norms too. With `quest_budget`, a one-token step of other attention reads that many tokens for each KV head;
     longer steps stay dense. `selection` is "tokens", chosen one by one by the keys' sketch, or Quest's "pages" of 16.
     `fp8_experts` quantises float experts to FP8 and frees the originals, for good. Modules that cannot be served are
     left as they are, and `report` says why. Patching again replaces the earlier patch, but quantised experts stay.

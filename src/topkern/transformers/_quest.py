@@ -42,7 +42,7 @@ concerns = is_attention
 
 def why_not(module: nn.Module, options: Options) -> str | None:
     config = getattr(module, "config", None)
-    if hasattr(module, "kv_lora_rank"):
+    if hasattr(module, "kv_lora_rank") or hasattr(module, "compressor"):
         return "latent attention (MLA) has no keys per head to summarise"
     if not getattr(module, "is_causal", True) or not getattr(config, "is_causal", True):
         return "attention that is not causal has no decode step"

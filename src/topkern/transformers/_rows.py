@@ -82,6 +82,16 @@ def append_index_keys(layer: Any, keys: Tensor, live_before: Tensor | None) -> T
     return rows.data
 
 
+def append_entries(layer: Any, held: dict[str, Any], name: str, new: Tensor) -> Tensor:
+    """Add [b, entries, d] to `held[name]`, which a dynamic layer keeps. Returns all rows, [b, capacity, d]."""
+    start = 0 if held.get(name) is None else held[name].shape[1]
+    rows, columns = _reserve(layer, f"topkern_{name}_entries", (held.get(name),), new, start)
+    _write(rows.data, new, start)
+    rows.views = (rows.data[:, :columns].detach(),)
+    held[name] = rows.views[0]
+    return rows.data
+
+
 def whole_pages(rows: Tensor) -> tuple[Tensor, Tensor]:
     """[b, capacity, width] as a paged cache and its block table."""
     batch, capacity, width = rows.shape
