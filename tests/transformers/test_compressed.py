@@ -74,8 +74,9 @@ def test_generation_equals_stock_and_runs_on_the_kernels(calls):
 @pytest.mark.parametrize("growth", ["dynamic", pytest.param("static", marks=after_5_17)])
 @pytest.mark.parametrize("mask", [None, LEFT, HOLES], ids=["unpadded", "left", "holes"])
 @pytest.mark.parametrize("steps", [STEPS, [1, 1, 1, 1, 3, 1, 9, 1]], ids=["long", "shorter-than-an-entry"])
-def test_steps_of_any_size(growth, mask, steps):
+def test_steps_of_any_size(growth, mask, steps, calls):
     assert_close(*(feed(model, new_cache(model, growth, 50), IDS, steps, mask) for model in pair()))
+    assert calls["sparse_mla_decode"] == 3 * len(steps)
 
 
 @pytest.mark.parametrize("mask", [None, HOLES], ids=["unpadded", "holes"])
@@ -187,6 +188,12 @@ def test_an_unusual_mask_is_left_to_transformers(change, reason):
     stock, patched = pair()
     with pytest.warns(UserWarning, match=f"since the attention mask {reason}"):
         assert_close(*(model(IDS[:, :20], attention_mask=masks).logits for model in (patched, stock)))
+
+
+def test_a_mask_of_another_width_is_refused():
+    masks = {"sliding_attention": torch.zeros(2, 1, 4, 3, device=DEVICE)}
+    with pytest.raises(ValueError, match="the attention mask has 3 columns, but the cache gives 4 tokens"):
+        pair()[1](IDS[:, :4], attention_mask=masks)
 
 
 def test_attention_weights_and_gradients_come_from_transformers(calls):

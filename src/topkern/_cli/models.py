@@ -15,6 +15,7 @@ from transformers import AddedToken, AutoConfig, AutoModelForCausalLM, AutoToken
 
 from topkern._core.processor import why_not_vectors
 from topkern.transformers import patch
+from topkern.transformers._compressed import Compressed
 from topkern.transformers._experts import Experts
 from topkern.transformers._latent import Latent
 from topkern.transformers._loading import load_unpatched
@@ -45,7 +46,7 @@ def load_description(name: str, *, fp8_experts: bool = False) -> Description:
         with torch.device("meta"):
             skeleton = patch(AutoModelForCausalLM.from_config(config), quest_budget=2048)
         has_quest = bool(served_by(skeleton, Quest))
-        if not has_quest and not served_by(skeleton, Latent):
+        if not has_quest and not served_by(skeleton, (Latent, Compressed)):
             raise ValueError(f"Quest can serve no layer of {name}: {why_no_quest(skeleton)}")
         if fp8_experts and not served_by(skeleton, Experts):
             raise ValueError(f"--fp8-experts can quantise nothing in {name}: {why_no_experts(skeleton)}")

@@ -4,6 +4,7 @@ A layer sees no entries, all the complete ones, or those that its indexer picks.
 and RoPE stay the model's own code, and the cache keeps its own layers, so any step can be left to transformers.
 """
 
+import inspect
 import sys
 import warnings
 from typing import Any
@@ -39,6 +40,7 @@ def install(module: nn.Module, options: Options) -> "Compressed":
 class Compressed(NewForward):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
+        self.parameters = list(inspect.signature(type(module).forward).parameters)[1:]
         self.description = f"sparse MLA over a window of {module.sliding_window} tokens"
         if module.compressor is not None:
             indexer = getattr(module.compressor, "indexer", None)
@@ -49,8 +51,7 @@ class Compressed(NewForward):
         return super().why_idle() or _why_other_code(self.module)
 
     def serve(self, *args: Any, **kwargs: Any) -> Any:
-        if args:  # the decoder layer passes everything by keyword
-            return self.stock(*args, **kwargs)
+        kwargs = dict(zip(self.parameters, args, strict=False), **kwargs)
         module, hidden, masks = self.module, kwargs["hidden_states"], kwargs["attention_mask"]
         cache = next((kwargs[name] for name in CACHE_NAMES if name in kwargs), None)
         if _needs_gradient(module, cache, hidden, kwargs):
@@ -63,7 +64,7 @@ class Compressed(NewForward):
         if reason is None and (columns := _window_columns(mask, module.sliding_window)) is not None:
             cache = DynamicCache(config=module.config) if cache is None else cache
             angles = kwargs["position_embeddings"][module.rope_layer_type]
-            return _attend(module, hidden, angles, kwargs["position_ids"], columns, counts, cache), None
+            return _attend(module, hidden, angles, kwargs["position_ids"], mask, columns, counts, cache), None
         if not torch.compiler.is_compiling():
             reason = reason or "the attention mask shows more than a window"
             warnings.warn(f"topkern leaves compressed attention to transformers, since {reason}", stacklevel=1)
@@ -71,7 +72,7 @@ class Compressed(NewForward):
 
 
 def _attend(
-    module: Any, hidden: Tensor, angles: tuple[Tensor, Tensor], position_ids: Tensor, columns: Tensor,
+    module: Any, hidden: Tensor, angles: tuple[Tensor, Tensor], position_ids: Tensor, mask: Tensor, columns: Tensor,
     counts: Tensor | None, cache: Any,
 ) -> Tensor:  # fmt: skip
     rotate, (cos, sin) = sys.modules[type(module).__module__].apply_rotary_pos_emb, angles
@@ -79,7 +80,11 @@ def _attend(
     q = module.q_b_proj(q_residual).unflatten(2, (-1, module.head_dim))
     q = rotate(module.q_b_norm(q.transpose(1, 2)), cos, sin).transpose(1, 2)
     kv = rotate(module.kv_norm(module.kv_proj(hidden))[:, None], cos, sin)
-    window, extra = cache.update(kv, kv, module.layer_idx)[0][:, 0], {}
+    window, extra = cache.update(kv, kv, module.layer_idx)[0][:, 0], dict[str, Any]()
+    if window.shape[1] != mask.shape[3]:
+        raise ValueError(
+            f"the attention mask has {mask.shape[3]} columns, but the cache gives {window.shape[1]} tokens"
+        )
     if module.compressor is not None:
         entries, chosen, lengths = compress(module, hidden, q_residual, position_ids, counts, cache)
         window = window.to(entries.dtype)  # they differ under autocast
@@ -117,7 +122,7 @@ def _window_columns(mask: Tensor, size: int) -> Tensor | None:
     return torch.where(listed, columns, -1).int()
 
 
-def _needs_gradient(module: nn.Module, cache: Any, hidden: Tensor, kwargs: dict[str, Any]) -> bool:
+def _needs_gradient(module: Any, cache: Any, hidden: Tensor, kwargs: dict[str, Any]) -> bool:
     """A hook on a frozen projection may bring one in, when it is too late to take the step out of the cache."""
     layer = None if cache is None or len(cache.layers) <= module.layer_idx else cache.layers[module.layer_idx]
     if needs_gradient(module, layer, hidden, kwargs):

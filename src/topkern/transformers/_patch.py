@@ -97,7 +97,7 @@ def check_options(quest_budget: object, fp8_experts: object, selection: object) 
     return Options(budget, fp8_experts, selection)
 
 
-def served_by(model: nn.Module, kind: type) -> set[nn.Module]:
+def served_by(model: nn.Module, kind: type | tuple[type, ...]) -> set[nn.Module]:
     """The modules whose replacement is of this class."""
     outcomes = {module: vars(module).get("_topkern") for module in model.modules()}
     return {module for module, outcome in outcomes.items() if outcome and isinstance(outcome.replacement, kind)}
