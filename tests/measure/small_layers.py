@@ -2,6 +2,7 @@
 
 import os
 import signal
+from dataclasses import replace
 
 import torch
 
@@ -25,6 +26,7 @@ def workloads():
         real.indexer("indexer", "Indexer", 2048, 256),
         real.against_dense("quest", "Quest", quest._benchmark("quest", 1, 8, 512, 128)),
         real.against_dense("sketch", "Sketch", sketch.benchmark("sketch", 1, 8, 512, 128)),
+        real.experts("moe-mxfp4-24", "MXFP4 MoE", replace(LAYER, hidden=320, inter=160, packed="mxfp4"), 24),
     ]
 
 

@@ -11,7 +11,7 @@ from topkern._core.errors import WrongResult
 from topkern._measure.bench import Entry
 from topkern._measure.cpu import kt, memory, run
 from topkern._measure.cpu.turns import MOST_ROUNDS, Contender, Turns
-from topkern._measure.cpu.workloads import weights_of, workloads
+from topkern._measure.cpu.workloads import workloads
 from topkern._measure.roofline import Ceilings
 from topkern._ops.moe import reference
 from topkern._testing.case import Sampler, relative_error
@@ -22,15 +22,16 @@ CEILINGS = Ceilings(1, None, 1)
 
 def test_the_cases_have_the_sizes_of_real_layers():
     cases = {workload.case.name: workload.case for workload in workloads()}
-    assert len(cases) == 15 and cases["moe-large-1"].inputs(Sampler("meta"))["w13"].shape == (16, 4096, 7168)
+    assert len(cases) == 21 and cases["moe-large-1"].inputs(Sampler("meta"))["w13"].shape == (16, 4096, 7168)
     assert cases["moe-small-1"].nbytes == pytest.approx(8 * 3 * 2048 * 768, rel=0.01)
     assert cases["sparse-decode-128"].flops == 2 * 2048 * 128 * (576 + 512)
 
 
-def test_rotated_experts_differ_and_have_the_reference_s_result():
-    case = SMALL["moe-24"].case
+@pytest.mark.parametrize("layer", ["moe-24", "moe-mxfp4-24"])
+def test_rotated_experts_differ_and_have_the_reference_s_result(layer):
+    case = SMALL[layer].case
     inputs = case.inputs(Sampler("cpu"))
-    want = weights_of(small_layers.LAYER).exact(inputs["topk_weights"], inputs["topk_ids"])
+    want = SMALL[layer].task(inputs).weights.exact(inputs["topk_weights"], inputs["topk_ids"])
     assert relative_error(reference.fused_moe(**inputs), want) < 1e-12
     for name in ("w13", "w2", "w13_scale", "w2_scale"):
         with pytest.raises(WrongResult):
@@ -43,7 +44,7 @@ def test_every_route_of_a_peer_computes_the_case(peer, limit, name):
     if not (module := run.peer(peer)).is_installed():
         pytest.skip(f"{module.NAME} is not installed; benchmarks/install_cpu_peers.sh installs it")
     task = SMALL[name].task(SMALL[name].case.inputs(Sampler("cpu")))
-    assert bool(module.routes(task)) == (peer != "kt" or name.startswith("moe"))
+    assert bool(module.routes(task)) == {"kt": "moe" in name, "pytorch": "mxfp4" not in name, "ggml": True}[peer]
     for part in (task, task.sample()):
         limit = 0.1 if name == "indexer" else limit  # a sample has 32 keys to miss
         errors = {route: part.error(make()()) for route, make in module.routes(part).items()}

@@ -51,6 +51,14 @@ def test_cross_compiled_code_is_vectorised_and_needs_only_openmp(wanted, name, u
     assert name not in PRODUCTS or re.search(product, code)
 
 
+@pytest.mark.parametrize(("unit", "instruction"), [("neon", r"tbl\s"), ("avx512", r"vpdpbusd.*%zmm")])
+def test_four_bit_weights_cross_compile(wanted, unit, instruction):
+    case = next(case for case in CASES["fused_moe"] if case.name == "moe-nvfp4")
+    with override(backend="cpu", device=device_for("cpu")._replace(vectors=processor.UNITS[unit])):
+        case.function(**case.inputs(Sampler("meta")))
+    assert re.search(instruction, compiler.assembly(*wanted.pop()))
+
+
 @pytest.mark.parametrize("name", list(filter(is_tunable, NAMES)))
 def test_other_batches_and_lengths_compile_nothing(wanted, name):
     for case in CASES[name]:

@@ -144,9 +144,14 @@ class Floats:
 
     def copy_to(self, target: Pointer, count: Index) -> None:
         """The start of a row, as f32."""
+        for i, values in self.pieces(count):
+            (target + i).store(values)
+
+    def pieces(self, count: Index) -> Iterator[tuple[Value, Value]]:
+        """A loop over the start of a row: a place, and the f32 vector or scalar there."""
         for dtype in self._dtypes():
             for i, place, lanes in self._pieces(dtype, count):
-                (target + i).store(from_storage(place.load(lanes), dtype))
+                yield i, from_storage(place.load(lanes), dtype)
 
     def copy_from(self, source: Pointer, count: Index) -> None:
         """f32 values into the start of a row, which must be FP32, BF16 or FP16."""

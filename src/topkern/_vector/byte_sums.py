@@ -1,7 +1,7 @@
 """Sums of signed bytes, each taken or left by a flag, with the best instruction that the unit has."""
 
 from topkern._vector.control import Var
-from topkern._vector.maths import _x86, dot_pairs, joined, zeros
+from topkern._vector.maths import _x86, dot_pairs, joined
 from topkern._vector.values import Value, call, const, type_of, unit
 
 MOST_STEPS = 128  # 16 bits hold the sums of so many
@@ -11,12 +11,13 @@ _DOT_PRODUCTS = {4: "dotprod", 8: "avxvnni", 16: "avx512vnni"}  # by lanes: feat
 class ByteSums(Var):
     """Each i32 lane adds up its own four bytes, for at most `MOST_STEPS` steps."""
 
-    def __init__(self) -> None:
+    def __init__(self, lanes: int = 0) -> None:
         self.is_wide = unit().has(_DOT_PRODUCTS[unit().lanes])
-        super().__init__(zeros("i32") if self.is_wide else zeros("i32").view("i16"))
+        empty = const(0, "i32", lanes or unit().lanes)
+        super().__init__(empty if self.is_wide else empty.view("i16"))
 
     def add(self, flags: Value, weights: Value) -> None:
-        """Both are i32 vectors. The bytes of `flags` are 0 or 1."""
+        """Both are i32 vectors. The bytes of `flags` are 0 or 1; on x86 also larger, for that many fewer steps."""
         total, a, b = self.value, flags.view("i8"), weights.view("i8")
         if self.is_wide and unit().is_x86:
             name = f"llvm.x86.avx512.vpdpbusd.{32 * total.lanes}"
@@ -29,5 +30,5 @@ class ByteSums(Var):
             pairs = (call("llvm.aarch64.neon.saddlp.v8i16.v16i8", type_of("i16", 8), x.node) for x in (a * b).split(16))
             self.value = total + joined([Value(x) for x in pairs])
 
-    def totals(self) -> Value:
-        return self.value if self.is_wide else dot_pairs(self.value, const(1, "i16", self.lanes))
+    def totals(self, factor: int = 1) -> Value:
+        return self.value * factor if self.is_wide else dot_pairs(self.value, const(factor, "i16", self.lanes))

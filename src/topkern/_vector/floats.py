@@ -3,7 +3,7 @@
 import torch
 
 from topkern._core.checks import FP8
-from topkern._vector.maths import minimum, where
+from topkern._vector.maths import fma, intrinsic, minimum, where
 from topkern._vector.values import Kind, Pointer, Value, unit
 
 STORAGE: dict[torch.dtype, Kind] = {
@@ -22,8 +22,8 @@ def from_e4m3(codes: Value) -> Value:
 
 def from_e8m0(exponent: Value) -> Value:
     """2 ** (exponent - 127) for an integer in [0, 254], and NaN for 255."""
-    wide = exponent.to("i32", unsigned=True)
-    return (wide << 23 | ((wide == 0) | (wide == 255)).to("i32") << 22).view("f32")
+    power = intrinsic("smax", exponent.to("i32", unsigned=True) << 23, 1 << 22).view("f32")
+    return fma(power, 0.0, power)  # infinity times zero is NaN
 
 
 def from_storage(stored: Value, dtype: torch.dtype) -> Value:

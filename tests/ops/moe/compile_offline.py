@@ -7,7 +7,8 @@ from dataclasses import replace
 from topkern._core.checks import FP8
 from topkern._core.device import TARGETS
 from topkern._measure.offline import compile_case, usage
-from topkern._ops.moe.cases import BF16, FP16, FP32, MODELS, Linear
+from topkern._ops.moe.cases import BF16, FP16, FP32, MODELS, PACKED_MODELS, Linear
+from topkern._ops.moe.formats import E8M0
 
 LAYER = replace(MODELS["MC"], tokens=2)
 FOREIGN = replace(LAYER, x_dtype=FP8, up_first=True, shuffled=True, blocked=True, per_expert=("alpha", "beta", "limit"))
@@ -17,6 +18,12 @@ SHAPES = [
     replace(LAYER, w_dtype=BF16),
     replace(LAYER, x_dtype=FP32),
     replace(LAYER, hidden=2880, inter=704, x_dtype=FP16, swiglu_limit=7.0),
+    replace(PACKED_MODELS["MG"], tokens=2),
+    replace(LAYER, packed="nvfp4", x_dtype=FP16, activation="situ"),
+    replace(LAYER, packed="int4", x_dtype=FP8),
+    replace(LAYER, packed="int4", x_dtype=FP32),
+    replace(LAYER, x_dtype=FP16, w_dtype=FP16),
+    replace(LAYER, scale_dtype=E8M0, activation="situ"),
     Linear((1,), 7168, 2048, bias=True),
     Linear((64,), 576, 7168, bias=True),
 ]

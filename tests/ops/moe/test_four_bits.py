@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.backends import DEVICE, running_on, same_bits
+from support.backends import DEVICE, IN_EXECUTOR, running_on, same_bits
 from topkern import batch_invariant, fused_moe
 from topkern._core.checks import FP8
 from topkern._ops.moe import cases, reference
@@ -17,6 +17,8 @@ from topkern._testing.case import Sampler, worst_row_error
 
 SMALL = Layer(tokens=3, experts=2, hidden=160, inter=64, top_k=2, packed="mxfp4")
 
+# Triton compiles for seconds for each of these, so by default they are only interpreted.
+slow_to_compile = pytest.mark.slow if IN_EXECUTOR else lambda test: test
 each_format = pytest.mark.parametrize("name", PACKED)
 
 
@@ -78,6 +80,7 @@ def test_scale_byte_0_is_the_least_power_and_255_is_nan():
 
 @each_format
 @pytest.mark.parametrize("tokens", [1, 9])
+@slow_to_compile
 def test_a_nan_scale_harms_only_its_row_and_unused_experts_nothing(name, tokens):
     inputs = made(packed=name, tokens=tokens, has_bias=True)
     inputs["topk_ids"][inputs["topk_ids"] == 0] = -1
@@ -90,6 +93,7 @@ def test_a_nan_scale_harms_only_its_row_and_unused_experts_nothing(name, tokens)
 
 
 @pytest.mark.parametrize("size", [2.0**-30, 2.0**30])
+@slow_to_compile
 def test_scales_beyond_the_range_of_an_fp16_x(size):
     inputs = made(x_dtype=FP16)
     inputs["w2_scale"] = (inputs["w2_scale"].view(E8M0).float() * size).to(E8M0)
@@ -120,6 +124,7 @@ def test_every_size_of_tile(name, x_dtype, unit):
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.filterwarnings("ignore:All-NaN slice")  # from the interpreter
+@slow_to_compile
 def test_a_bad_token_harms_only_itself(bad):
     inputs = made()
     want = fused_moe(**inputs)
@@ -128,6 +133,7 @@ def test_a_bad_token_harms_only_itself(bad):
     assert not got[0].isfinite().any() and same_bits(got[1:], want[1:])
 
 
+@slow_to_compile
 def test_strided_arguments_give_the_same_bits():
     def scattered(x):
         stored = x.view(torch.uint8) if x.itemsize == 1 else x
@@ -138,6 +144,7 @@ def test_strided_arguments_give_the_same_bits():
     assert same_bits(fused_moe(**inputs | strided), fused_moe(**inputs))
 
 
+@slow_to_compile
 def test_experts_beyond_32_bits():
     inputs, memory = made(), torch.empty(2**31 + 2**20, dtype=torch.uint8)  # on a CPU, only what is touched is real
     far = {
@@ -148,6 +155,7 @@ def test_experts_beyond_32_bits():
 
 
 @only("triton_grouped", "cpu_moe", "torch_moe")
+@slow_to_compile
 def test_batch_invariant_bits_do_not_depend_on_the_token_count():
     inputs = made(tokens=20, activation="situ")
     with batch_invariant():
@@ -186,6 +194,7 @@ def test_sizes_must_be_multiples_of_32():
         fused_moe(**made(packed="nvfp4", inter=48))
 
 
+@slow_to_compile
 @each_format
 @settings(max_examples=5)
 @given(data=st.data(), seed=st.integers(0, 99))

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.backends import DEVICE, ON_GPU, backend_fixture, running_on, same_bits
+from support.backends import DEVICE, IN_EXECUTOR, ON_GPU, backend_fixture, running_on, same_bits
 from topkern import batch_invariant, explain, fp8_linear
 from topkern._core.checks import FP8
 from topkern._core.memo import Memo
@@ -17,6 +17,8 @@ from topkern._testing.case import Sampler
 
 backend = backend_fixture("torch", "cpu", "triton")
 
+# Triton compiles for seconds for each of these, so by default they are only interpreted.
+slow_to_compile = pytest.mark.slow if IN_EXECUTOR else lambda test: test
 each_product = pytest.mark.parametrize("tokens", [1, 5, 65])
 
 
@@ -95,12 +97,14 @@ def test_offsets_beyond_32_bits(tokens):
 
 @each_product
 @pytest.mark.parametrize("scale_dtype", [FP32, BF16, E8M0])
+@slow_to_compile
 def test_an_fp8_x_and_narrow_scales_add_no_error(tokens, scale_dtype):
     inputs = Linear((1, tokens), 136, 264, FP8, bias=True, scale_dtype=scale_dtype).inputs(Sampler(DEVICE))
     got = fp8_linear(**inputs)
     assert got.dtype == BF16 and judge(got, reference.fp8_linear(**inputs), LIMITS[BF16]) > 0
 
 
+@slow_to_compile
 def test_the_least_and_the_last_exponent():
     x, scale = torch.full((1, 8), 2.0**100), torch.tensor([[0], [255]], dtype=torch.uint8).view(E8M0)
     got = fp8_linear(x, torch.ones(256, 8).to(FP8), scale)[0]

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from support.backends import DEVICE, ON_GPU, running_on, same_bits
+from support.backends import DEVICE, IN_EXECUTOR, ON_GPU, running_on, same_bits
 from support.vectors import each_vector, load_vector
 from topkern import batch_invariant, explain, fused_moe
 from topkern._core.checks import FP8
@@ -32,6 +32,8 @@ def only(*names):
     return pytest.mark.parametrize("kernel", names, indirect=True)
 
 
+# Triton compiles for seconds for each of these, so by default they are only interpreted.
+slow_to_compile = pytest.mark.slow if IN_EXECUTOR else lambda test: test
 any_token_count = only("gluon_grouped", "triton_grouped", "cpu_moe", "torch_moe")
 any_dtype = only("triton_gemv", "triton_few", "triton_grouped", "cpu_moe", "torch_moe")
 
@@ -159,6 +161,7 @@ def test_batch_invariant_bits_do_not_depend_on_the_token_count():
 
 @pytest.mark.parametrize("w_dtype", [FP16, FP8])
 @pytest.mark.parametrize(("x_size", "w2_size"), [(200, 1e-2), (20, 1e3), (1e-3, 1e3)], ids=["act", "y", "small"])
+@slow_to_compile
 def test_only_the_result_needs_to_fit_fp16(kernel, w_dtype, x_size, w2_size):
     if kernel == "gluon_grouped" and w_dtype != FP8:
         pytest.skip("takes FP8 weights only")
@@ -180,6 +183,7 @@ def test_an_infinite_activation_does_not_become_a_number():
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16, E8M0])
+@slow_to_compile
 def test_narrow_scales_give_the_same_bits(dtype):
     inputs = made(hidden=256, x_dtype=FP8, scale_dtype=dtype)
     wide = {name: x.float() for name, x in inputs.items() if name.endswith("_scale")}
@@ -195,6 +199,7 @@ def test_narrow_scales_give_the_same_bits(dtype):
         ({"activation": "situ", "gate_cap": 1000, "up_cap": 1}, (0.704760, -11.9994)),
     ],
 )
+@slow_to_compile
 def test_worked_examples_of_the_activations(kernel, options, wants):
     dtype, limit = (BF16, 4e-3) if kernel == "gluon_grouped" else (FP32, 1e-5)
     for (gate, up), want in zip([(1, 2), (12, -30)], wants, strict=True):
@@ -203,6 +208,7 @@ def test_worked_examples_of_the_activations(kernel, options, wants):
 
 @any_dtype
 @pytest.mark.parametrize("inter", [0, 40])
+@slow_to_compile
 def test_biases_and_interleaving_beside_floats(inter):
     layer = replace(SMALL, inter=inter, x_dtype=FP32, w_dtype=BF16, has_bias=True, interleaved=True, hostile=True)
     assert layer.named("").run(DEVICE) > 0

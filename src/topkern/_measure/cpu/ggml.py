@@ -15,7 +15,9 @@ from topkern._measure.cpu.tasks import Attention, Experts, Indexer, Routes, Task
 from topkern._measure.timing import Call
 
 NAME = "ggml"
-Q8_0, Q8_0_VALUES, Q8_0_BYTES = 8, 32, 34
+Q8_0, MXFP4 = 8, 39
+BLOCK_VALUES, BLOCK_BYTES = 32, {Q8_0: 34, MXFP4: 17}
+REPACKING = "_Z35ggml_backend_cpu_repack_buffer_typev"
 TYPES = {torch.float32: 0, torch.float16: 1, torch.int32: 26}
 
 
@@ -55,17 +57,29 @@ class Graph:
     """`graph.mul_mat(a, b)` is ggml_mul_mat(context, a, b). ggml lists dimensions from the innermost."""
 
     def __init__(self) -> None:
-        self.context, self.kept = _call("init", _Options(1 << 20, None, True)), list[Tensor]()
+        self.context, self.kept = _call("init", _Options(1 << 20, None, True)), list[Any]()
         weakref.finalize(self, _call, "free", self.context)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return functools.partial(_call, name, self.context)
 
-    def over(self, data: Tensor) -> Any:
-        """A ggml tensor on the memory of a contiguous one of PyTorch's. Bytes are taken for Q8_0."""
+    def _shaped_as(self, data: Tensor, blocks: int) -> Any:
         *outer, width = data.shape
-        sizes = [width if data.dtype in TYPES else width // Q8_0_BYTES * Q8_0_VALUES, *reversed(outer)]
-        tensor = self.new_tensor(TYPES.get(data.dtype, Q8_0), len(sizes), (ctypes.c_int64 * len(sizes))(*sizes))
+        sizes = [width if data.dtype in TYPES else width // BLOCK_BYTES[blocks] * BLOCK_VALUES, *reversed(outer)]
+        return self.new_tensor(TYPES.get(data.dtype, blocks), len(sizes), (ctypes.c_int64 * len(sizes))(*sizes))
+
+    def repacked(self, data: Tensor, blocks: int) -> Any:
+        """A copy in the layout that llama.cpp gives such weights when it loads them."""
+        tensor, buffer_type = self._shaped_as(data, blocks), getattr(_library(), REPACKING)
+        buffer_type.restype = ctypes.c_void_p
+        buffer = self._owned(_call("backend_buft_alloc_buffer", buffer_type(), data.nbytes))
+        _call("backend_tensor_alloc", buffer, tensor, _call("backend_buffer_get_base", buffer))
+        _call("backend_tensor_set", tensor, data.data_ptr(), 0, data.nbytes)
+        return tensor
+
+    def over(self, data: Tensor, blocks: int = Q8_0) -> Any:
+        """A ggml tensor on the memory of a contiguous one of PyTorch's. Bytes are taken for `blocks`."""
+        tensor = self._shaped_as(data, blocks)
         buffer = self._owned(_call("backend_cpu_buffer_from_ptr", data.data_ptr(), data.nbytes))
         _call("backend_tensor_alloc", buffer, tensor, data.data_ptr())
         self.kept.append(data)
@@ -100,23 +114,48 @@ def waker(route: str) -> Call:
 
 
 def to_q8_0(matrix: Tensor) -> Tensor:
-    out = torch.empty(len(matrix), matrix.shape[1] // Q8_0_VALUES * Q8_0_BYTES, dtype=torch.uint8)
+    out = torch.empty(len(matrix), matrix.shape[1] // BLOCK_VALUES * BLOCK_BYTES[Q8_0], dtype=torch.uint8)
     _call("quantize_chunk", Q8_0, matrix.data_ptr(), out.data_ptr(), 0, *matrix.shape, None)
     return out
 
 
+def to_mxfp4(codes: Tensor, scales: Tensor) -> Tensor:
+    """The same weights in ggml's blocks: the scale, then 16 bytes that hold columns j and j + 16."""
+    low, high = torch.stack([codes & 15, codes >> 4], -1).view(*scales.shape, 2, 16).unbind(-2)
+    return torch.cat([scales[..., None], low | high << 4], -1).flatten(1)
+
+
+def _formats(task: Experts) -> list[str]:
+    if not task.weights.layer.packed:
+        return ["Q8_0"]
+    # It repacks MXFP4 for AVX2 and for Arm's dot products, and would crash elsewhere.
+    can_repack = any(_call(f"cpu_has_{feature}", result=ctypes.c_int) for feature in ("avx2", "dotprod"))
+    return ["MXFP4", "MXFP4, repacked"] if can_repack and hasattr(_library(), REPACKING) else ["MXFP4"]
+
+
 def routes(task: Task) -> Routes:
     if isinstance(task, Experts):
-        return {"Q8_0": functools.partial(_experts, task)}
+        return {how: functools.partial(_experts, task, how) for how in _formats(task)}
     if isinstance(task, Indexer):
         ways = ["mul_mat", *(["lightning_indexer"] if hasattr(_library(), "ggml_lightning_indexer") else [])]
         return {f"FP16 {how}": functools.partial(_indexer, task, how != "mul_mat") for how in ways}
     return {f"FP16 {how}": functools.partial(_attention, task, how) for how in ("mul_mat", "flash", "flash, folded")}
 
 
-def _experts(task: Experts) -> Call:
+def _weights(task: Experts, how: str) -> tuple[Any, ...]:
+    """w13, w2, and the graph that owns them."""
+    owner, weights = Graph(), task.weights
+    if how == "Q8_0":
+        return *map(owner.over, weights.converted(to_q8_0, task.experts)), owner
+    w13, w2 = (to_mxfp4(weights.first[name][0], weights.first[f"{name}_scale"][0]) for name in ("w13", "w2"))
+    place = owner.over if how == "MXFP4" else owner.repacked
+    return *(place(stack, MXFP4) for stack in weights.stacked(w13, w2, task.experts)), owner
+
+
+def _experts(task: Experts, how: str) -> Call:
     graph, (tokens, hidden), top_k = Graph(), task.x.shape, task.topk_ids.shape[1]
-    w13, w2 = map(graph.over, task.held(NAME, "Q8_0", lambda: task.weights.converted(to_q8_0, task.experts)))
+    w13, w2, owner = task.held(NAME, how, functools.partial(_weights, task, how))
+    graph.kept.append(owner)
     x, mix, ids = map(graph.over, (task.x.float()[:, None], task.topk_weights[..., None], task.topk_ids))
     y = graph.mul(graph.mul_mat_id(w2, graph.swiglu(graph.mul_mat_id(w13, x, ids)), ids), mix)
     slots = [graph.view_2d(y, hidden, tokens, 4 * hidden * top_k, 4 * hidden * i) for i in range(top_k)]

@@ -14,7 +14,7 @@ from topkern._measure.cpu.tasks import Experts, Routes, Task, Weights
 from topkern._measure.machine import cores
 from topkern._measure.timing import Call
 from topkern._ops.moe.cases import Layer
-from topkern._ops.moe.problem import BLOCK
+from topkern._ops.moe.formats import typed_scale
 
 NAME = "kt-kernel"
 
@@ -33,6 +33,7 @@ CLASSES = {
     "BF16": ("AMXBF16_MOE", "AVX2BF16_MOE"),
     "Int8": ("AMXInt8_MOE",),
     "Q8_0": ("MOE",),
+    "MXFP4": ("AMXFP4_KGroup_MOE", "AVX2MXFP4_MOE"),
 }
 
 
@@ -95,7 +96,9 @@ def _routes() -> dict[str, Route]:
 def routes(task: Task) -> Routes:
     if not isinstance(task, Experts):
         return {}
-    return {name: functools.partial(_experts, task, route) for name, route in _routes().items()}
+    is_packed = task.weights.layer.packed is not None
+    suited = {name: route for name, route in _routes().items() if (route.stored == "MXFP4") == is_packed}
+    return {name: functools.partial(_experts, task, route) for name, route in suited.items()}
 
 
 @functools.cache
@@ -117,12 +120,15 @@ def _load(task: Experts, route: Route) -> tuple[Any, ...]:
     pool = _pool(route.workers)
     config = extension.moe.MOEConfig(experts, task.topk_ids.shape[1], shape.hidden, shape.inter, on_a_gpu.data_ptr())
     config.layer_idx, config.pool, config.max_len = 0, pool.backend_, max(shape.tokens, 32)
-    config.quant_config.bits, config.quant_config.group_size, config.quant_config.zero_point = 8, BLOCK, False
+    config.quant_config.bits, config.quant_config.zero_point = 4 if shape.packed else 8, False
+    config.quant_config.group_size = weights.block
     parts: tuple[Tensor, ...] = ()
-    if route.stored == "FP8":
-        given = weights.fp8(experts)
+    if route.stored in ("FP8", "MXFP4"):
+        given = weights.as_shipped(experts)
+        scales = given["w13_scale"], given["w2_scale"]
+        parts = tuple(typed_scale(x).bfloat16() for x in scales) if shape.packed else scales
         _point(config, "projs", given["w13"], given["w2"])
-        _point(config, "scales", given["w13_scale"], given["w2_scale"])
+        _point(config, "scales", *parts)
     elif route.stored == "BF16":
         _point(config, "projs", *(parts := weights.converted(Tensor.bfloat16, experts)))
     else:

@@ -28,6 +28,8 @@ def waker(route: str) -> None:
 def routes(task: Task) -> Routes:
     """MKL spreads a product with few rows over threads badly, so FP32 is also tried with the sides swapped."""
     if isinstance(task, Experts):
+        if task.weights.layer.packed:  # a decoded copy would be four times the model
+            return {}
         ways = [*itertools.product(DTYPES, ("linear", "grouped_mm")), ("FP32", "transposed")]
         ways += [("FP32", "oneDNN")] * torch.backends.mkldnn.is_available()
         return {f"{name} {how}": functools.partial(_experts, task, name, how) for name, how in ways}

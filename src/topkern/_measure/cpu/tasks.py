@@ -39,7 +39,7 @@ class Weights:
     """
 
     def __init__(self, layer: Layer) -> None:
-        self.layer = layer
+        self.layer, self.block = layer, 32 if layer.packed else BLOCK
         self.first = replace(layer, experts=1, top_k=1).inputs(Sampler("cpu"))
         self._held: dict[Any, tuple[str, Any]] = {}
 
@@ -65,20 +65,20 @@ class Weights:
         return tuple([pack(_rotate(*part, e)) for e in range(experts)] for part in parts)
 
     def _up_blocks(self, panels: int) -> Blocks:
-        return 1, panels, self.layer.inter // BLOCK
+        return 1, panels, self.layer.inter // self.block
 
     def _down_blocks(self, w2: Tensor) -> Blocks:
-        outer = self.layer.hidden // BLOCK
-        return outer, len(w2) // outer, self.layer.inter // BLOCK
+        outer = self.layer.hidden // self.block
+        return outer, len(w2) // outer, self.layer.inter // self.block
 
-    def fp8(self, experts: int) -> dict[str, Tensor]:
+    def as_shipped(self, experts: int) -> dict[str, Tensor]:
         def make() -> dict[str, Tensor]:
             made: dict[str, Tensor] = {}
             for a, b in (("w13", "w2"), ("w13_scale", "w2_scale")):
                 made[a], made[b] = self.stacked(self.first[a][0], self.first[b][0], experts)
             return made
 
-        return self.held(("fp8", experts), "fp8", make)
+        return self.held(("shipped", experts), "shipped", make)
 
     def held(self, slot: Any, name: str, make: Callable[[], Any]) -> Any:
         """Kept for later cases, until something of another name takes its slot."""
@@ -94,7 +94,7 @@ class Weights:
     def exact(self, weights: Tensor, ids: Tensor) -> Tensor:
         """The FP64 result for the first tokens."""
         rows = zip(self._first_result, weights.double(), ids.tolist(), strict=False)
-        return torch.stack([mix @ torch.stack([y.roll(-e * BLOCK) for e in chosen]) for y, mix, chosen in rows])
+        return torch.stack([mix @ torch.stack([y.roll(-e * self.block) for e in chosen]) for y, mix, chosen in rows])
 
     @functools.cached_property
     def _real(self) -> list[Tensor]:

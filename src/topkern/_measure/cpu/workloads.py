@@ -19,7 +19,13 @@ from topkern._ops.quest import cases as quest
 from topkern._ops.sketch import cases as sketch
 from topkern._testing.case import Case, Inputs, Sampler
 
-LAYERS = {"small": moe.Layer(256, 128, 2048, 768), "large": moe.Layer(256, 16, 7168, 2048)}
+LAYERS = {
+    "moe-small": ("FP8 MoE, small layer", moe.Layer(256, 128, 2048, 768)),
+    "moe-large": ("FP8 MoE, large layer", moe.Layer(256, 16, 7168, 2048)),
+    # 64 of the model's experts, with the plain SwiGLU that every peer has.
+    "mxfp4-v4": ("MXFP4 MoE, V4-Flash", moe.Layer(256, 64, 4096, 2048, top_k=6, packed="mxfp4")),
+    "mxfp4-oss": ("MXFP4 MoE, gpt-oss", moe.Layer(256, 64, 2880, 2880, top_k=4, packed="mxfp4")),
+}
 TOKENS = 1, 16, 256
 HEADS = 16, 128
 TOPK = 2048
@@ -34,7 +40,7 @@ class Workload(NamedTuple):
     @property
     def is_slow(self) -> bool:
         """Whether a quick run leaves it out."""
-        return self.series == "moe-large-" or self.case.name.endswith(("-128", "-256"))
+        return self.series.startswith(("moe-large", "mxfp4")) or self.case.name.endswith(("-128", "-256"))
 
     @property
     def has_weights(self) -> bool:
@@ -59,7 +65,7 @@ def experts(name: str, title: str, layer: moe.Layer, tokens: int) -> Workload:
         if sample.device.type == "meta":
             return shape.inputs(sample)
         routed, weights = replace(shape, hidden=0, inter=0).inputs(sample), weights_of(layer)
-        return routed | {"x": weights.first["x"][:tokens]} | weights.fp8(layer.experts)
+        return routed | {"x": weights.first["x"][:tokens]} | weights.as_shipped(layer.experts)
 
     def task(given: Inputs) -> Experts:
         return Experts(given["x"], given["topk_weights"], given["topk_ids"], weights_of(layer), layer.experts)
@@ -124,8 +130,8 @@ def against_dense(name: str, title: str, step: Case) -> Workload:
 def workloads() -> list[Workload]:
     """Within a series, the arithmetic for each byte rises."""
     found = [
-        experts(f"moe-{size}-{n}", f"FP8 MoE, {size} layer, {n} token{'s' * (n > 1)}", layer, n)
-        for size, layer in LAYERS.items()
+        experts(f"{name}-{n}", f"{title}, {n} token{'s' * (n > 1)}", layer, n)
+        for name, (title, layer) in LAYERS.items()
         for n in TOKENS
     ]
     shapes: dict[str, tuple[str, mla.Shape]] = {

@@ -213,16 +213,16 @@ def checks() -> list[Case]:
         "one-token-fp8": Layer(tokens=1, experts=4, hidden=256, inter=1024, top_k=3),
         # The busiest expert has a full tile and a short one, and hidden outlasts the ring of the Hopper kernel.
         "many-tokens-fp8": replace(small, tokens=56, experts=2, hidden=640, top_k=7),
-        "ragged-fp8": replace(small, tokens=4, hidden=320, inter=288, x_dtype=FP16, swiglu_limit=1.5),
-        "odd-fp8": replace(small, tokens=8, hidden=259, inter=323),
+        "ragged-fp8": replace(
+            small, tokens=4, hidden=320, inter=288, x_dtype=FP16, swiglu_limit=1.5, activation="situ"
+        ),
+        "odd-fp8": replace(small, tokens=8, hidden=259, inter=323, scale_dtype=BF16, **_LIKE_GPT_OSS),
         "foreign-layout-fp8": replace(foreign, blocked=True),
-        "foreign-ragged-fp8": replace(foreign, hidden=192, inter=80),
+        "foreign-ragged-fp8": replace(foreign, hidden=192, inter=80, scale_dtype=E8M0),
         "bf16": replace(small, w_dtype=BF16, swiglu_limit=1.5),
-        "fp16-ragged": replace(small, hidden=160, inter=96, x_dtype=FP16, w_dtype=FP16),
+        "fp16-ragged": replace(small, hidden=160, inter=96, x_dtype=FP16, w_dtype=FP16, **_LIKE_GPT_OSS),
         "quantised-x-bf16": replace(small, inter=64, x_dtype=FP8, w_dtype=BF16),
         "fp32": replace(small, hidden=192, inter=32, x_dtype=FP32),
-        "exponent-scales-fp8": replace(small, x_dtype=FP8, scale_dtype=E8M0, activation="situ"),
-        "interleaved-fp8": replace(small, inter=160, scale_dtype=BF16, **_LIKE_GPT_OSS),
         "mxfp4": replace(small, tokens=9, hidden=288, inter=160, packed="mxfp4", **_LIKE_GPT_OSS),
         "nvfp4": replace(small, hidden=160, inter=96, packed="nvfp4", activation="situ"),
         "int4": replace(small, hidden=128, inter=64, packed="int4", x_dtype=FP16),
@@ -274,7 +274,7 @@ def compiled() -> list[Case]:
     """Every kernel takes one token."""
     return [
         replace(MODELS["MA"], tokens=1).named("moe-full-fp8"),
-        replace(PACKED_MODELS["MG"], tokens=1).named("moe-full-mxfp4"),
+        replace(MODELS["MA"], tokens=1, packed="mxfp4", **_LIKE_GPT_OSS).named("moe-full-mxfp4"),
         Linear((1024,), 7168, 2048).named("linear-full-fp8"),
     ]
 

@@ -50,11 +50,13 @@ def multiply_few(
 ) -> None:  # fmt: skip
     """totals[t, r] = w[first + r] . x[source(t)], for an item's `height` rows. Integers are for four-bit weights."""
     lanes, (streams, _), totals = unit().lanes, _tile(tokens), space.totals
+    if w.stored.nibble and unit().registers == 16:
+        streams = 2  # arithmetic bounds these, and the decoder needs the registers
     factors, partial = stack("f32", tokens), stack("f32", tokens * BLOCK * lanes)
     for t in loop(tokens):
         if w.stored.nibble:
             cpu_packed.arrange(x, source(t), space.staging, t, tokens, in_integers)
-            factors[t] = cpu_packed.decoder_of(w).factor(in_integers)
+            factors[t] = cpu_packed.decoder_of(w).step
         else:
             factors[t] = _pack(w, x.row(source(t)), first, space.staging + t * Decoder(w.dtype).width, tokens)
     gap = (height + (streams - 1)) // streams

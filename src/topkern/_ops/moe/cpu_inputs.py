@@ -34,6 +34,8 @@ from topkern._vector import (
 from topkern._vector.maths import intrinsic
 
 E4M3_STEPS = 32  # an e4m3 is rounded to a whole number of 1 / 32
+MOST_STEPS = 32638  # so that an activation is also 256 times a signed byte, plus another
+LARGEST_NIBBLE = 8
 PADDING = 16  # words after each row, so that rows do not fall into the same sets of the cache
 STRIP = 32  # rows whose results are judged together; a whole number of panels on every CPU
 MOST_NOISE = 2e-3  # of a strip's results: about what rounding them to BF16 adds
@@ -91,7 +93,7 @@ class Inputs(NamedTuple):
         lanes, largest_weight = max(unit().lanes, 8), 12 * 256 if self.weights.nibble else 448 * E4M3_STEPS
         sizes = [absolute((self.row(i, block) + c).load(lanes)) for c in range(0, BLOCK, lanes)]
         peak, total = (fold(functools.reduce(combine, sizes), combine) for combine in (maximum, operator.add))
-        step = maximum(1e-30, maximum(peak * (1 / 32766), total * (1 / (2**31 / largest_weight - 2 * BLOCK))))
+        step = maximum(1e-30, maximum(peak * (1 / MOST_STEPS), total * (1 / (2**31 / largest_weight - 2 * BLOCK))))
         self.step(i, block).store(step)
         with when(step < math.inf):
             for c in loop(0, BLOCK, lanes):
@@ -105,7 +107,8 @@ class Inputs(NamedTuple):
     def is_drowned(self, i: Value, tops: Pointer, results: Pointer, rows: Value) -> Value:
         """Whether a strip's results for row i must be taken again in FP32.
 
-        `tops` bounds the weights that met the integers, for each run of columns that has one scale.
+        For each run of columns with one scale, `tops` bounds the e4m3 weights that met the integers, or the scales of
+        four-bit ones.
         """
         group, lanes = self.weights.block_columns, unit().lanes
         noise, signal = Var(const(0, "f64", BLOCK // group)), const(0, "f64", lanes)
@@ -116,6 +119,7 @@ class Inputs(NamedTuple):
             y = where(const(range(r, r + lanes), "i32") < rows.to("i32"), (results + r).load(lanes), 0.0).to("f64")
             signal += y * y
         # A dithered rounding has a variance of 1 / 6. Below 1e-34, the sums' factors may have been subnormal.
-        variance, power = fold(noise.value) * (group / 6), fold(signal) / rows.to("f64")
-        is_clear = (variance > 1e-68) & (variance < power * MOST_NOISE**2) & (power < math.inf)
+        largest = LARGEST_NIBBLE if self.weights.nibble else 1
+        variance, power = fold(noise.value) * (largest**2 * group / 6), fold(signal)
+        is_clear = (variance > 1e-68) & (variance * rows.to("f64") < power * MOST_NOISE**2) & (power < math.inf)
         return ~(is_clear | (variance == 0.0))

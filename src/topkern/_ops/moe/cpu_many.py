@@ -149,7 +149,8 @@ def _decode_nibbles(panel: _Panel, start: Pointer, stride: Value, in_integers: b
         for c in loop(0, BLOCK // 8, 4):
             starts = [(start + stride * (v + r)).view("i32") + c for r in range(lanes)]
             for i, words in enumerate(word_columns(starts)):
-                for j, column in enumerate(columns := decode(words, in_integers)):
+                columns = decode.pairs(words) if in_integers else decode.floats(words)
+                for j, column in enumerate(columns):
                     (panel.decoded + (((c + i) * len(columns) + j) * rows + v)).store(column.view("f32"))
 
 
@@ -229,7 +230,7 @@ def _tile(panel: _Panel, first: Value, tokens: int, in_integers: bool) -> None:
     steps = w.stored.block_columns // (1 + in_integers)
     later, stride = Var(panel.later.address), where(first == 0, w.row_stride, 0) * w.dtype.itemsize
     if w.stored.nibble:
-        factor = decoder_of(w).factor(in_integers)
+        factor = decoder_of(w).step / (256 if in_integers else 1)
     else:
         factor = 1 / E4M3_STEPS if in_integers else E4M3_STEP if w.dtype == FP8 else 1.0
 

@@ -93,11 +93,15 @@ class Matrix(NamedTuple):
 
         Where those pass an edge of the matrix, or their columns are scattered, it is a copy in `spare`, with zeros.
         """
-        kind, lanes, width = self.pointer.kind, 16, self.width
+        kind, lanes, width = self.pointer.kind, unit().lanes, self.width
         start, stride = Var(self.place(row, block).address), Var(self.row_stride * gap)
-        blocks = Var(where(self.block_stride == width, self.k // BLOCK - block, 1))
-        columns, is_dense = minimum(self.k - block * BLOCK, BLOCK) // self.stored.packing, self.column_stride == 1
-        with when(~is_dense | (columns < width) | (row + gap * (rows - 1) >= self.n), likely=False):
+        last, is_dense = row + gap * (rows - 1), self.column_stride == 1
+        whole_blocks = self.k // BLOCK
+        if self.stored.nibble:  # any nibble is harmless beside the tokens' zeros, so a row may run on into the next
+            whole_blocks = where((last + 1 < self.n) & (self.row_stride >= width), self.blocks, whole_blocks)
+        blocks = Var(where(self.block_stride == width, whole_blocks - block, 1))
+        with when(~is_dense | (block >= whole_blocks) | (last >= self.n), likely=False):
+            columns = minimum(self.k - block * BLOCK, BLOCK) // self.stored.packing
             for r in loop(rows):
                 source, copy = self.place(row + r * gap, block), spare.view(kind) + r * width
                 count = where(row + r * gap < self.n, columns, 0)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from topkern._lang.fp8 import decode_fp8
-from topkern._lang.fp8_encode import encode_fp8
+from topkern._lang.fp8_encode import encode_fp8, finite_or_nan
 from topkern._ops.moe import problem
 
 BLOCK = tl.constexpr(problem.BLOCK)
@@ -93,9 +93,8 @@ def decode_scale(stored: tl.tensor, P: tl.constexpr):
     elif P.e4m3_scales:
         return decode_fp8(stored).to(tl.float32)
     else:
-        exponent = stored.to(tl.int32)
-        is_edge = (exponent == 0) | (exponent == 255)  # a subnormal and NaN
-        return (exponent << 23 | tl.where(is_edge, 1 << 22, 0)).to(tl.float32, bitcast=True)
+        # Exponent 0 is a subnormal, and 255 is NaN.
+        return finite_or_nan(tl.maximum(stored.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True))
 
 
 @triton.jit
