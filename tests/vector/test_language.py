@@ -101,6 +101,8 @@ def through_floats(x: Floats, bias: Floats, out: Floats, *, rows: Int, width: In
 @pytest.mark.parametrize("out_dtype", Floats.DTYPES[:3])
 def test_one_code_moves_floats_of_any_dtype_and_stride(run, dtype, out_dtype):
     values, bound = torch.randint(-8, 8, (3, 37)).float(), {"rows": 3, "width": 37, "row": Scratch("f32", 37, True)}
+    if dtype == torch.float8_e8m0fnu:
+        values = 2 ** (values % 4)
     for x, bias in ((values.to(dtype), None), (values.T.contiguous().to(dtype).T, torch.ones(3).to(dtype))):
         out = run(through_floats, x, bias, torch.empty_like(x, dtype=out_dtype), **bound)
         assert torch.equal(out.float(), values + torch.eye(37)[0] * (100 if bias is None else 1))
