@@ -3,7 +3,9 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
+from itertools import compress
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -32,9 +34,14 @@ Interceptor = Callable[["Call", Callable[["Call"], Any]], Any]
 
 OPERATIONS: dict[str, "Operation[Any]"] = {}
 
-_PLAIN = {bool, int, float, str}
 _FLOATS = {float, np.float16, np.float32, np.float64}
 _is_compiling = torch.compiler.is_compiling
+
+
+@functools.lru_cache
+def _sign(number: float) -> float:
+    """Zero, and what the checks refuse, stand for themselves."""
+    return math.copysign(1, number) if 0 < abs(float(number)) <= FP32_MAX else number
 
 
 def by_rule(call: "Call", declined: dict[str, str]) -> Iterator[Choice]:
@@ -122,7 +129,8 @@ class Operation(Generic[Args]):
         self.package = arguments.__module__.rpartition(".")[0]
         self.kernels = tuple(Kernel(self.package, kernel) for kernel in kernels)
         self.fields = signature.fields_of(arguments, results, updates, varying)
-        self.varying = [i for i, field in enumerate(self.fields) if field.varies]
+        self.is_variable = [field.takes_tensor or field.varies for field in self.fields]
+        self.is_constant = [not is_variable for is_variable in self.is_variable]
         self.plans = Memo[Plan]()
         self.operator, self.uncaptured_operator = signature.register(name, self.fields, self._run)
         OPERATIONS[name] = self
@@ -136,15 +144,14 @@ class Operation(Generic[Args]):
         return self._run(args)
 
     def _run(self, args: Sequence[Any]) -> Args:
-        key, keyed = settings.fingerprint(), list(args)
-        for i in self.varying:
-            if type(x := args[i]) in _FLOATS and 0 < abs(x := float(x)) <= FP32_MAX:
-                keyed[i] = 1.0 if x > 0 else -1.0
-        for x in keyed:
+        key = [*settings.fingerprint(), *map(type, args), *compress(args, self.is_constant)]
+        for x in compress(args, self.is_variable):
             if x is None:
-                key.append(None)
-            elif type(x) in _PLAIN or not isinstance(x, Tensor):  # isinstance is slow to refuse
-                key += type(x), x
+                continue
+            if type(x) in _FLOATS:
+                key.append(_sign(x))
+            elif not isinstance(x, Tensor):
+                key.append(x)
             elif x.is_neg():
                 return self._run_resolved(args)
             else:
@@ -167,7 +174,12 @@ class Operation(Generic[Args]):
 
     def _first_run(self, key: tuple[Any, ...], args: Sequence[Any]) -> Args:
         # If `plans` is replaced meanwhile, this plan is dropped with the rest.
-        proceed = functools.partial(Call.run, keep=functools.partial(self.plans.__setitem__, key))
+        plans = self.plans
+
+        def keep(plan: Plan) -> None:
+            plans[key] = plan.for_types_of(args)
+
+        proceed = functools.partial(Call.run, keep=keep)
         call = self.resolve(args, settings.current())
         for interceptor in call.settings.interceptors:
             proceed = functools.partial(interceptor, proceed=proceed)

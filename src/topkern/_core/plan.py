@@ -17,6 +17,10 @@ def skip(args: Any) -> None:
     """The run of a call with nothing to compute."""
 
 
+def _read_descale(x: Tensor) -> float:
+    return round_to_fp32(x.item())
+
+
 class Plan:
     """Completes a caller's arguments into a kernel's, and runs it. It keeps no tensor."""
 
@@ -27,9 +31,13 @@ class Plan:
         present = [(i, field, x) for i, (field, x) in enumerate(zip(fields, given, strict=True)) if x is not None]
         tensors = [(i, field, x) for i, field, x in present if isinstance(x, Tensor) and x.device == device]
         numbers = [(i, field, x) for i, field, x in present if not (isinstance(x, Tensor) and x.device == device)]
-        self.constants = [(i, x) for i, field, x in numbers if not field.varies]  # the caller's may be NumPy's
+        self.constants = [(i, x) for i, field, x in numbers if not field.varies]
         # A descale must round alike whether it is a number or a tensor.
-        self.variables = [(i, round_to_fp32 if field.is_scale else float) for i, field, _ in numbers if field.varies]
+        self.variables = [
+            (i, _read_descale if isinstance(x, Tensor) else round_to_fp32 if field.is_scale else float)
+            for i, field, x in numbers
+            if field.varies
+        ]
         self.missing = [
             (i, allocator(*outputs[field.name], device))
             for i, field in enumerate(fields)
@@ -38,6 +46,11 @@ class Plan:
         self.spans = [(i, span(x)) for i, _, x in tensors if x.numel() and not x.is_meta]
         self.written = [(i, size) for i, size in self.spans if fields[i].is_written]
         self.has_work = not outputs or any(0 not in shape for shape, _ in outputs.values())
+
+    def for_types_of(self, args: Sequence[Any]) -> "Plan":
+        """Convert only the numbers that this caller gives in another type than kernels take, such as NumPy's."""
+        self.constants = [(i, x) for i, x in self.constants if type(x) is not type(args[i])]
+        return self
 
     def complete(self, args: Sequence[Any]) -> Any:
         values = list(args)

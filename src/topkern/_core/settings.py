@@ -30,10 +30,10 @@ _BACKEND, _INVARIANT, _DEBUG, _AVOID = (
 )
 
 
-def fingerprint() -> list[Any]:
+def fingerprint() -> tuple[Any, ...]:
     """Cheap hashable values that differ whenever `current()` does."""
     read = environment.get
-    return [_scoped.get(), read(_BACKEND), read(_INVARIANT), read(_DEBUG), read(_AVOID)]
+    return _scoped.get(), read(_BACKEND), read(_INVARIANT), read(_DEBUG), read(_AVOID)
 
 
 def current() -> Settings:

@@ -1,5 +1,6 @@
 """An operation's arguments are a NamedTuple. Its annotations give the type checks and the `torch.ops` schema."""
 
+import functools
 import math
 import struct
 import typing
@@ -23,7 +24,6 @@ _ACCEPTED: dict[type, tuple[type, ...]] = {
     str: (str,),
 }
 _PHRASES = {int: "an int", float: "a number", bool: "a bool", str: "a str"}
-_FP32 = struct.Struct("f")
 _library = torch.library.Library("topkern", "FRAGMENT")
 
 
@@ -59,9 +59,9 @@ def fields_of(
     return tuple(fields)
 
 
-def round_to_fp32(scale: Any) -> float:
-    value = scale.item() if type(scale) is not float and isinstance(scale, Tensor) else float(scale)
-    return value * math.inf if abs(value) > FP32_MAX else _FP32.unpack(_FP32.pack(value))[0]
+@functools.lru_cache
+def round_to_fp32(value: float) -> float:
+    return value * math.inf if abs(float(value)) > FP32_MAX else struct.unpack("f", struct.pack("f", value))[0]
 
 
 def descale_of(x: Any, scale: Any) -> Any:
