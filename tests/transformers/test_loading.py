@@ -9,6 +9,7 @@ import runpy
 import sys
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -18,7 +19,7 @@ from support.backends import DEVICE, ON_GPU
 from support.processes import printed_by
 from support.tiny_checkpoints import FP8, FP8_CONFIG, compressed_tensors, fp8, packed, quantise, rewrite
 from support.tiny_models import LATENT, QWEN_MOE, SIZES, assert_close, build, feed, generated, new_cache, tokens
-from topkern.transformers import load, report, unpatch
+from topkern.transformers import load, patch, report, unpatch
 
 IDS = tokens(2, 12)
 EXPERTS, O_PROJ = "model.layers.0.mlp.experts", "model.layers.0.self_attn.o_proj"
@@ -65,6 +66,8 @@ def test_each_format_stays_packed_when_patched_unpatched_copied_and_saved(tmp_pa
     assert weight_bytes(model) <= (tmp_path / "model.safetensors").stat().st_size
     assert_same(model, twin)
     assert_same(copy.deepcopy(model), twin)
+    torch.save(model, tmp_path / "whole.pt")
+    assert_same(torch.load(tmp_path / "whole.pt", weights_only=False), twin)
     assert_same(unpatch(model), twin)
     model.save_pretrained(tmp_path / "again")
     assert_same(loaded(tmp_path / "again"), twin)
@@ -108,6 +111,14 @@ def test_a_model_that_comes_with_a_vision_tower(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert_same(model := loaded(tmp_path), twin)
     assert "INT4" in str(report(model)) and "absorbed MLA" in str(report(model))
+
+
+def test_minimax_m2_whose_skip_list_names_every_gate(tmp_path):
+    sizes = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 128, "num_hidden_layers": 1}
+    checkpoints.randomised(build("minimax_m2", **sizes)).save_pretrained(tmp_path)
+    twin = checkpoints.make_fp8(tmp_path, modules_to_not_convert=["gate", "e_score_correction_bias", "lm_head"])
+    assert_same(model := loaded(tmp_path), twin)
+    assert "float8_e4m3fn" in report(model).replaced[EXPERTS]
 
 
 def test_kimi_k2_needs_no_remote_code(tmp_path):
@@ -178,6 +189,17 @@ def test_a_weight_that_other_code_reads_is_decoded(tmp_path):
     assert "other code reads" in report(model).decoded["model.layers.0.self_attn.indexer.weights_proj"]
 
 
+class Reading(transformers.Qwen3MoeForCausalLM):
+    def first_output_weight(self):
+        return self.model.layers[0].self_attn.o_proj.weight.float()
+
+
+def test_a_weight_that_an_outer_module_reads_is_decoded(tmp_path, monkeypatch):
+    twin = saved(tmp_path)
+    monkeypatch.setitem(transformers.MODEL_FOR_CAUSAL_LM_MAPPING._extra_content, transformers.Qwen3MoeConfig, Reading)
+    assert_close(loaded(tmp_path).first_output_weight(), twin.get_submodule(O_PROJ).weight)
+
+
 def test_decoding_everything_can_be_asked_for(tmp_path):
     twin = checkpoints.save_gpt_oss(tmp_path)
     model = loaded(tmp_path, quantization_config=transformers.Mxfp4Config(dequantize=True))
@@ -188,6 +210,69 @@ def test_another_quantisation_is_refused(tmp_path):
     saved(tmp_path)
     with pytest.raises(ValueError, match="quantised already, so it cannot take a EetqConfig"):
         load(tmp_path, quantization_config=transformers.EetqConfig())
+
+
+@pytest.mark.parametrize("option", ["tp_plan", "distributed_config"])
+def test_sharding_quantised_weights_is_refused(tmp_path, option):
+    saved(tmp_path)
+    with pytest.raises(ValueError, match=f"cannot shard quantised weights as {option} asks"):
+        load(tmp_path, **{option: "auto"})
+
+
+@pytest.mark.parametrize("pattern", ["o_proj", "experts"])
+@pytest.mark.parametrize("declared", [{"quant_method": "unheard of"}, None])
+def test_scales_that_transformers_would_drop_are_refused(tmp_path, declared, pattern):
+    saved(tmp_path, lambda key, weight: fp8(key, weight) if pattern in key else None, declared)
+    if declared is None:
+        torch.save(safetensors.torch.load_file(file := tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
+        file.unlink()
+    with pytest.raises(ValueError, match=f"scales that would go unused, such as .*{pattern}"):
+        load(tmp_path)
+
+
+def test_four_bit_integers_in_bytes_are_not_taken_for_mxfp4(tmp_path):
+    def w4a8(key, weight):
+        codes, scales, values = checkpoints.four_bits(weight.shape, "int4", 128)
+        return {key: codes.view(torch.int8), f"{key}_scale_inv": scales}, values
+
+    saved(tmp_path, lambda key, weight: w4a8(key, weight) if ".experts." in key else None, hidden_size=128)
+    with pytest.raises(ValueError, match="a four-bit format that topkern does not know"):
+        load(tmp_path)
+
+
+def with_adapter(twin, base, **options):
+    """Saves it in a folder of its own, "adapter"."""
+    peft = pytest.importorskip("peft", reason="adapters need PEFT")
+    adapted = peft.get_peft_model(twin, peft.LoraConfig(r=4, init_lora_weights=False, **options))
+    adapted.peft_config["default"].base_model_name_or_path = str(base)
+    adapted.save_pretrained(base / "adapter")
+    return adapted.eval()
+
+
+def test_an_adapter_s_folder_loads_its_base_by_the_tensors(tmp_path):
+    twin = with_adapter(saved(tmp_path, fp8, {**FP8_CONFIG, "scale_fmt": "ue8m0"}), tmp_path, target_modules=["o_proj"])
+    assert_same(model := loaded(tmp_path / "adapter"), twin.get_base_model())
+    assert model.get_submodule(O_PROJ).base_layer.weight.dtype == FP8
+    rewrite(tmp_path, dropping("model.norm"))
+    with pytest.raises(ValueError, match=r"missing weights: model\.norm"):
+        load(tmp_path / "adapter")
+
+
+def test_an_adapter_that_reads_packed_weights_gets_their_values(tmp_path):
+    twin = with_adapter(saved(tmp_path), tmp_path, target_modules=["o_proj"], use_dora=True)
+    model = type(twin).from_pretrained(loaded(tmp_path), tmp_path / "adapter")
+    assert_same(model.get_base_model(), twin.get_base_model())
+    assert loaded(tmp_path).half().get_submodule(O_PROJ).dequantize().dtype == torch.float16
+
+
+@pytest.mark.parametrize("parameter", [f"{EXPERTS}.down_proj", f"{O_PROJ}.weight"])
+def test_a_parametrisation_of_codes_is_refused(tmp_path, parameter):
+    saved(tmp_path)
+    model, (owner, _, name) = loaded(tmp_path), parameter.rpartition(".")
+    torch.nn.utils.parametrize.register_parametrization(model.get_submodule(owner), name, torch.nn.Identity())
+    for prepare in (patch, unpatch):
+        with pytest.raises(TypeError, match="cannot take a parametrisation"):
+            prepare(model)(IDS)
 
 
 def test_transformers_reads_a_saved_fp8_model(tmp_path):

@@ -296,7 +296,7 @@ def test_a_saved_model_is_stock(tmp_path):
     assert_close(generated(type(model).from_pretrained(tmp_path).to(model.device), IDS), dense)
 
 
-def test_dense_steps_follow_the_models_own_implementation():
+def test_an_attention_function_sees_its_own_name_in_the_config():
     seen = []
 
     def recording(module, *args, **kwargs):
@@ -307,7 +307,7 @@ def test_dense_steps_follow_the_models_own_implementation():
     model = patch(build(), quest_budget=BUDGET)
     model.set_attn_implementation("recording")
     feed(model, new_cache(model), IDS, [100, 1])
-    assert seen == ["recording"] * 2
+    assert seen == ["recording"] * 4
 
 
 def test_without_a_cache_attention_is_dense():

@@ -1,11 +1,15 @@
 """Whatever wraps, replaces, edits or differentiates a layer has the effect that it has on a stock model."""
 
+import contextlib
 import copy
 import functools
+import sys
 
 import accelerate
 import pytest
 import torch
+import transformers
+from transformers.integrations import moe
 
 from support.backends import DEVICE
 from support.tiny_checkpoints import make_fp8
@@ -57,6 +61,10 @@ def replace_activation(module):
     module.act_fn = torch.nn.GELU()
 
 
+def subclass_indexer(module):
+    module.indexer.__class__ = type("OtherIndexer", (type(module.indexer),), {})
+
+
 def replace_expansion(module):
     module.expand_kv = lambda *latents: halved(type(module).expand_kv(module, *latents))
 
@@ -71,6 +79,7 @@ def replace_expansion(module):
         *(("deepseek_v3", f"{EXPERTS}.act_fn", change) for change in (hook, wrap_forward)),
         ("deepseek_v32", KV_B, hook),
         ("deepseek_v32", ATTENTION, wrap_forward),
+        ("deepseek_v32", ATTENTION, subclass_indexer),
         *(("llama", ATTENTION, change) for change in (wrap_forward, replace_forward)),
     ],
 )
@@ -101,6 +110,45 @@ def test_a_hook_on_every_module():
     stock, model = build("deepseek_v3"), patch(build("deepseek_v3"))
     with torch.nn.modules.module.register_module_forward_hook(shift):
         assert_close(steps(model), steps(stock))
+
+
+@pytest.mark.parametrize("before", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "implementation"), [("llama", "sdpa"), ("deepseek_v3", "sdpa"), ("deepseek_v3", "eager")]
+)
+def test_an_attention_function_of_the_user_s(kind, implementation, before, monkeypatch):
+    stock, model, budget = build(kind, implementation), build(kind, implementation), 64 if kind == "llama" else None
+    patch(model, quest_budget=budget)
+    if implementation == "eager":
+        home, name = vars(sys.modules[type(model).__module__]), "eager_attention_forward"
+    else:
+        home, name = transformers.AttentionInterface._global_mapping, implementation
+    monkeypatch.setitem(home, name, lambda *args, own=home[name], **kwargs: halved(own(*args, **kwargs)))
+    if before:
+        with pytest.warns(match="replaced nothing") if budget else contextlib.nullcontext():
+            patch(model, quest_budget=budget)
+    assert_close(steps(model), steps(stock))
+    assert "is not transformers' own" in report(model).skipped[ATTENTION]
+
+
+def test_an_experts_function_of_the_user_s():
+    moe.ExpertsInterface.register("halved", lambda *args: halved(moe.batched_mm_experts_forward(*args)))
+    stock, model = build("deepseek_v3"), patch(build("deepseek_v3"))
+    for each in (stock, model):
+        each.config._experts_implementation = "halved"
+    assert_close(steps(model), steps(stock))
+    assert "halved" in report(model).skipped[EXPERTS] and EXPERTS in report(patch(model)).skipped
+
+
+@pytest.mark.parametrize("kind", ["llama", "deepseek_v32"])
+def test_hooks_on_attention_get_the_real_cache(kind):
+    model, seen = patch(build(kind), quest_budget=64 if kind == "llama" else None), []
+    attention, cache = model.get_submodule(ATTENTION), new_cache(model)
+    (name,) = cache_argument(model, cache)
+    attention.register_forward_pre_hook(lambda module, args, kwargs: seen.append(kwargs[name]), with_kwargs=True)
+    attention.register_forward_hook(lambda module, args, kwargs, out: seen.append(kwargs[name]), with_kwargs=True)
+    feed(model, cache, IDS, [14, 1])
+    assert seen == [cache] * 4
 
 
 def test_the_report_follows_a_hook():

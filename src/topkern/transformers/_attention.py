@@ -1,5 +1,6 @@
 """What the replacements of attention share: reading transformers' masks, and falling back on its own function."""
 
+import inspect
 import sys
 from typing import Any
 
@@ -9,7 +10,9 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from topkern._core.checks import FLOATS, dtype_name
 from topkern.transformers._pages import holds
+from topkern.transformers._replacement import NewForward, is_stock
 
+CACHE_NAMES = ("cache", "past_key_values")  # versions of transformers differ
 MASKED_BELOW = -1e4  # what an additive mask holds at most for a hidden token
 
 
@@ -32,9 +35,49 @@ class View:
         return getattr(self.viewed, name)
 
 
+class NewAttention(NewForward):
+    """Makes one module call a function that is registered with `AttentionInterface`, through a view of its config.
+
+    The model's config is untouched, so masks and all other layers stay transformers' own. A subclass writes
+    `serve_step`, which gets the call's arguments by name, and the name of the cache among them, if there is one.
+    """
+
+    serve_step: Any
+
+    def __init__(self, module: Any, implementation: str) -> None:
+        super().__init__(module)
+        self.config, self.parameters = module.config, list(inspect.signature(type(module).forward).parameters)[1:]
+        module.config = View(module.config, _attn_implementation=implementation)
+
+    def serve(self, *args: Any, **kwargs: Any) -> Any:
+        if args:
+            kwargs = dict(zip(self.parameters, args, strict=False), **kwargs)
+        return self.serve_step(kwargs, next((name for name in CACHE_NAMES if name in kwargs), ""))
+
+    def why_idle(self) -> str | None:
+        return super().why_idle() or why_other_attention(self.module, self.config)
+
+    def remove(self, module: nn.Module) -> None:
+        super().remove(module)
+        module.config = self.config
+
+
+def why_other_attention(module: Any, config: Any) -> str | None:
+    """Why the kernels cannot stand in for the attention function that the config names."""
+    if (name := config._attn_implementation) in ("flex_attention", "paged|eager"):
+        return 'its attn_implementation is not served; load the model with "sdpa"'
+    if not is_stock(ALL_ATTENTION_FUNCTIONS.get(name) or _eager_attention(module)):
+        return f"the function of its attn_implementation, {name}, is not transformers' own"
+    return None
+
+
+def _eager_attention(module: Any) -> Any:
+    return sys.modules[type(module).__module__].eager_attention_forward
+
+
 def stock_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, kwargs: dict[str, Any]) -> Any:
-    config, eager = module.config.viewed, sys.modules[type(module).__module__].eager_attention_forward
-    stock = ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation, eager)
+    config = module.config.viewed
+    stock = ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation, _eager_attention(module))
     # FlashAttention's function looks its own name up in the module's config.
     return stock(View(module, config=config), query, key, value, mask, **kwargs)
 

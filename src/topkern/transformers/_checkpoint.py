@@ -29,6 +29,7 @@ _ROLES = {
     ),
 }
 _SUFFIXES = sorted(((suffix, role) for role, each in _ROLES.items() for suffix in each), key=lambda x: -len(x[0]))
+SCALING_ROLES = ("scales", "factor", "divisor")
 _REFUSED = ("zero points", "reordered groups", "scales for its inputs' channels")
 _DTYPES = {
     **{"F8_E4M3": FP8, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": E8M0},
@@ -97,8 +98,12 @@ class Matrix:
         if stored == NVFP4 and not self.has_factor:
             raise ValueError(f"the checkpoint holds the NVFP4 weights {self.keys['codes']}, but not their factor")
         if stored == MXFP4 and self.scales_dtype != E8M0:
-            exact = checkpoint.read(self.keys["scales"])
-            self.scales_dtype = E8M0 if torch.equal(exact.to(E8M0).to(exact.dtype), exact) else exact.dtype
+            floats, self.scales_dtype = checkpoint.read(self.keys["scales"]), E8M0
+            if not torch.equal(floats.to(E8M0).to(floats.dtype), floats):  # as W4A8's are, whose codes are integers
+                raise ValueError(
+                    f"{self.keys['codes']} is in a four-bit format that topkern does not know: its scales are neither "
+                    "MXFP4's powers of two nor NVFP4's FP8"
+                )
 
     def codes(self) -> Tensor:
         return self._shaped(self.checkpoint.read(self.keys["codes"]))
@@ -134,8 +139,6 @@ class Matrix:
         sizes = zip(self.block, self.format.block, self.shape[-2:], strict=True)
         if any(own % wanted and own < size for own, wanted, size in sizes):
             return f"no kernel takes blocks of {self.block[0]} x {self.block[1]}"
-        if self.format == MXFP4 and self.scales_dtype != E8M0:
-            return "its scales are not powers of two"
         return None
 
     def _shaped(self, codes: Tensor) -> Tensor:

@@ -14,11 +14,10 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 import topkern
-from topkern.transformers._attention import only_hides, shown
+from topkern.transformers._attention import CACHE_NAMES, only_hides, shown
 from topkern.transformers._cache import needs_gradient
 from topkern.transformers._entries import compress
 from topkern.transformers._pages import holds
-from topkern.transformers._plain_attention import CACHE_NAMES
 from topkern.transformers._replacement import NewForward, Options, why_hooked, why_not_plain, why_wrapped
 from topkern.transformers._rows import first_slots
 

@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import topkern
 from topkern._core.checks import FLOATS, FP8, dtype_name
 from topkern._ops.moe.formats import typed_scale
-from topkern.transformers._formats import BLOCK_FP8, check_not_cast, dequantise, format_of, why_not_scaled
+from topkern.transformers._formats import BLOCK_FP8, check_codes, dequantise, format_of, why_not_scaled
 from topkern.transformers._gates import find_gate, gate_settings
 from topkern.transformers._halves import most_tokens
 from topkern.transformers._packed import (
     BIAS,
-    FACTOR,
     MATRICES,
+    OPTIONAL_TENSORS,
     SCALES,
     ExpertWeights,
     PackedExperts,
@@ -28,11 +29,10 @@ from topkern.transformers._replacement import (
     Options,
     is_differentiated,
     is_offloaded,
+    is_stock,
     why_hooked,
     why_not_plain,
 )
-
-_KNOWN_TENSORS = {name + suffix for name in MATRICES for suffix in ("", SCALES, FACTOR, BIAS)}
 
 
 def concerns(module: nn.Module) -> bool:
@@ -61,9 +61,9 @@ def why_not_computed(module: Any) -> str | None:
     if any(module.has_bias != (getattr(module, name + BIAS, None) is not None) for name in MATRICES):
         return "its biases are not gate_up_proj_bias and down_proj_bias"
     names = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
-    if others := [name for name in names if name not in _KNOWN_TENSORS]:
+    if others := [name for name in names if name not in (*MATRICES, *OPTIONAL_TENSORS)]:
         return f"fused_moe has no place for {others[0]}"
-    return _why_activation_is_hooked(module) or (None if find_gate(module) else "fused_moe lacks its activation")
+    return _why_other_code(module) or (None if find_gate(module) else "fused_moe lacks its activation")
 
 
 def install(module: Any, options: Options) -> "Experts":
@@ -85,21 +85,23 @@ class Experts(NewForward):
     def why_idle(self) -> str | None:
         if gate_settings(self.module) != self.settings:
             return "its activation has changed since it was patched"
-        return super().why_idle() or _why_activation_is_hooked(self.module)
+        return super().why_idle() or _why_other_code(self.module)
 
     def serve(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         module, inputs = self.module, (hidden_states, top_k_index, top_k_weights)
         weights = weights_of(module)
         if weights.w2_scale is not None:
-            check_not_cast(weights.w2)
+            check_codes(module, weights.w2)
             is_trained = module.training and torch.is_grad_enabled()
             return self.stock(*inputs) if is_trained else self.run_quantised(*inputs, weights)
-        is_slower = top_k_index.numel() > self.most_tokens * len(weights.w2)
-        are_plain = all(type(x) in (nn.Parameter, Tensor) and x.dtype in FLOATS for x in (weights.w13, weights.w2))
+        w13, w2 = weights.w13, weights.w2
+        is_slower = top_k_index.numel() > self.most_tokens * w2.shape[0]
+        are_plain = {type(w13), type(w2)} <= {nn.Parameter, Tensor} and w13.dtype == w2.dtype and w2.dtype in FLOATS
         if is_slower or not are_plain or is_differentiated(hidden_states, top_k_weights, module):
             return self.stock(*inputs)
-        x = hidden_states.to(weights.w2.dtype)  # they differ under autocast
-        return self.run(x, top_k_index, top_k_weights, weights).to(hidden_states.dtype)
+        if hidden_states.dtype == w2.dtype:  # they differ under autocast
+            return self.run(*inputs, weights)
+        return self.run(hidden_states.to(w2.dtype), top_k_index, top_k_weights, weights).to(hidden_states.dtype)
 
     def run_quantised(self, x: Tensor, ids: Tensor, shares: Tensor, weights: ExpertWeights) -> Tensor:
         if is_differentiated(x, shares, weights.w13_bias, weights.w2_bias):
@@ -195,9 +197,11 @@ def _holds_floats(module: Any) -> bool:
     return getattr(module, "down_proj_scale_inv", None) is None
 
 
-def _why_activation_is_hooked(module: Any) -> str | None:
-    """Its forward may be anyone's, such as a kernel from the Hub: `find_gate` has tried it."""
-    for part in module._modules.values():
+def _why_other_code(module: Any) -> str | None:
+    name = getattr(vars(module).get("config"), "_experts_implementation", "")
+    if (function := ALL_EXPERTS_FUNCTIONS.get(name)) is not None and not is_stock(function):
+        return f"its experts_implementation, {name}, is not one of transformers' own"
+    for part in module._modules.values():  # its forward may be anyone's, since `find_gate` has tried it
         if reason := why_hooked(part):
             return f"its activation {reason}"
     return None

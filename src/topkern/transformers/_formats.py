@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from topkern._core.checks import FP8, dtype_name
 from topkern._ops.fp8 import widen
@@ -70,8 +70,13 @@ def why_not_scaled(module: Any, codes: Tensor, scales: Tensor | None) -> str | N
     return None
 
 
-def check_not_cast(codes: Tensor) -> None:
-    """`Module.to(dtype)` casts the codes of transformers' FP8 layers, whose own code then leaves the scales out."""
+def check_codes(module: nn.Module, codes: Tensor) -> None:
+    """Refuse codes that other code has taken for floats, as `Module.to(dtype)` does in transformers' FP8 layers."""
+    if "parametrizations" in module._modules:
+        raise TypeError(
+            "quantised weights cannot take a parametrisation, such as an adapter on the experts' parameters, which "
+            "would ignore their scales; load the model with dequantize=True in its quantization_config"
+        )
     if codes.is_floating_point() and codes.dtype != FP8:
         raise TypeError(
             f"this layer's FP8 weights were cast to {dtype_name(codes.dtype)} without their scales; choose the dtype "

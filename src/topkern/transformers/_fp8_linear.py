@@ -8,7 +8,7 @@ from torch import Tensor, nn
 import topkern
 from topkern._core.checks import FP8, dtype_name
 from topkern._ops.moe.formats import typed_scale
-from topkern.transformers._formats import BLOCK_FP8, check_not_cast, why_not_scaled
+from topkern.transformers._formats import BLOCK_FP8, check_codes, why_not_scaled
 from topkern.transformers._packed import PackedLinear, decoded_linear
 from topkern.transformers._replacement import NewForward, Options, is_differentiated, why_not_plain
 
@@ -43,7 +43,7 @@ class Linear(NewForward):
     def serve(self, input: Tensor) -> Tensor:
         module = self.module
         weight, bias = module.weight, module.bias
-        check_not_cast(weight)
+        check_codes(module, weight)
         if module.training and torch.is_grad_enabled():
             return self.stock(input)
         if is_differentiated(input, bias):

@@ -1,4 +1,7 @@
-"""Linear layers and RMS norms with 16-bit weights on a CPU, where PyTorch's own operators are slow."""
+"""Linear layers and RMS norms with 16-bit weights on a CPU, where PyTorch's own operators are slow.
+
+A step calls hundreds of these. So they write `forward` itself, and go around nn.Module's slow `__getattr__`.
+"""
 
 import math
 from typing import Any
@@ -45,11 +48,11 @@ class Linear(NewForward):
         self.description = f"linear, {dtype_name(module.weight.dtype)}"
         self.most_elements = most_tokens(module.weight) * module.in_features
 
-    def serve(self, input: Tensor) -> Tensor:
-        weight = self.module.weight
-        if _is_served(self.module, input, weight) and input.numel() <= self.most_elements:
+    def forward(self, input: Tensor) -> Tensor:
+        held = self.module._parameters
+        if _is_served(self, input) and "bias" in held and input.numel() <= self.most_elements:
             try:
-                return topkern.fp8_linear(input, weight, bias=self.module.bias)
+                return topkern.fp8_linear(input, held["weight"], bias=held["bias"])
             except topkern.UnsupportedError:  # a GPU's back end is forced
                 pass
         return self.stock(input)
@@ -60,9 +63,8 @@ class Norm(NewForward):
         super().__init__(module)
         self.description = f"RMS norm, {dtype_name(module.weight.dtype)}"
 
-    def serve(self, hidden_states: Tensor) -> Tensor:
-        weight = self.module.weight
-        if _is_served(self.module, hidden_states, weight) and weight.dim() == 1:
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        if _is_served(self, hidden_states) and (weight := self.module._parameters["weight"]).dim() == 1:
             try:
                 return _rms_norm(hidden_states, weight, self.module.variance_epsilon)
             except topkern.UnsupportedError:
@@ -70,12 +72,13 @@ class Norm(NewForward):
         return self.stock(hidden_states)
 
 
-def _is_served(module: nn.Module, x: Tensor, weight: Tensor) -> bool:
+def _is_served(layer: NewForward, x: Tensor) -> bool:
     """The model may have been moved, cast or quantised since it was patched."""
+    weight = layer.module._parameters.get("weight")
     is_plain = type(weight) is nn.Parameter and type(x) is Tensor and weight.is_cpu and x.dtype == weight.dtype
     if not is_plain or x.dtype not in HALVES or x.is_nested or not (x.layout == weight.layout == torch.strided):
         return False
-    return not (is_differentiated(x, module) or torch.is_autocast_enabled("cpu"))
+    return not (layer.why_idle() or is_differentiated(x, layer.module) or torch.is_autocast_enabled("cpu"))
 
 
 def is_llama_s_norm(forward: Any) -> bool:

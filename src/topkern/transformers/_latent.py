@@ -12,8 +12,15 @@ from transformers import AttentionInterface
 
 import topkern
 from topkern.transformers._absorbed import Absorbed, why_not_absorbed
-from topkern.transformers._attention import View, is_attention, live_columns, shown, stock_attention
-from topkern.transformers._indexer import Indexer
+from topkern.transformers._attention import (
+    NewAttention,
+    is_attention,
+    live_columns,
+    shown,
+    stock_attention,
+    why_other_attention,
+)
+from topkern.transformers._indexer import ROTATIONS, Indexer
 from topkern.transformers._replacement import Options, is_differentiated, is_stock, why_not_plain, why_replaced
 from topkern.transformers._rows import first_slots, live_pages, whole_pages
 from topkern.transformers._step import Step
@@ -33,45 +40,47 @@ def why_not(module: Any, options: Options) -> str | None:
     kind = type(module)
     if kind.__name__ not in SERVED_CLASSES or not kind.__module__.startswith("transformers.models."):
         return f"{kind.__name__} is not one of the latent attention classes that topkern serves"
-    if module.config._attn_implementation in ("flex_attention", "paged|eager"):
-        return 'its attn_implementation is not served; load the model with "sdpa"'
-    return _why_other_code(module) or why_not_absorbed(module.kv_b_proj) or why_not_plain(module)
+    reason = why_other_attention(module, module.config) or _why_other_code(module)
+    return reason or why_not_absorbed(module.kv_b_proj) or why_not_plain(module)
 
 
 def install(module: nn.Module, options: Options) -> "Latent":
     return Latent(module)
 
 
-class Latent:
+class Latent(NewAttention):
     def __init__(self, module: Any) -> None:
-        self.module, self.config, self.absorbed = module, module.config, Absorbed()
+        super().__init__(module, IMPLEMENTATION)
+        self.absorbed = Absorbed()
         self.description = f"absorbed MLA, {module.kv_lora_rank + module.qk_rope_head_dim} cached values a token"
         self.indexer = None if getattr(module, "indexer", None) is None else Indexer(module.indexer)
         if hasattr(module, "indexer"):
             chooser = "its indexer" if self.indexer else "an earlier indexer"
             self.description += f", over the {module.config.index_topk} tokens that {chooser} picks"
-        self.hook = module.register_forward_pre_hook(self._begin_step, with_kwargs=True)
-        module.config = View(module.config, _attn_implementation=IMPLEMENTATION)
         module.expand_kv = _keep_latent
 
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """A step that is left to transformers still needs a `Step`, for a cache that holds expanded keys."""
+        return self.stock(*args, **kwargs) if self._why_no_step() else self.serve(*args, **kwargs)
+
+    def serve_step(self, kwargs: dict[str, Any], name: str) -> Any:
+        if not name or "attention_mask" not in kwargs:
+            return self.stock(**kwargs)
+        step = Step(self.module, kwargs[name], kwargs["hidden_states"], kwargs, self.absorbed)
+        return self.stock(**{**kwargs, name: step, "topkern_step": step})
+
     def why_idle(self) -> str | None:
-        return _why_other_code(self.module) or why_not_absorbed(self.module.kv_b_proj)
+        return self._why_no_step() or why_not_absorbed(self.module.kv_b_proj)
 
     def remove(self, module: Any) -> None:
-        self.hook.remove()
+        super().remove(module)
         if self.indexer is not None:
             self.indexer.remove(self.indexer.module)
-        module.config = self.config
         if module.expand_kv is _keep_latent:
             del module.expand_kv
 
-    def _begin_step(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # The cache's keyword differs between versions of transformers.
-        name = next((name for name in ("past_key_values", "cache") if name in kwargs), None)
-        if name is None or "attention_mask" not in kwargs or _why_other_code(module):
-            return None
-        step = Step(module, kwargs[name], args[0] if args else kwargs["hidden_states"], kwargs, self.absorbed)
-        return args, {**kwargs, name: step, "topkern_step": step}
+    def _why_no_step(self) -> str | None:
+        return super().why_idle() or _why_other_code(self.module)
 
 
 def attention(
@@ -116,12 +125,11 @@ AttentionInterface.register(IMPLEMENTATION, attention)
 
 def _why_other_code(module: Any) -> str | None:
     """Code that topkern does not know must get the real cache, and not a `Step`."""
-    if reason := why_replaced(module):
-        return f"it {reason}"
     if vars(module).get("expand_kv", _keep_latent) is not _keep_latent or not is_stock(type(module).expand_kv):
         return "other code has replaced its expand_kv"
-    indexer = module._modules.get("indexer")
-    reason = None if indexer is None else why_replaced(indexer)
+    if (indexer := module._modules.get("indexer")) is None:
+        return None
+    reason = why_replaced(indexer) if type(indexer).__name__ in ROTATIONS else f"is a {type(indexer).__name__}"
     return reason and f"its indexer {reason}"
 
 

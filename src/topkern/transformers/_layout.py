@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from topkern.transformers._checkpoint import Checkpoint, Matrix, by_matrix
@@ -138,9 +139,8 @@ class Layout:
             return "only experts have a four-bit kernel"
         if is_grouped and module.out_features // module.n_groups % BLOCK_FP8.block[0]:
             return "its groups share blocks"
-        parent, _, attribute = owner.rpartition(".")
-        is_read = f"self.{attribute}.weight" in _source(self.model.get_submodule(parent).__class__)
-        return "other code reads its weight" if is_read or target.name in (*tied, *tied.values()) else None
+        is_tied = target.name in (*tied, *tied.values())
+        return "other code reads its weight" if is_tied or _is_read_directly(self.model, owner) else None
 
     def _read_decoded(self, target: Target, module: nn.Module) -> dict[str, Tensor]:
         def read(part: Part) -> Tensor:
@@ -247,9 +247,18 @@ def _read_packed(target: Target) -> dict[str, Tensor]:
     return {target.name + suffix: nn.Parameter(x, requires_grad=False) for suffix, x in tensors.items()}
 
 
+def _is_read_directly(model: nn.Module, name: str) -> bool:
+    """Whether the code of a module around this layer names its weight, and so would take the codes for floats."""
+    *path, attribute = name.split(".")
+    around = (model.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1))
+    return any(attribute in _weights_named_by(kind) for module in around for kind in type(module).__mro__)
+
+
 @functools.cache
-def _source(kind: type) -> str:
+def _weights_named_by(kind: type) -> set[str]:
+    """Each x for which the class's source has self.x.weight or self.some.path.x.weight."""
     try:
-        return inspect.getsource(kind)
+        source = "" if kind in PreTrainedModel.__mro__ else inspect.getsource(kind)
     except (OSError, TypeError):  # it was defined in an interpreter
-        return ""
+        source = ""
+    return set(re.findall(r"\bself\.(?:[\w.\[\]-]+\.)?(\w+)\.weight\b", source))

@@ -8,6 +8,7 @@ through its own quantizer, which goes by the tensors.
 import copy
 import json
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +23,15 @@ from transformers import (
 from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file
 
-from topkern.transformers._checkpoint import has_scaled_matrices
+from topkern.transformers._checkpoint import SCALING_ROLES, by_matrix, has_scaled_matrices
 from topkern.transformers._halves import is_llama_s_norm
+from topkern.transformers._packed import MATRICES
 from topkern.transformers._patch import check_options, patch
 from topkern.transformers._quantizer import METHOD, PackedConfig
 
 _METHODS = ("fp8", "mxfp8", "mxfp4", "nvfp4", "modelopt", "compressed-tensors", METHOD)
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
-_OTHER_LOADERS = ("gguf_file", "distributed_config", "tp_plan", "device_mesh")  # GGUF's, and those that shard
+_SHARDING_OPTIONS = ("distributed_config", "tp_plan", "tp_size", "device_mesh")
 
 
 def load(
@@ -45,7 +47,8 @@ def load(
     Each layer's format is told from the checkpoint's tensors, whatever its config says: FP8 with scales, MXFP4, NVFP4
     or INT4. A layer that no kernel reads as it is stored is decoded to floats, and `report` says why. Raises
     ValueError if a weight or a scale is missing or misshapen, or if a scale would go unused. A model that exists only
-    with a vision tower, such as Kimi K2.5, is loaded with it.
+    with a vision tower, such as Kimi K2.5, is loaded with it, and a PEFT adapter with its base model. Quantised weights
+    cannot be sharded among processes.
     """
     if not isinstance(name, str | os.PathLike):
         raise TypeError(f"name must be a model's name or folder, got {type(name).__name__}")
@@ -57,21 +60,14 @@ def load(
 def load_unpatched(name: Any, **options: Any) -> Any:
     """`load` without `patch`."""
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
-    given = options.get("config")
-    stored = (
-        given.to_dict() if isinstance(given, PreTrainedConfig) else PreTrainedConfig.get_config_dict(name, **hub)[0]
-    )
-    declared = stored.get("quantization_config") or (stored.get("text_config") or {}).get("quantization_config") or {}
-    is_ours = stored and not any(options.get(key) for key in _OTHER_LOADERS)
-    if is_ours and (_is_known(declared) if declared else has_scaled_matrices(_stored_keys(name, hub, options))):
-        config, options = _read_config(name, stored, hub, options)
-        for part in (config, config.get_text_config(decoder=True)):
-            vars(part).pop("quantization_config", None)
-        packed = PackedConfig(_blocks(declared), options.get("key_mapping"), _asks_to_decode(name, options))
-        options |= {"config": config, "quantization_config": packed}
-    elif is_ours and _is_renamed_deepseek(stored, options):
-        config, options = _read_config(name, stored, hub, options)
-        options["config"] = config
+    stored = PreTrainedConfig.get_config_dict(name, **hub)[0]
+    adapter_hub = hub | (options.get("adapter_kwargs") or {})
+    if not stored and (adapter_config := _find_file(name, "adapter_config.json", adapter_hub)):
+        return _load_adapter(name, adapter_config, adapter_hub, options)
+    if isinstance(options.get("config"), PreTrainedConfig):
+        stored = options["config"].to_dict()
+    if stored and not options.get("gguf_file"):
+        options = _with_own_configs(name, stored, hub, options)
     try:
         model, outcome = _auto_class(stored).from_pretrained(name, **options | {"output_loading_info": True})
     except RuntimeError as error:
@@ -80,11 +76,59 @@ def load_unpatched(name: Any, **options: Any) -> Any:
         raise ValueError(
             f"the checkpoint {name} has missing weights, or some of the wrong shape; see transformers' load report"
         ) from error
-    if missing := sorted(outcome["missing_keys"]):
-        more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
-        raise ValueError(f"the checkpoint {name} has missing weights: {', '.join(missing[:3])}{more}")
+    _check_none_missing(name, outcome["missing_keys"])
+    _check_scales_used(name, model, outcome["unexpected_keys"])
     _narrow_norms(model)
     return model
+
+
+def _load_adapter(name: Any, config_file: str, hub: dict[str, Any], options: dict[str, Any]) -> Any:
+    base = json.loads(Path(config_file).read_text())["base_model_name_or_path"]
+    adapter_options = ("adapter_kwargs", "adapter_name", "revision", "subfolder")
+    model = load_unpatched(base, **{key: value for key, value in options.items() if key not in adapter_options})
+    outcome = model.load_adapter(os.fspath(name), options.get("adapter_name"), adapter_kwargs=hub)
+    _check_none_missing(name, outcome.missing_keys)
+    return model
+
+
+def _with_own_configs(name: Any, stored: dict[str, Any], hub: dict[str, Any], options: dict[str, Any]) -> Any:
+    """The options, with a config for the model and one for the quantizer where transformers' own would not do."""
+    declared = stored.get("quantization_config") or (stored.get("text_config") or {}).get("quantization_config") or {}
+    is_packed = _is_known(declared) if declared else has_scaled_matrices(_stored_keys(name, hub, options))
+    if not is_packed and not _is_renamed_deepseek(stored, options):
+        return options
+    config, options = _read_config(name, stored, hub, options)
+    if not is_packed:
+        return options | {"config": config}
+    if sharding := next((key for key in _SHARDING_OPTIONS if options.get(key) is not None), None):
+        raise ValueError(
+            f"{name} is quantised, and load cannot shard quantised weights as {sharding} asks; spread its layers "
+            "over devices with device_map"
+        )
+    for part in (config, config.get_text_config(decoder=True)):
+        vars(part).pop("quantization_config", None)
+    packed = PackedConfig(_blocks(declared), options.get("key_mapping"), _asks_to_decode(name, options))
+    return options | {"config": config, "quantization_config": packed}
+
+
+def _check_none_missing(name: Any, keys: Iterable[str]) -> None:
+    if missing := sorted(keys):
+        more = f" and {len(missing) - 3} more" if len(missing) > 3 else ""
+        raise ValueError(f"the checkpoint {name} has missing weights: {', '.join(missing[:3])}{more}")
+
+
+def _check_scales_used(name: Any, model: Any, unused_keys: Iterable[str]) -> None:
+    """Where transformers has no quantizer for a checkpoint, it takes the codes for the weights."""
+    owners = {key.rpartition(".")[0] for key, weight in model.named_parameters() if weight.dim() > 1}
+    owners |= {owner.removeprefix(f"{model.base_model_prefix}.") for owner in owners}
+    prefixes = tuple(f"{owner}." for owner in owners)  # of layers that the model has, unlike a draft layer
+    for matrix, roles in by_matrix(sorted(unused_keys)).items():
+        scales = [key for key, role in roles.items() if role in SCALING_ROLES]
+        if scales and matrix.startswith(prefixes) and matrix.endswith(("weight", *MATRICES)):
+            raise ValueError(
+                f"the checkpoint {name} holds scales that would go unused, such as {scales[0]}: its quant_method is "
+                "unknown, or it is not in safetensors files"
+            )
 
 
 def _asks_to_decode(name: Any, options: dict[str, Any]) -> bool:
@@ -140,11 +184,14 @@ def _stored_keys(name: Any, hub: dict[str, Any], options: dict[str, Any]) -> lis
     if options.get("use_safetensors") is False:
         return []
     variant = f".{options['variant']}" if options.get("variant") else ""
-    hub = {**hub, "_raise_exceptions_for_missing_entries": False}
-    if file := cached_file(name, f"model{variant}.safetensors", **hub):
+    if file := _find_file(name, f"model{variant}.safetensors", hub):
         return safe_open(file, "pt").keys()
-    index = cached_file(name, f"model.safetensors.index{variant}.json", **hub)
+    index = _find_file(name, f"model.safetensors.index{variant}.json", hub)
     return list(json.loads(Path(index).read_text())["weight_map"]) if index else []
+
+
+def _find_file(name: Any, file: str, hub: dict[str, Any]) -> str | None:
+    return cached_file(name, file, **hub, _raise_exceptions_for_missing_entries=False)
 
 
 def _is_renamed_deepseek(stored: dict[str, Any], options: dict[str, Any]) -> bool:

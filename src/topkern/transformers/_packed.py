@@ -12,12 +12,17 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from topkern._core.checks import dtype_name
-from topkern.transformers._formats import dequantise, format_of
+from topkern.transformers._formats import check_codes, dequantise, format_of
 from topkern.transformers._gates import Gate
 from topkern.transformers._replacement import is_transformed
 
 MATRICES = ("gate_up_proj", "down_proj")
 SCALES, FACTOR, BIAS = "_scale_inv", "_factor", "_bias"  # after a matrix's name
+OPTIONAL_TENSORS = {  # by parameter, the argument of `fused_moe`
+    name + suffix: f"{matrix}_{role}"
+    for name, matrix in zip(MATRICES, ("w13", "w2"), strict=True)
+    for suffix, role in ((SCALES, "scale"), (FACTOR, "factor"), (BIAS, "bias"))
+}
 
 
 class Packed(nn.Module):
@@ -50,14 +55,28 @@ class Packed(nn.Module):
 
 
 class PackedLinear(Packed, nn.Linear):
-    """With `n_groups`, the input is [..., groups, k], and each group has its own rows of the weight."""
+    """With `n_groups`, the input is [..., groups, k], and each group has its own rows of the weight.
+
+    PEFT makes an adapter in `compute_dtype`, and gets the weights from `dequantize` where a layer has `W_q`.
+    """
 
     def __init__(self, linear: Any) -> None:
         super().__init__(linear.in_features, linear.out_features, device="meta")
         self.bias, self.n_groups = linear.bias, getattr(linear, "n_groups", None)
+        self.compute_dtype = linear.weight.dtype
 
     def forward(self, input: Tensor) -> Tensor:
+        check_codes(self, self.weight)
         return decoded_linear(self, input)
+
+    W_q = property(lambda self: self.weight)
+
+    def dequantize(self) -> Tensor:
+        return dequantise(self.weight, self.get_parameter("weight" + SCALES), self.compute_dtype)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self.compute_dtype = fn(self.weight.new_empty(0, dtype=self.compute_dtype)).dtype
+        return super()._apply(fn, recurse)
 
 
 class PackedExperts(Packed):
@@ -70,7 +89,9 @@ class PackedExperts(Packed):
             self.register_parameter(name + BIAS, getattr(experts, name + BIAS, None))
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return decoded_experts(hidden_states, top_k_index, top_k_weights, weights_of(self), self.gate_function)
+        weights = weights_of(self)
+        check_codes(self, weights.w2)
+        return decoded_experts(hidden_states, top_k_index, top_k_weights, weights, self.gate_function)
 
 
 class ExpertWeights(NamedTuple):
@@ -89,13 +110,8 @@ class ExpertWeights(NamedTuple):
 
 def weights_of(module: Any) -> ExpertWeights:
     """Views of what a module of experts holds now."""
-    w13, w2, held = module.gate_up_proj, module.down_proj, module._parameters
-    others = {
-        f"{matrix}_{role}": getattr(module, name + suffix)
-        for matrix, name in zip(("w13", "w2"), MATRICES, strict=True)
-        for role, suffix in (("scale", SCALES), ("factor", FACTOR), ("bias", BIAS))
-        if name + suffix in held
-    }
+    w13, w2 = module.gate_up_proj, module.down_proj
+    others = {OPTIONAL_TENSORS[name]: x for name, x in module._parameters.items() if name in OPTIONAL_TENSORS}
     if vars(module).get("is_transposed"):
         w13, w2 = w13.mT, w2.mT
     if others.get("w2_scale") is not None and (stored := format_of(w2, others["w2_scale"])) and stored.is_four_bit:

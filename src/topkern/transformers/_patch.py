@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from topkern.transformers import _compressed, _experts, _fp8_linear, _halves, _latent, _quest
-from topkern.transformers._plain_attention import CACHE_NAMES
+from topkern.transformers._attention import CACHE_NAMES
 from topkern.transformers._replacement import Options, Replacement, why_replaced
 from topkern.transformers._report import Report
 from topkern.transformers._selection import SELECTIONS
@@ -46,9 +46,8 @@ def patch(
         _restore(module)
     without_cache = _without_cache(model)
     for module in modules:
-        if (
-            outcome := _offer(module, dataclasses.replace(options, gets_cache=module not in without_cache))
-        ) is not None:
+        outcome = _offer(module, dataclasses.replace(options, gets_cache=module not in without_cache))
+        if outcome is not None:
             vars(module)["_topkern"] = outcome
     if quest_budget is not None and not served_by(model, _quest.Quest):
         warnings.warn(f"Quest replaced nothing in this model: {why_no_quest(model)}", stacklevel=2)

@@ -15,9 +15,8 @@ from typing import Any
 
 import torch
 
-from topkern.transformers._attention import View
+from topkern.transformers._attention import CACHE_NAMES, View
 
-CACHE_NAMES = ("cache", "past_key_values")  # versions differ
 _KEYWORDS = {"dropout", "scaling", "sliding_window", "s_aux", "softcap", "position_ids", "output_attentions", None}
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)"
 

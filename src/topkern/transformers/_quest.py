@@ -1,12 +1,10 @@
 """Sparse decoding in multi-head and grouped-query attention.
 
 A served module runs its own forward, but with the cache's layer in place of the cache. That is passed on to
-`attention`, which so gets the new keys alone and stores them itself. The module finds `attention` through a view of
-its config. The model's config is untouched, so masks, dense steps and all other layers stay transformers' own.
-On a CPU, a step without gradients takes the shorter forward of `_short.py`.
+`attention`, which so gets the new keys alone and stores them itself. On a CPU, a step without gradients takes
+the shorter forward of `_short.py`.
 """
 
-import inspect
 import math
 import numbers
 import warnings
@@ -19,11 +17,19 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, St
 
 from topkern._core.checks import check_range
 from topkern.transformers import _short
-from topkern.transformers._attention import View, is_attention, live_columns, only_hides, stock_attention, why_unusual
+from topkern.transformers._attention import (
+    NewAttention,
+    is_attention,
+    live_columns,
+    only_hides,
+    stock_attention,
+    why_other_attention,
+    why_unusual,
+)
 from topkern.transformers._cache import needs_gradient, plain_layer
 from topkern.transformers._paged_layers import PagedDynamicLayer, PagedLayer, PagedWindowLayer
-from topkern.transformers._plain_attention import CACHE_NAMES, why_not_plain_attention
-from topkern.transformers._replacement import NewForward, Options, is_differentiated
+from topkern.transformers._plain_attention import why_not_plain_attention
+from topkern.transformers._replacement import Options, is_differentiated
 from topkern.transformers._selection import LEAST_BUDGET, SELECTIONS, Selection
 from topkern.transformers._static_layers import PagedRollingLayer, PagedStaticLayer
 
@@ -59,8 +65,8 @@ def why_not(module: nn.Module, options: Options) -> str | None:
         return reason
     if not options.gets_cache:
         return "its model takes no cache, so it has no decode step"
-    if getattr(config, "_attn_implementation", None) in ("flex_attention", "paged|eager"):
-        return 'its attn_implementation is not served; load the model with "sdpa"'
+    if reason := why_other_attention(module, config):
+        return reason
     if any(weight.dtype == torch.float64 for weight in module.parameters()):
         return "the kernels do not take float64"
     return "quest_budget is None" if options.quest_budget is None else None
@@ -71,27 +77,19 @@ def install(module: nn.Module, options: Options) -> "Quest":
     return Quest(module, options.quest_budget, SELECTIONS[options.selection])
 
 
-class Quest(NewForward):
+class Quest(NewAttention):
     def __init__(self, module: Any, budget: int, selection: Selection) -> None:
-        super().__init__(module)
-        self.budget, self.selection, self.config, self.window = budget, selection, module.config, _window(module)
-        self.positions = list(inspect.signature(type(module).forward).parameters)[1:]
+        super().__init__(module, IMPLEMENTATION)
+        self.budget, self.selection, self.window = budget, selection, _window(module)
         self.description = selection.describe(budget)
         if self.window:
             self.description += f", until its window of {self.window} is full"
-        module.config = View(module.config, _attn_implementation=IMPLEMENTATION)
 
-    def remove(self, module: nn.Module) -> None:
-        super().remove(module)
-        module.config = self.config
-
-    def serve(self, *args: Any, **kwargs: Any) -> Any:
-        if args:
-            kwargs = dict(zip(self.positions, args, strict=False), **kwargs)
-        module, name = self.module, next((name for name in CACHE_NAMES if name in kwargs), "")
+    def serve_step(self, kwargs: dict[str, Any], name: str) -> Any:
+        module = self.module
         if not isinstance(cache := kwargs.get(name), Cache):
             return self.stock(**kwargs)
-        layer, hidden = plain_layer(cache, module.layer_idx), kwargs[self.positions[0]]
+        layer, hidden = plain_layer(cache, module.layer_idx), kwargs[self.parameters[0]]
         if needs_gradient(module, layer, hidden, kwargs):
             if isinstance(layer, PagedLayer):
                 layer.become_stock()

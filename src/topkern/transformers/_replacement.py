@@ -57,6 +57,7 @@ class NewForward:
         name = next((name for name in _FORWARDS if name in vars(module)), "forward")
         self.module: Any = module
         self.displaced = vars(module).get(name)
+        self.class_forward = type(module).forward
         self.is_removed = False  # another's wrapper may go on calling `forward`
         vars(module)[name] = self.forward
 
@@ -69,7 +70,9 @@ class NewForward:
     def why_idle(self) -> str | None:
         if self.is_removed:
             return "it has been unpatched"
-        return None if _has_own_forward(type(self.module)) else "other code has replaced its class's forward"
+        if type(self.module).forward is not self.class_forward:
+            return "other code has replaced its class's forward"
+        return None
 
     def remove(self, module: nn.Module) -> None:
         self.is_removed = True
@@ -118,7 +121,7 @@ def why_wrapped(module: nn.Module) -> str | None:
 
 def is_stock(function: Any) -> bool:
     """Whether no other library has put its own in this one's place."""
-    return _home(function).startswith(_LIBRARIES)
+    return _home(function.func if isinstance(function, functools.partial) else function).startswith(_LIBRARIES)
 
 
 def is_differentiated(*sources: Any) -> bool:
