@@ -79,7 +79,8 @@ def _attend(
     q = module.q_b_proj(q_residual).unflatten(2, (-1, module.head_dim))
     q = rotate(module.q_b_norm(q.transpose(1, 2)), cos, sin).transpose(1, 2)
     kv = rotate(module.kv_norm(module.kv_proj(hidden))[:, None], cos, sin)
-    window, extra = cache.update(kv, kv, module.layer_idx)[0][:, 0], dict[str, Any]()
+    window = cache.update(kv, kv, module.layer_idx)[0][:, 0]
+    extra: dict[str, Any] = {}
     if window.shape[1] != mask.shape[3]:
         raise ValueError(
             f"the attention mask has {mask.shape[3]} columns, but the cache gives {window.shape[1]} tokens"
