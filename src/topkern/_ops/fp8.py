@@ -37,6 +37,13 @@ def finite_or_nan(x: Tensor) -> Tensor:
     return x.float().nan_to_num(torch.nan, torch.nan, torch.nan)
 
 
+def as_fp32(descale: float | Tensor | None, like: Tensor) -> Tensor:
+    """A tensor on `like`'s device, so that a descale gives the same bits however it came. None stands for 1."""
+    if isinstance(descale, Tensor):
+        return descale.float().reshape(())
+    return like.new_full((), 1.0 if descale is None else descale, dtype=torch.float32)
+
+
 def for_kernel(x: Tensor, device: Device) -> Tensor:
     """A Triton kernel takes e4m3 as bytes where the hardware cannot convert it; `_lang.fp8` decodes both."""
     return x.view(torch.uint8) if x.dtype == FP8 and not device.reads_fp8 else x

@@ -1,6 +1,6 @@
 """A named call with its inputs, its cost and its judge. Tests, `bench` and `check` all run these.
 
-Each family's `cases.py` has:
+Each family's `cases.py` has the first of these, and the others where it needs them:
 
     checks() -> list[Case]                small, with every edge; every kernel that takes one must pass it
     benchmarks(full: bool) -> list[Case]  the named shapes; with full=False, the same names at sizes for a CPU

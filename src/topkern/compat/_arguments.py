@@ -1,6 +1,7 @@
 """Checks for the arguments that a shim reads itself, before an operation sees them."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,10 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def rename(error: Exception, names: dict[str, str]) -> None:
-    """Put the peer's argument names into an operation's message."""
-    error.args = (re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error)),)
+def under_names(names: dict[str, str], function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    """Call one of our operations, and put the peer's argument names into its errors."""
+    try:
+        return function(*args, **options)
+    except (TypeError, ValueError) as error:
+        error.args = (re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error)),)
+        raise

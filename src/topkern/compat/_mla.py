@@ -14,9 +14,9 @@ from topkern._core.device import describe_device
 from topkern._core.launch import cdiv
 from topkern._core.signature import Scale, descale_of
 from topkern._ops.cache.formats import FORMATS
-from topkern._ops.mla.api import DECODE, PREFILL
-from topkern._ops.mla.sparse_api import SPARSE_DECODE
-from topkern.compat._arguments import check_count, check_tensor, rename
+from topkern._ops.mla.api import DECODE, PREFILL, DecodeArgs, PrefillArgs
+from topkern._ops.mla.sparse_api import SPARSE_DECODE, SparseDecodeArgs
+from topkern.compat._arguments import check_count, check_tensor, under_names
 
 FORMAT_OF_WIDTH = {FORMATS[name].token_bytes: name for name in ("dsv32", "dsv4")}
 HEADS_OF_A_PART = 64  # query rows that one part of FlashMLA's schedule takes
@@ -103,22 +103,24 @@ def prefill(
     q_scale, kv_scale = descale_of(q, q_scale), descale_of(kv, kv_scale)
 
     def attend(head: int, q: Tensor, sink: Any, out: Any, max_logits: Any, lse: Any) -> tuple[Tensor, ...]:
-        done: Any = PREFILL(
-            q, kv.select(1, head), indices.select(1, head), topk_length, sink, q_scale, kv_scale, sm_scale, d_v, True,
-            base2, empty_is_inf, out, lse, max_logits,
+        args = PrefillArgs(
+            q=q, kv=kv.select(1, head), indices=indices.select(1, head), topk_lens=topk_length, sink=sink,
+            q_scale=q_scale, kv_scale=kv_scale, softmax_scale=sm_scale, d_v=d_v, return_max_logits=True, out=out,
+            lse=lse, max_logits=max_logits, base2=base2, empty_is_inf=empty_is_inf,
         )  # fmt: skip
+        done: Any = PREFILL(*args)
         return done.out, done.max_logits, done.lse
 
     results = {"out": out, "max_logits": max_logits, "lse": lse}
-    return _run(attend, PREFILL_NAMES, q, "kv", kv.shape[1], attn_sink, results)
+    return under_names(PREFILL_NAMES, _each_kv_head, attend, q, "kv", kv.shape[1], attn_sink, results)
 
 
 def decode(
-    q: Tensor, k_cache: Tensor, block_table: Tensor | None, cache_seqlens: Tensor | None, head_dim_v: int,
-    softmax_scale: float | None, causal: bool, descale_q: Scale, descale_k: Scale, is_fp8_kvcache: bool = False,
-    indices: Tensor | None = None, attn_sink: Tensor | None = None, extra_k_cache: Tensor | None = None,
-    extra_indices_in_kvcache: Tensor | None = None, topk_length: Tensor | None = None,
-    extra_topk_length: Tensor | None = None, out: Tensor | None = None,
+    q: Tensor, k_cache: Tensor, block_table: Any, cache_seqlens: Any, head_dim_v: int,
+    softmax_scale: float | None, causal: bool, *, descale_q: Scale = None, descale_k: Scale = None,
+    is_fp8_kvcache: bool = False, indices: Tensor | None = None, attn_sink: Tensor | None = None,
+    extra_k_cache: Tensor | None = None, extra_indices_in_kvcache: Tensor | None = None,
+    topk_length: Tensor | None = None, extra_topk_length: Tensor | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """(out, lse) of dense or sparse decode. The dtypes, the cache's width and `indices` choose; no flag does."""
     check_tensor("q", q, "b s_q h_q d")
@@ -146,36 +148,27 @@ def decode(
 
     def attend(head: int, q: Tensor, sink: Any, out: Any, lse: Any) -> tuple[Tensor, ...]:
         cache = k_cache.select(2, head)
-        done: Any
         if indices is None:
-            done = DECODE(
-                q, cache, block_table, cache_seqlens, sink, q_scale, kv_scale, scale, head_dim_v, causal, False, True,
-                out, lse,
+            dense = DecodeArgs(
+                q=q, kv_cache=cache, block_table=block_table, seq_lens=cache_seqlens, sink=sink, q_scale=q_scale,
+                kv_scale=kv_scale, softmax_scale=scale, d_v=head_dim_v, causal=causal, out=out, lse=lse,
+                empty_is_inf=True,
             )  # fmt: skip
+            done: Any = DECODE(*dense)
         else:
             extra = None if extra_k_cache is None else extra_k_cache.select(2, head)
-            done = SPARSE_DECODE(
-                q, cache, indices, topk_length, sink, q_scale, kv_scale, extra, extra_indices_in_kvcache,
-                extra_topk_length, scale, cache_format, head_dim_v, False, True, out, lse,
+            sparse = SparseDecodeArgs(
+                q=q, kv_cache=cache, indices=indices, topk_lens=topk_length, sink=sink, q_scale=q_scale,
+                kv_scale=kv_scale, extra_cache=extra, extra_indices=extra_indices_in_kvcache,
+                extra_topk_lens=extra_topk_length, softmax_scale=scale, cache_format=cache_format, d_v=head_dim_v,
+                out=out, lse=lse, empty_is_inf=True,
             )  # fmt: skip
+            done = SPARSE_DECODE(*sparse)
         return done.out, done.lse
 
-    out, lse = _run(attend, DECODE_NAMES, q, "k_cache", k_cache.shape[2], attn_sink, {"out": out, "lse": None})
+    results = {"out": out, "lse": None}
+    out, lse = under_names(DECODE_NAMES, _each_kv_head, attend, q, "k_cache", k_cache.shape[2], attn_sink, results)
     return out, lse.transpose(1, 2)
-
-
-def _run(
-    attend: Callable[..., Any], names: dict[str, str], q: Tensor, kv_name: str, kv_heads: int, sink: Tensor | None,
-    results: dict[str, Tensor | None],
-) -> Any:  # fmt: skip
-    """Call `attend` for each KV head, and give its errors the peer's argument names."""
-    try:
-        if kv_heads == 1:
-            return attend(0, q, sink, *results.values())
-        return _each_kv_head(attend, q, kv_name, kv_heads, sink, results)
-    except (TypeError, ValueError) as error:
-        rename(error, names)
-        raise
 
 
 def _each_kv_head(
@@ -183,6 +176,8 @@ def _each_kv_head(
     results: dict[str, Tensor | None],
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """Each KV head is a view of the cache, attended to by its own run of query heads."""
+    if kv_heads == 1:
+        return attend(0, q, sink, *results.values())
     axis, heads = q.dim() - 2, q.shape[-2]
     if kv_heads == 0 or heads % kv_heads != 0:
         raise ValueError(f"q must have a multiple of the {kv_heads} heads of {kv_name}, got {heads}")

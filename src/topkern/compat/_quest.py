@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from topkern._core.checks import FLOATS, FP32_MAX, INDICES, Shapes, check_dtype
-from topkern._ops.quest.pooled_api import _quest_pooled_bounds, _quest_pooled_scores
+from topkern._ops.sglang_quest.api import _quest_pooled_bounds, _quest_pooled_scores
 from topkern._ops.topk.api import topk_indices
 
 

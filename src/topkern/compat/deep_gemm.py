@@ -1,6 +1,5 @@
 """DeepGEMM's indexer logits: `logit[i, j] = k_scale[j] * sum over heads of weights[i, h] * relu(q[i, h] . k[j])`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from topkern._core.checks import FP8, INDICES, check_dtype, dtype_name
 from topkern._core.device import describe_device
 from topkern._core.errors import UnsupportedError
 from topkern._ops.dsa.logits_api import _dsa_decode_logits, _dsa_prefill_logits
-from topkern.compat._arguments import check_count, check_tensor, rename
+from topkern.compat._arguments import check_count, check_tensor, under_names
 
 __all__ = [
     "fp8_fp4_mqa_logits",
@@ -164,7 +163,7 @@ def _prefill(
     check_tensor("kv[0]", k, "n d")
     check_count("max_seqlen_k", max_seqlen_k)
     shifted, columns = (True, max_seqlen_k) if max_seqlen_k > 0 else (False, k.shape[0])
-    return _under_names(
+    return under_names(
         _PREFILL_NAMES, _dsa_prefill_logits, q, k, k_scale, weights, starts, ends, columns=columns, shifted=shifted,
         clean=clean, logits_dtype=dtype,
     )  # fmt: skip
@@ -184,18 +183,10 @@ def _paged(
         raise ValueError(f"kv_cache must have shape {wanted}, got {list(kv_cache.shape)}")
     if weights.shape != (b * next_n, heads):
         raise ValueError(f"weights must have shape [{b * next_n}, {heads}] to go with q, got {list(weights.shape)}")
-    return _under_names(
+    return under_names(
         _PAGED_NAMES, _dsa_decode_logits, q, kv_cache.select(2, 0), weights.view(b, next_n, heads), block_table,
         lengths, columns=columns, clean=clean, logits_dtype=dtype,
     )  # fmt: skip
-
-
-def _under_names(names: dict[str, str], function: Callable[..., Tensor], *args: Any, **options: Any) -> Tensor:
-    try:
-        return function(*args, **options)
-    except (TypeError, ValueError) as error:
-        rename(error, names)
-        raise
 
 
 def _pair(name: str, pair: Any) -> tuple[Any, Any]:

@@ -53,8 +53,9 @@ def flash_mla_with_kvcache(
         out [b, s_q, h_q, head_dim_v] and FP32 lse [b, h_q, s_q].
     """
     return _mla.decode(
-        q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, causal, None, None, is_fp8_kvcache, indices,
-        attn_sink, extra_k_cache, extra_indices_in_kvcache, topk_length, extra_topk_length,
+        q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, causal, is_fp8_kvcache=is_fp8_kvcache,
+        indices=indices, attn_sink=attn_sink, extra_k_cache=extra_k_cache, topk_length=topk_length,
+        extra_indices_in_kvcache=extra_indices_in_kvcache, extra_topk_length=extra_topk_length,
     )  # fmt: skip
 
 

@@ -63,8 +63,10 @@ def flash_mla_with_kvcache(
     if heads_per_group:
         raise ValueError(f"heads_per_group must be 0, as token-packed queries are not served, got {heads_per_group}")
     return _mla.decode(
-        q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, causal, descale_q, descale_k, is_fp8_kvcache,
-        indices, attn_sink, extra_k_cache, extra_indices_in_kvcache, topk_length, extra_topk_length,
+        q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, causal, descale_q=descale_q,
+        descale_k=descale_k, is_fp8_kvcache=is_fp8_kvcache, indices=indices, attn_sink=attn_sink,
+        extra_k_cache=extra_k_cache, extra_indices_in_kvcache=extra_indices_in_kvcache, topk_length=topk_length,
+        extra_topk_length=extra_topk_length,
     )  # fmt: skip
 
 

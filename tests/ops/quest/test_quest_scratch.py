@@ -10,7 +10,7 @@ from topkern._core.device import TARGETS
 from topkern._core.settings import override
 from topkern._ops.quest import cases
 from topkern._ops.quest.cases import Layout, for_select, for_update, paged_inputs
-from topkern._ops.quest.pooled_api import _quest_pooled_bounds, _quest_pooled_scores
+from topkern._ops.sglang_quest.api import _quest_pooled_bounds, _quest_pooled_scores
 from topkern._testing.case import Sampler
 
 FUNCTIONS = [topk_indices, quest_update, quest_select, quest_decode]

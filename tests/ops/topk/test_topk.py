@@ -134,7 +134,7 @@ def test_any_size_dtype_and_stride_is_exact(backend, kind, n, k, dtype, step, st
         ({"scores": torch.zeros(2, 4, dtype=torch.int32)}, TypeError, "scores must be .* got int32"),
         ({"ends": torch.zeros(3, dtype=torch.int32)}, ValueError, "ends must have shape .* rows = 2"),
         ({"starts": torch.zeros(2)}, TypeError, "starts must be int32 or int64, got float32"),
-        ({"ends": torch.tensor([4, 5])}, ValueError, r"ends\[1\] must be in \[0, 4\], got 5"),
+        ({"ends": torch.tensor([4, 5])}, ValueError, r"ends\[1\] must be between 0 and 4, got 5"),
     ],
 )
 def test_bad_arguments_are_named(change, error, message):

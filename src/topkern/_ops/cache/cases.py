@@ -149,10 +149,6 @@ def checks() -> list[Case]:
     ]
 
 
-def benchmarks(full: bool) -> list[Case]:
-    return []
-
-
 def compiled() -> list[Case]:
     sizes: dict[str, Any] = {"tokens": 4096, "pages": 4096, "page_size": 64}
     return [

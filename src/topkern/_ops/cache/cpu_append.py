@@ -7,24 +7,9 @@ from topkern._core.plan import Run
 from topkern._ops.cache.api import AppendArgs, CacheProblem, IndexAppendArgs
 from topkern._ops.cache.cpu_fields import fields_of
 from topkern._ops.cache.formats.layout import FP16_MAX, FP16_MAX_AS_CODE, FP16_MAX_AS_TAIL, Format
-from topkern._vector import (
-    Float,
-    Indices,
-    Kernel,
-    Launch,
-    Rows,
-    Value,
-    absolute,
-    clamp,
-    const,
-    loop,
-    thread,
-    to_storage,
-    unit,
-    vectors,
-    when,
-    where,
-)  # fmt: skip
+from topkern._vector import Float, Indices, Kernel, Launch, Rows, Value, const, thread, to_storage, unit, vectors
+from topkern._vector.control import loop, when
+from topkern._vector.maths import absolute, clamp, where
 from topkern._vector.scales import block_scale, finite_or_nan, largest_magnitude
 
 _OWNED_RUN = 16  # slots

@@ -7,23 +7,10 @@ from topkern._core.plan import Run
 from topkern._ops.cache.api import CacheProblem, GatherArgs, IndexGatherArgs
 from topkern._ops.cache.cpu_fields import fields_of
 from topkern._ops.cache.formats.layout import Format
-from topkern._vector import (
-    Array,
-    Float,
-    Indices,
-    Kernel,
-    Launch,
-    Rows,
-    Value,
-    branch,
-    from_storage,
-    loop,
-    share,
-    unit,
-    vectors,
-    zeros,
-)  # fmt: skip
+from topkern._vector import Array, Float, Indices, Kernel, Launch, Rows, Value, from_storage, share, unit, vectors
+from topkern._vector.control import branch, loop
 from topkern._vector.floats import from_e8m0
+from topkern._vector.maths import zeros
 
 
 @Kernel

@@ -14,7 +14,7 @@ from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run, skip
 from topkern._ops.cache.api import AppendArgs, CacheProblem, IndexAppendArgs
 from topkern._ops.cache.formats.views import field_views, pack_rows
-from topkern._ops.fp8 import finite_or_nan, narrow
+from topkern._ops.fp8 import as_fp32, finite_or_nan, narrow
 
 
 def _writers(slots: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
@@ -31,9 +31,7 @@ def _encode(rows: Tensor, scale: Any, problem: CacheProblem) -> list[Tensor]:
     if problem.cache_dtype != FP8:
         return [rows.to(problem.cache_dtype)]
     rows = finite_or_nan(rows)
-    # By a tensor: on a GPU, PyTorch would multiply by the inverse of a number.
-    divisor = scale.float().reshape(1) if isinstance(scale, Tensor) else rows.new_full((1,), scale)
-    return [narrow(torch.where(rows == 0, rows, rows / divisor), FP8).view(torch.uint8)]
+    return [narrow(torch.where(rows == 0, rows, rows / as_fp32(scale, rows)), FP8).view(torch.uint8)]
 
 
 def prepare(problem: CacheProblem, tactic: NoTactic, example: AppendArgs | IndexAppendArgs) -> Run:

@@ -10,7 +10,7 @@ from topkern._core.signature import Scale
 from topkern._ops.cache.api import CacheProblem, GatherArgs, IndexGatherArgs
 from topkern._ops.cache.formats.layout import Format
 from topkern._ops.cache.formats.views import field_views, read_rows, typed
-from topkern._ops.fp8 import widen
+from topkern._ops.fp8 import as_fp32, widen
 
 
 def _read(cache: Tensor, packing: Format | None, scale: Scale, page: Tensor, offset: Tensor) -> list[Tensor]:
@@ -19,7 +19,7 @@ def _read(cache: Tensor, packing: Format | None, scale: Scale, page: Tensor, off
     if scale is None:
         return [cache[page, offset]]
     codes = cache.view(torch.uint8)[page, offset].view(FP8)
-    return [widen(codes) * (scale.float().reshape(1) if isinstance(scale, Tensor) else scale)]
+    return [widen(codes) * as_fp32(scale, cache)]
 
 
 def _read_as_stored(cache: Tensor, packing: Format | None, page: Tensor, offset: Tensor) -> list[Tensor]:

@@ -37,10 +37,6 @@ def checks() -> list[Case]:
     ]
 
 
-def benchmarks(full: bool) -> list[Case]:
-    return []
-
-
 def compiled() -> list[Case]:
     return [_case("full", (8, 64, 128, 512), torch.bfloat16)]
 

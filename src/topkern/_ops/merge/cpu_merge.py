@@ -9,25 +9,8 @@ from topkern._core.checks import FP32_MAX
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
 from topkern._ops.merge.api import MergeArgs, MergeProblem
-from topkern._vector import (
-    Array,
-    Kernel,
-    Launch,
-    Pointer,
-    Rows,
-    Scratch,
-    Var,
-    exp,
-    fma,
-    log,
-    loop,
-    maximum,
-    share,
-    vectors,
-    when,
-    where,
-    zeros,
-)  # fmt: skip
+from topkern._vector import Array, Kernel, Launch, Pointer, Rows, Scratch, Var, loop, share, vectors, when
+from topkern._vector.maths import exp, fma, log, maximum, where, zeros
 
 
 @Kernel

@@ -8,7 +8,7 @@ from topkern._core.checks import FLOATS, FP8, INDICES, Shapes, check_dtype, chec
 from topkern._core.operation import Operation
 from topkern._core.signature import Scale, descale_of, require_scale
 from topkern._ops.audits import audit_block_table, audit_indices
-from topkern._ops.mla.problem import MlaProblem, Operands
+from topkern._ops.mla.problem import MlaProblem, Operands, operands_of
 
 MOST_KEYS = 2**30  # positions are int32 in the kernels, with room to run ahead
 
@@ -28,14 +28,14 @@ class PrefillArgs(NamedTuple):
     softmax_scale: float
     d_v: int
     return_max_logits: bool
-    base2: bool
-    empty_is_inf: bool
-    out: Tensor
-    lse: Tensor
-    max_logits: Tensor | None
+    out: Tensor | None
+    lse: Tensor | None = None
+    max_logits: Tensor | None = None
+    base2: bool = False  # these two are for the shims: see `MlaArgs`
+    empty_is_inf: bool = False
 
     def operands(self) -> Operands:
-        return Operands._make((*self[:7], *self[-3:], None, None, None))
+        return operands_of(self, self.kv, self.indices, self.topk_lens, self.max_logits)
 
 
 class DecodeArgs(NamedTuple):
@@ -49,13 +49,13 @@ class DecodeArgs(NamedTuple):
     softmax_scale: float
     d_v: int
     causal: bool
-    base2: bool
-    empty_is_inf: bool
-    out: Tensor
-    lse: Tensor
+    out: Tensor | None
+    lse: Tensor | None = None
+    base2: bool = False  # these two are for the shims: see `MlaArgs`
+    empty_is_inf: bool = False
 
     def operands(self) -> Operands:
-        return Operands._make((*self[:7], self.out, self.lse, None, None, None, None))
+        return operands_of(self, self.kv_cache, self.block_table, self.seq_lens)
 
 
 def check_rows(args: Any, shapes: Shapes, kv_name: str, kv: Tensor | None) -> dict[str, Any]:
@@ -199,10 +199,9 @@ def sparse_mla_prefill(
         out [t, h, d_v] in q's dtype (BF16 for FP8), and FP32 lse [t, h]: a natural log that leaves the sink out.
         A query with no valid key gets 0 and -inf.
     """
-    done = PREFILL(
-        q, kv, indices, topk_lens, sink, descale_of(q, q_scale), descale_of(kv, kv_scale), softmax_scale, d_v,
-        return_max_logits, False, False, out, None, None,
-    )  # fmt: skip
+    q_scale, kv_scale = descale_of(q, q_scale), descale_of(kv, kv_scale)
+    args = PrefillArgs(q, kv, indices, topk_lens, sink, q_scale, kv_scale, softmax_scale, d_v, return_max_logits, out)
+    done = PREFILL(*args)
     return (done.out, done.lse, done.max_logits) if return_max_logits else (done.out, done.lse)
 
 
@@ -239,8 +238,7 @@ def mla_decode(
     Returns:
         out [b, s_q, h, d_v] and lse [b, s_q, h], as `sparse_mla_prefill` does.
     """
-    done = DECODE(
-        q, kv_cache, block_table, seq_lens, sink, descale_of(q, q_scale), descale_of(kv_cache, kv_scale),
-        softmax_scale, d_v, causal, False, False, out, None,
-    )  # fmt: skip
+    q_scale, kv_scale = descale_of(q, q_scale), descale_of(kv_cache, kv_scale)
+    args = DecodeArgs(q, kv_cache, block_table, seq_lens, sink, q_scale, kv_scale, softmax_scale, d_v, causal, out)
+    done: Any = DECODE(*args)
     return done.out, done.lse

@@ -126,9 +126,10 @@ def _form(problem: MlaProblem, args: MlaArgs, io: Operands, tiling: Tiling, spli
         extra = _source(problem, io.extra_kv, io.extra_lengths)
         alignment = min(alignment, _alignment(io.extra_kv, extra))
     return Form(
-        problem.rows, problem.heads, problem.d_qk, problem.d_v, problem.dense, problem.causal, main, tiling.rows,
-        tiling.keys, split.least_share, args.base2, args.empty_is_inf, extra, problem.packing,
-        alignment, split.early and problem.device.dependent_launch,
+        rows=problem.rows, heads=problem.heads, d_qk=problem.d_qk, d_v=problem.d_v, dense=problem.dense,
+        causal=problem.causal, main=main, tile_rows=tiling.rows, block_keys=tiling.keys, least_share=split.least_share,
+        base2=args.base2, empty_is_inf=args.empty_is_inf, extra=extra, packing=problem.packing, alignment=alignment,
+        early=split.early and problem.device.dependent_launch,
     )  # fmt: skip
 
 

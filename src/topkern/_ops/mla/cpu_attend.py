@@ -232,8 +232,11 @@ def attend(
 
 def _arguments(args: MlaArgs) -> tuple[object, ...]:
     io = args.operands()
-    scales = (1.0 if scale is None else scale for scale in (io.q_scale, io.kv_scale))
-    return *io[:5], *scales, *io[7:], args.softmax_scale
+    q_scale, kv_scale = (1.0 if scale is None else scale for scale in (io.q_scale, io.kv_scale))
+    return (
+        io.q, io.kv, io.table, io.lengths, io.sink, q_scale, kv_scale, io.out, io.lse, io.max_logits, io.extra_kv,
+        io.extra_table, io.extra_lengths, args.softmax_scale,
+    )  # fmt: skip
 
 
 def prepare(problem: MlaProblem, tactic: Tactic, example: MlaArgs) -> Run:

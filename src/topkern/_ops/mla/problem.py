@@ -6,7 +6,7 @@ or the heads of all of a request's queries where they come from a block table.
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -82,6 +82,15 @@ class Operands(NamedTuple):
     extra_kv: Tensor | None
     extra_table: Tensor | None
     extra_lengths: Tensor | None
+
+
+def operands_of(
+    args: Any, kv: Tensor, table: Tensor, lengths: Tensor | None, max_logits: Tensor | None = None,
+    extra: tuple[Any, Any, Any] = (None, None, None),
+) -> Operands:  # fmt: skip
+    """The parameters are those that the operations name differently, or may lack."""
+    scales = args.q_scale, args.kv_scale
+    return Operands(args.q, kv, table, lengths, args.sink, *scales, args.out, args.lse, max_logits, *extra)
 
 
 class MlaArgs(Protocol):

@@ -85,12 +85,8 @@ def find_share(call: Call, offsets: tl.tensor):
         if piece * together <= size + size // 16 + call.form.least_share:
             size, padded = piece * together, piece * cuts
             low, high = lane * size, (lane + 1) * size
-            low_group, low_distance, high_group, high_distance = (
-                low // padded,
-                low % padded,
-                high // padded,
-                high % padded,
-            )
+            low_group, low_distance = low // padded, low % padded
+            high_group, high_distance = high // padded, high % padded
         else:
             low_group, low_distance, high_group, high_distance = _locate_by_sums(
                 call, offsets, lane * size, (lane + 1) * size

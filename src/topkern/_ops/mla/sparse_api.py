@@ -1,6 +1,6 @@
 """`sparse_mla_decode`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -10,7 +10,7 @@ from topkern._core.signature import Scale, descale_of
 from topkern._ops.audits import audit_indices
 from topkern._ops.cache.formats import BYTES, Format, check_format
 from topkern._ops.mla.api import KERNELS, MOST_KEYS, check_rows
-from topkern._ops.mla.problem import MlaProblem, Operands
+from topkern._ops.mla.problem import MlaProblem, Operands, operands_of
 
 
 class SparseDecodeArgs(NamedTuple):
@@ -27,13 +27,14 @@ class SparseDecodeArgs(NamedTuple):
     softmax_scale: float
     cache_format: str | None
     d_v: int
-    base2: bool
-    empty_is_inf: bool
-    out: Tensor
-    lse: Tensor
+    out: Tensor | None
+    lse: Tensor | None = None
+    base2: bool = False  # these two are for the shims: see `MlaArgs`
+    empty_is_inf: bool = False
 
     def operands(self) -> Operands:
-        return Operands._make((*self[:7], self.out, self.lse, None, *self[7:10]))
+        extra = self.extra_cache, self.extra_indices, self.extra_topk_lens
+        return operands_of(self, self.kv_cache, self.indices, self.topk_lens, extra=extra)
 
 
 def _check_source(shapes: Shapes, packing: Format | None, names: tuple[str, str, str], args: SparseDecodeArgs) -> None:
@@ -134,8 +135,9 @@ def sparse_mla_decode(
         out [b, s_q, h, d_v] and lse [b, s_q, h], as `sparse_mla_prefill` does.
     """
     kv_scale = descale_of(kv_cache if cache_format is None else None, kv_scale)
-    done = SPARSE_DECODE(
+    args = SparseDecodeArgs(
         q, kv_cache, indices, topk_lens, sink, descale_of(q, q_scale), kv_scale, extra_cache, extra_indices,
-        extra_topk_lens, softmax_scale, cache_format, d_v, False, False, out, None,
+        extra_topk_lens, softmax_scale, cache_format, d_v, out,
     )  # fmt: skip
+    done: Any = SPARSE_DECODE(*args)
     return done.out, done.lse

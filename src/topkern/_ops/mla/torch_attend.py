@@ -15,9 +15,8 @@ from torch import Tensor
 from topkern._core.checks import FP8
 from topkern._core.launch import cdiv
 from topkern._core.plan import Run
-from topkern._core.signature import Scale
 from topkern._ops.cache.formats.views import read_rows
-from topkern._ops.fp8 import widen
+from topkern._ops.fp8 import as_fp32, widen
 from topkern._ops.mla.problem import MlaArgs, MlaProblem, Operands
 
 
@@ -54,8 +53,8 @@ def _batches(sizes: tuple[int, ...], together: int) -> Iterator[tuple[slice, ...
 
 def _attend(problem: MlaProblem, args: MlaArgs, io: Operands, groups: tuple[slice, ...], step: int) -> None:
     q = widen(io.q[groups]).reshape(-1, problem.rows, problem.d_qk)
-    kv_scale = _as_fp32(io.kv_scale, q)
-    scale = _as_fp32(io.q_scale, q) * kv_scale * args.softmax_scale
+    kv_scale = as_fp32(io.kv_scale, q)
+    scale = as_fp32(io.q_scale, q) * kv_scale * args.softmax_scale
     top = q.new_full((*q.shape[:2], 1), -torch.inf)
     total, acc = torch.zeros_like(top), q.new_zeros((*q.shape[:2], problem.d_v))
     for kv, table, lengths, position in _steps(problem, io, groups, step):
@@ -106,12 +105,6 @@ def _steps(problem: MlaProblem, io: Operands, groups: tuple[slice, ...], step: i
             longest = cdiv(capacity, step) * step if problem.batch_invariant else capacity
         for start in range(0, longest, step):
             yield kv, table, lengths, torch.arange(start, min(start + step, longest), device=kv.device)
-
-
-def _as_fp32(scale: Scale, like: Tensor) -> Tensor:
-    if isinstance(scale, Tensor):
-        return scale.float().reshape(())
-    return like.new_full((), 1.0 if scale is None else scale)
 
 
 def _gather(

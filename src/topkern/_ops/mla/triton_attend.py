@@ -307,7 +307,8 @@ def prepare(problem: MlaProblem, tactic: Tactic, example: MlaArgs) -> Run:
     stages = tactic.buffers + 1 if scalar_table or tactic.buffers == 1 else 2 * tactic.buffers + 1
     # Unless it is told the limit, ptxas answers a small spill by falling back to 32 registers.
     options = {"maxnreg": 255} if problem.device.capability else {}
+    tiling = _tiling(problem, tactic.rows, tactic.keys, tactic.warps, tactic.buffers)
     return bind(
-        _mla_attend, problem, example, _tiling(problem, *tactic[:4]), tactic.split, SHAPE=_shape(problem, tactic.rows),
+        _mla_attend, problem, example, tiling, tactic.split, SHAPE=_shape(problem, tactic.rows),
         num_warps=tactic.warps, num_stages=stages, **options,
     )  # fmt: skip

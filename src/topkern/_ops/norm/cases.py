@@ -30,11 +30,3 @@ def checks() -> list[Case]:
         _case("odd-fp16", (5, 131), torch.float16),
         _case("transposed-fp32", (2, 3, 4, 70), torch.float32, transposed=True),
     ]
-
-
-def benchmarks(full: bool) -> list[Case]:
-    return []
-
-
-def compiled() -> list[Case]:
-    return []

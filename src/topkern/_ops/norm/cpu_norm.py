@@ -5,22 +5,8 @@ import math
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
 from topkern._ops.norm.api import NormArgs, NormProblem
-from topkern._vector import (
-    Float,
-    Kernel,
-    Launch,
-    Rows,
-    Var,
-    fma,
-    fold,
-    from_storage,
-    loop,
-    share,
-    to_storage,
-    vectors,
-    zeros,
-)  # fmt: skip
-from topkern._vector.maths import intrinsic
+from topkern._vector import Float, Kernel, Launch, Rows, Var, from_storage, loop, share, to_storage, vectors
+from topkern._vector.maths import fma, fold, intrinsic, zeros
 
 
 @Kernel

@@ -8,26 +8,11 @@ import torch
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
 from topkern._ops.quantize.api import QuantizeArgs, QuantizeProblem
-from topkern._vector import (
-    Array,
-    Int,
-    Kernel,
-    Launch,
-    Pointer,
-    Rows,
-    Scratch,
-    Value,
-    Var,
-    claim,
-    loop,
-    maximum,
-    minimum,
-    share,
-    thread,
-    vectors,
-    when,
-)  # fmt: skip
+from topkern._vector import Array, Int, Kernel, Launch, Pointer, Rows, Scratch, Value, Var, vectors
+from topkern._vector.control import loop, when
+from topkern._vector.maths import maximum, minimum
 from topkern._vector.scales import block_scale, finite_or_nan, largest_magnitude
+from topkern._vector.threads import claim, share, thread
 
 _SHARES = 1024
 

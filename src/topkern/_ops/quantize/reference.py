@@ -29,7 +29,3 @@ def spread(scales: Tensor, shape: torch.Size, block: tuple[int, int] | None = (1
         for dim, size in list(zip((-1, -2), block[::-1], strict=True))[: len(shape)]:
             scales = scales.index_select(dim, torch.arange(shape[dim], device=scales.device) // size)
     return scales.double().expand(shape)
-
-
-def dequantize(x_fp8: Tensor, scales: Tensor, block: tuple[int, int] | None = (1, 128)) -> Tensor:
-    return x_fp8.double() * spread(scales, x_fp8.shape, block)

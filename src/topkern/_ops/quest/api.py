@@ -1,5 +1,6 @@
 """`quest_update`, `quest_select` and `quest_decode`."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -112,29 +113,40 @@ def ranking_queries(q: Tensor, softmax_scale: float | None) -> Tensor:
 
 
 def check_paging(args: Any, shapes: Shapes, dtype: torch.dtype) -> dict[str, Any]:
-    """Check the summaries, the table and the lengths, and return the fields of a PagedProblem."""
-    shapes.check("summaries", args.summaries, "pages 2 h_kv d", (dtype,))
+    """Check the table and the lengths against the sizes in `shapes`, and return the fields of a PagedProblem."""
     shapes.check("block_table", args.block_table, "b max_pages", INDICES)
     shapes.check("seq_lens", args.seq_lens, "b", INDICES)
     for size in ("page_size", "h_kv", "d"):
         check_range(size, shapes[size], 1, MOST_TOKENS)
-    check_range("the number of pages in summaries", shapes["pages"], 0)
+    check_range(f"the number of pages in {shapes.sources['pages']}", shapes["pages"], 0)
     check_range("block_table's width times page_size", shapes["max_pages"] * shapes["page_size"], 0, MOST_TOKENS)
     sizes = {size: shapes[size] for size in ("b", "page_size", "h_kv", "d")}
     return {**sizes, "width": shapes["max_pages"], "pool": shapes["pages"], "dtype": dtype}
 
 
+def group_size(h_q: int, h_kv: int, source: str) -> int:
+    if h_q == 0 or h_q % h_kv != 0:
+        raise ValueError(f"q must have a positive multiple of the {h_kv} heads of {source}, got {h_q}")
+    return h_q // h_kv
+
+
+def audit_paging(summaries_name: str, args: Any) -> None:
+    page_size = args.k_cache.shape[1] if hasattr(args, "k_cache") else args.page_size
+    audit_block_table(args.block_table, args.seq_lens, len(getattr(args, summaries_name)), page_size)
+    if isinstance(getattr(args, "new_lens", None), Tensor):
+        audit_values("new_lens", args.new_lens, lambda x: x < 0, "at least 0")
+
+
 def _selection(args: SelectArgs | DecodeArgs, shapes: Shapes) -> dict[str, Any]:
     """Check the queries and the budget, and return the fields of a SelectProblem."""
     q = args.q
+    shapes.check("summaries", args.summaries, "pages 2 h_kv d", (q.dtype,))
     paging = check_paging(args, shapes, q.dtype)
     shapes.check("q", q, "b h_q*d" if q.dim() == 2 else "b h_q d", FLOATS)
     h_kv, d, page_size = shapes["h_kv"], shapes["d"], shapes["page_size"]
     if q.dim() == 2 and q.shape[1] % d != 0:
         raise ValueError(f"q must have shape [b, h_q * d] with d = {d} as in summaries, got {list(q.shape)}")
-    h_q = q.shape[1] // d if q.dim() == 2 else q.shape[1]
-    if h_q == 0 or h_q % h_kv != 0:
-        raise ValueError(f"q must have a positive multiple of the {h_kv} heads of summaries, got {h_q}")
+    group = group_size(q.shape[1] // d if q.dim() == 2 else q.shape[1], h_kv, "summaries")
     check_range("budget", args.budget, 1, INT64_MAX)
     check_range("first_pages", args.first_pages, 0, MOST_TOKENS)
     check_range("recent_pages", args.recent_pages, 0, MOST_TOKENS)
@@ -147,7 +159,7 @@ def _selection(args: SelectArgs | DecodeArgs, shapes: Shapes) -> dict[str, Any]:
             f"{page_size} tokens, got {args.budget} tokens"
         )
     rule = {"first_pages": args.first_pages, "recent_pages": args.recent_pages, "spread": args.spread}
-    return {**paging, **rule, "group": h_q // h_kv, "keep": min(keep, MOST_TOKENS)}
+    return {**paging, **rule, "group": group, "keep": min(keep, MOST_TOKENS)}
 
 
 def most_new_tokens(new_lens: int | Tensor | None, shapes: Shapes) -> int:
@@ -162,6 +174,7 @@ def most_new_tokens(new_lens: int | Tensor | None, shapes: Shapes) -> int:
 def _describe_update(args: UpdateArgs) -> UpdateProblem:
     shapes = Shapes()
     shapes.check("k_cache", args.k_cache, "pages page_size h_kv d", FLOATS)
+    shapes.check("summaries", args.summaries, "pages 2 h_kv d", (args.k_cache.dtype,))
     paging = check_paging(args, shapes, args.k_cache.dtype)
     return UpdateProblem(**paging, new_tokens=most_new_tokens(args.new_lens, shapes))
 
@@ -191,13 +204,7 @@ def _describe_decode(args: DecodeArgs) -> DecodeProblem:
     return DecodeProblem(**selection, d_v=shapes["d_v"])
 
 
-def _audit(args: UpdateArgs | SelectArgs | DecodeArgs) -> None:
-    page_size = args.page_size if isinstance(args, SelectArgs) else args.k_cache.shape[1]
-    audit_block_table(args.block_table, args.seq_lens, len(args.summaries), page_size)
-    if isinstance(args, UpdateArgs) and isinstance(args.new_lens, Tensor):
-        audit_values("new_lens", args.new_lens, lambda x: x < 0, "at least 0")
-
-
+_audit = functools.partial(audit_paging, "summaries")
 _UPDATE = Operation(
     "quest_update",
     UpdateArgs,

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, INDICES, Shapes, check_contiguous, check_dtype, check_range
+from topkern._core.checks import FLOATS, Shapes, check_contiguous, check_dtype, check_range
 from topkern._core.operation import Operation
 from topkern._core.problem import Outputs
-from topkern._ops.quest.api import MOST_TOKENS, PagedProblem
+from topkern._ops.quest.api import MOST_TOKENS, PagedProblem, check_paging
 from topkern._ops.rotary.api import check_angles
 
 
@@ -37,13 +37,10 @@ class AppendProblem(PagedProblem):
 def _describe(args: AppendArgs) -> AppendProblem:
     shapes, dtype = Shapes(), args.q.dtype
     check_dtype("q", args.q, FLOATS)
-    shapes.check("k_cache", args.k_cache, "pool page_size h_kv d", (dtype,))
-    shapes.check("v_cache", args.v_cache, "pool page_size h_kv d_v", (dtype,))
-    shapes.check("block_table", args.block_table, "b width", INDICES)
-    shapes.check("seq_lens", args.seq_lens, "b", INDICES)
-    for size in ("page_size", "h_kv", "d", "d_v"):
-        check_range(size, shapes[size], 1, MOST_TOKENS)
-    check_range("block_table's width times page_size", shapes["width"] * shapes["page_size"], 0, MOST_TOKENS)
+    shapes.check("k_cache", args.k_cache, "pages page_size h_kv d", (dtype,))
+    shapes.check("v_cache", args.v_cache, "pages page_size h_kv d_v", (dtype,))
+    paging = check_paging(args, shapes, dtype)
+    check_range("d_v", shapes["d_v"], 1, MOST_TOKENS)
     shapes.bind("t", 1, "a step of one token")
     shapes.bind("h_kv*d", shapes["h_kv"] * shapes["d"], "k_cache")
     shapes.bind("h_kv*d_v", shapes["h_kv"] * shapes["d_v"], "v_cache")
@@ -56,10 +53,7 @@ def _describe(args: AppendArgs) -> AppendProblem:
     elif args.cos is not None or args.sin is not None:
         raise ValueError("cos and sin must be given together")
     check_contiguous("rotated", args.rotated)
-    return AppendProblem(
-        b=shapes["b"], width=shapes["width"], pool=shapes["pool"], page_size=shapes["page_size"], h_kv=shapes["h_kv"],
-        d=shapes["d"], d_v=shapes["d_v"], dtype=dtype, group=shapes["h_q*d"] // shapes["h_kv*d"],
-    )  # fmt: skip
+    return AppendProblem(**paging, d_v=shapes["d_v"], group=shapes["h_q*d"] // shapes["h_kv*d"])
 
 
 _APPEND = Operation(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._ops.quest import append_cases, pooled_cases, reference
+from topkern._ops.quest import append_cases, reference
 from topkern._ops.quest.api import quest_decode, quest_select, quest_update, ranking_queries
 from topkern._testing.case import Case, Inputs, Sampler, require_equal, spread_out, verify_attention
 from topkern._testing.made_up import Tuning, lengths_for, most_tokens, with_table_of
@@ -147,7 +147,6 @@ def checks() -> list[Case]:
         _decode("quest-decode-large-heads", Layout([600], h_kv=1, d=256, d_v=256, page_size=64), budget=320),
         _decode("quest-decode-dense", Layout([300], h_kv=1), budget=4096),
         *append_cases.checks(),
-        *pooled_cases.checks(),
     ]
 
 
@@ -163,8 +162,7 @@ def benchmarks(full: bool) -> list[Case]:
 
 def compiled() -> list[Case]:
     step = Layout([32768] * 16, 8, d=128, d_v=128, padding=0, ragged=False)
-    others = _update("full", step, 1), _select("full", step, budget=2048), *pooled_cases.compiled()
-    return [*benchmarks(full=True)[1:], *others]
+    return [*benchmarks(full=True)[1:], _update("full", step, 1), _select("full", step, budget=2048)]
 
 
 def layout_like(outline: Outline, ragged: bool) -> Layout:

@@ -9,6 +9,7 @@ has 8 bytes for each element of one request's queries.
 """
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -172,8 +173,9 @@ def scoring_work(problem: SelectProblem) -> int:
 
 
 def prepare(problem: SelectProblem, tactic: Tactic, example: SelectArgs) -> Run:
+    passed = operator.attrgetter("q", "summaries", "block_table", "seq_lens", "spread", "positions")
     launch = Launch(
-        quest_select, problem.device, (*example[:4], problem.spread, example.positions), work=scoring_work(problem),
+        quest_select, problem.device, passed(example), work=scoring_work(problem),
         page_size=problem.page_size, heads=Heads(problem.group, problem.d), **choosing(problem, tactic.block),
     )  # fmt: skip
-    return lambda args: launch(*args[:4], problem.spread, args.positions)
+    return lambda args: launch(*passed(args))

@@ -72,11 +72,12 @@ def quest_update(
         summarise(k_cache, summaries, page, head, filled)
 
 
-def updater(kernel: Kernel, problem: UpdateProblem, example: Any) -> Run:
-    """For a kernel whose parameters are like `quest_update`'s."""
+def updater(kernel: Kernel, problem: UpdateProblem, target: str, example: Any) -> Run:
+    """For a kernel whose parameters are like `quest_update`'s. It writes the argument that `target` names."""
 
     def passed(args: Any) -> tuple[Tensor | None, ...]:
-        return *args[:4], args.new_lens if isinstance(args.new_lens, Tensor) else None
+        new_lens = args.new_lens if isinstance(args.new_lens, Tensor) else None
+        return args.k_cache, getattr(args, target), args.block_table, args.seq_lens, new_lens
 
     work = problem.b * problem.touched * problem.page_size * problem.h_kv * problem.d
     launch = Launch(kernel, problem.device, passed(example), work=work, most_new=problem.new_tokens)
@@ -84,4 +85,4 @@ def updater(kernel: Kernel, problem: UpdateProblem, example: Any) -> Run:
 
 
 def prepare(problem: UpdateProblem, tactic: NoTactic, example: UpdateArgs) -> Run:
-    return updater(quest_update, problem, example)
+    return updater(quest_update, problem, "summaries", example)

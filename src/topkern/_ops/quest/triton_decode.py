@@ -152,9 +152,8 @@ def prepare(problem: DecodeProblem, tactic: Tactic, example: DecodeArgs) -> Run:
     shared, merge, scratch_size = splitting(problem, example, problem.b, splits, lses_at=rows * scores_stride)
 
     scoring = triton_select.Tactic(block=tactic.block, steps=tactic.steps, stages=tactic.score_stages)
-    score = triton_select.scorer(
-        problem, scoring, example._replace(q=ranking_queries(example.q, example.softmax_scale))
-    )
+    ranked = example._replace(q=ranking_queries(example.q, example.softmax_scale))
+    score = triton_select.scorer(problem, scoring, ranked)
     rank = None if fused else triton_select.ranker(problem, keep)
     k, v = strides(example.k_cache), strides(example.v_cache)
     attend = Launch(

@@ -68,11 +68,8 @@ def _update(
     D: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0)
-    head, lane, request = (
-        (program % H_KV).to(tl.int64),
-        program // H_KV % lanes,
-        (program // H_KV // lanes).to(tl.int64),
-    )
+    head, lane = (program % H_KV).to(tl.int64), program // H_KV % lanes
+    request = (program // H_KV // lanes).to(tl.int64)
     channel = (tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)).to(tl.int64)
     k_ptr += head * k_strides[2] + channel * k_strides[3]
     summaries_ptr += head * summaries_strides[2] + channel * summaries_strides[3]

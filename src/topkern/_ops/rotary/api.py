@@ -55,11 +55,7 @@ def _describe(args: RotaryArgs) -> RotaryProblem:
 
 
 _ROTARY = Operation(
-    "_rotary",
-    RotaryArgs,
-    _describe,
-    results=("rotated_q", "rotated_k"),
-    kernels=("cpu_rotary", "torch_rotary"),
+    "_rotary", RotaryArgs, _describe, results=("rotated_q", "rotated_k"), kernels=("cpu_rotary", "torch_rotary")
 )
 
 

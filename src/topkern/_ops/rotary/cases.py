@@ -29,11 +29,3 @@ def checks() -> list[Case]:
         _case("partial-fp16", torch.float16, 75, 38, rows=1),
         _case("strided-fp32", torch.float32, 24, 24, rows=1, step=2),
     ]
-
-
-def benchmarks(full: bool) -> list[Case]:
-    return []
-
-
-def compiled() -> list[Case]:
-    return []

@@ -91,8 +91,7 @@ def _describe(args: RouteArgs) -> RouteProblem:
 
 ROUTE = Operation(
     "moe_route", RouteArgs, _describe, results=("topk_weights", "topk_ids"), updates=("replay",),
-    varying=("scale",),
-    kernels=("triton_route", "cpu_route", "torch_route"),
+    varying=("scale",), kernels=("triton_route", "cpu_route", "torch_route"),
 )  # fmt: skip
 
 
@@ -125,8 +124,5 @@ def moe_route(
     """
     if isinstance(scoring, str) and scoring == RAW:
         raise _wrong_scoring(scoring)
-    done = ROUTE(
-        logits, top_k, scoring, bias, n_groups, topk_groups, renormalize, scale, bias is not None, 0, False, None,
-        None, None,
-    )  # fmt: skip
+    done = ROUTE(*RouteArgs(logits, top_k, scoring, bias, n_groups, topk_groups, renormalize, scale, bias is not None))
     return done.topk_weights, done.topk_ids

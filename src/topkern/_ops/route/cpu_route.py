@@ -5,36 +5,14 @@ expert and 8 a group, for each thread.
 """
 
 import math
+import operator
 
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
 from topkern._ops.route.api import RouteArgs, RouteProblem
-from topkern._vector import (
-    Array,
-    Float,
-    Floats,
-    Int,
-    Kernel,
-    Launch,
-    Pointer,
-    Scratch,
-    Value,
-    Var,
-    absolute,
-    const,
-    exp,
-    fold,
-    log,
-    loop,
-    maximum,
-    minimum,
-    share,
-    unit,
-    when,
-    where,
-    zeros,
-)  # fmt: skip
-from topkern._vector.maths import intrinsic
+from topkern._vector import Array, Float, Floats, Int, Kernel, Launch, Pointer, Scratch, Value, Var, const, share, unit
+from topkern._vector.control import loop, when
+from topkern._vector.maths import absolute, exp, fold, intrinsic, log, maximum, minimum, where, zeros
 
 _NAN, _DROPPED = -(2**31) + 2, -(2**31) + 1  # both rank below -inf
 _TAKEN = -(2**63)
@@ -130,9 +108,7 @@ def route(
 
 
 def prepare(problem: RouteProblem, tactic: NoTactic, example: RouteArgs) -> Run:
-    def passed(args: RouteArgs) -> tuple[object, ...]:
-        return args.logits, args.bias, args.scale, args.replay, args.topk_weights, args.topk_ids
-
+    passed = operator.attrgetter("logits", "bias", "scale", "replay", "topk_weights", "topk_ids")
     facts = "scoring", "experts", "top_k", "n_groups", "topk_groups", "renormalize", "rank_scores"
     floats = Scratch("f32", problem.experts + _PADDING, each_thread=True)
     launch = Launch(

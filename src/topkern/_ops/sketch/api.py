@@ -1,16 +1,17 @@
 """`new_sketch`, `sketch_update` and `sketch_topk`."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, FP8, INDICES, Shapes, check_contiguous, check_dense, check_range
+from topkern._core.checks import FLOATS, FP8, Shapes, check_contiguous, check_dense, check_range
 from topkern._core.operation import Operation
 from topkern._core.problem import Outputs
-from topkern._ops.audits import audit_block_table, audit_values
-from topkern._ops.quest.api import MOST_TOKENS, PagedProblem, UpdateProblem, most_new_tokens
+from topkern._ops.quest import api as quest
+from topkern._ops.quest.api import MOST_TOKENS, PagedProblem, UpdateProblem
 from topkern._ops.sketch.layout import Layout
 
 CACHES = (*FLOATS, FP8)
@@ -55,13 +56,10 @@ def check_keys(k_cache: Tensor, shapes: Shapes) -> Layout:
     return Layout(shapes["page_size"], shapes["d"])
 
 
-def check_paging(args: Any, shapes: Shapes, dtype: torch.dtype) -> dict[str, Any]:
-    """Check the sketch, the table and the lengths, and return the fields of a PagedProblem."""
+def check_sketch(args: Any, shapes: Shapes, dtype: torch.dtype) -> dict[str, Any]:
+    """As `check_paging`, with the sketch."""
     shapes.check("sketch", args.sketch, "pages h_kv bytes", (torch.uint8,))
-    shapes.check("block_table", args.block_table, "b max_pages", INDICES)
-    shapes.check("seq_lens", args.seq_lens, "b", INDICES)
-    for size in ("page_size", "h_kv", "d"):
-        check_range(size, shapes[size], 1, MOST_TOKENS)
+    paging = quest.check_paging(args, shapes, dtype)
     page_size, d = shapes["page_size"], shapes["d"]
     if shapes["bytes"] != (nbytes := Layout(page_size, d).nbytes):
         raise ValueError(
@@ -70,17 +68,7 @@ def check_paging(args: Any, shapes: Shapes, dtype: torch.dtype) -> dict[str, Any
             f"got {shapes['bytes']}"
         )
     check_range("the number of pages in sketch times page_size", shapes["pages"] * page_size, 0)
-    check_range("block_table's width times page_size", shapes["max_pages"] * page_size, 0, MOST_TOKENS)
-    sizes = {size: shapes[size] for size in ("b", "page_size", "h_kv", "d")}
-    return {**sizes, "width": shapes["max_pages"], "pool": shapes["pages"], "dtype": dtype}
-
-
-def group_of(shapes: Shapes, source: str) -> int:
-    if shapes["h_q"] == 0 or shapes["h_q"] % shapes["h_kv"] != 0:
-        raise ValueError(
-            f"q must have a positive multiple of the {shapes['h_kv']} heads of {source}, got {shapes['h_q']}"
-        )
-    return shapes["h_q"] // shapes["h_kv"]
+    return paging
 
 
 def check_topk(topk: int, first_tokens: int, recent_tokens: int) -> dict[str, Any]:
@@ -94,27 +82,21 @@ def check_topk(topk: int, first_tokens: int, recent_tokens: int) -> dict[str, An
 
 def _describe_update(args: UpdateArgs) -> UpdateProblem:
     check_keys(args.k_cache, shapes := Shapes())
-    paging = check_paging(args, shapes, args.k_cache.dtype)
-    return UpdateProblem(**paging, new_tokens=most_new_tokens(args.new_lens, shapes))
+    paging = check_sketch(args, shapes, args.k_cache.dtype)
+    return UpdateProblem(**paging, new_tokens=quest.most_new_tokens(args.new_lens, shapes))
 
 
 def _describe_topk(args: TopkArgs) -> TopkProblem:
     shapes = Shapes()
     shapes.check("q", args.q, "b h_q d", FLOATS)
     shapes.bind("page_size", args.page_size, "page_size")
-    paging = check_paging(args, shapes, args.q.dtype)
+    paging = check_sketch(args, shapes, args.q.dtype)
     check_contiguous("indices", args.indices)
     rule = check_topk(args.topk, args.first_tokens, args.recent_tokens)
-    return TopkProblem(**paging, **rule, group=group_of(shapes, "sketch"))
+    return TopkProblem(**paging, **rule, group=quest.group_size(shapes["h_q"], shapes["h_kv"], "sketch"))
 
 
-def _audit(args: UpdateArgs | TopkArgs) -> None:
-    page_size = args.page_size if isinstance(args, TopkArgs) else args.k_cache.shape[1]
-    audit_block_table(args.block_table, args.seq_lens, len(args.sketch), page_size)
-    if isinstance(args, UpdateArgs) and isinstance(args.new_lens, Tensor):
-        audit_values("new_lens", args.new_lens, lambda x: x < 0, "at least 0")
-
-
+_audit = functools.partial(quest.audit_paging, "sketch")
 _UPDATE = Operation(
     "sketch_update",
     UpdateArgs,

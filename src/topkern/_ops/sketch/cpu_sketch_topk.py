@@ -10,6 +10,7 @@ queries, with heads in whole tiles and channels in whole words.
 """
 
 import math
+import operator
 from typing import Any, NamedTuple
 
 from topkern._core.plan import Run
@@ -110,5 +111,6 @@ def binding(problem: TopkProblem, tactic: Tactic) -> dict[str, Any]:
 
 
 def prepare(problem: TopkProblem, tactic: Tactic, example: TopkArgs) -> Run:
-    launch = Launch(sketch_topk, problem.device, (*example[:4], example.indices), **binding(problem, tactic))
-    return lambda args: launch(*args[:4], args.indices)
+    passed = operator.attrgetter("q", "sketch", "block_table", "seq_lens", "indices")
+    launch = Launch(sketch_topk, problem.device, passed(example), **binding(problem, tactic))
+    return lambda args: launch(*passed(args))

@@ -60,4 +60,4 @@ def sketch_update(
 
 
 def prepare(problem: UpdateProblem, tactic: NoTactic, example: UpdateArgs) -> Run:
-    return updater(sketch_update, problem, example)
+    return updater(sketch_update, problem, "sketch", example)

@@ -77,12 +77,12 @@ class Steps(NamedTuple):
 
 
 def _split(args: DecodeArgs) -> tuple[api.UpdateArgs, api.TopkArgs, GqaArgs]:
-    q, k_cache, v_cache, sketch, table, lens, topk, softmax_scale, sink, out, lse, indices = args
-    ranking, page_size = ranking_queries(q, softmax_scale), k_cache.shape[1]
+    paging, caches = (args.sketch, args.block_table, args.seq_lens), (args.k_cache, args.v_cache)
+    ranking, page_size = ranking_queries(args.q, args.softmax_scale), args.k_cache.shape[1]
     return (
-        api.UpdateArgs(k_cache, sketch, table, lens, 1),
-        api.TopkArgs(ranking, sketch, table, lens, page_size, topk, api.FIRST_TOKENS, api.RECENT_TOKENS, indices),
-        GqaArgs(q, k_cache, v_cache, indices, softmax_scale, None, None, sink, out, lse),
+        api.UpdateArgs(args.k_cache, *paging, new_lens=1),
+        api.TopkArgs(ranking, *paging, page_size, args.topk, api.FIRST_TOKENS, api.RECENT_TOKENS, args.indices),
+        GqaArgs(args.q, *caches, args.indices, args.softmax_scale, None, None, args.sink, args.out, args.lse),
     )
 
 
@@ -90,7 +90,7 @@ def _describe(args: DecodeArgs) -> DecodeProblem:
     attention = check_attention(args, shapes := Shapes(), "b")
     check_dtype("k_cache", args.k_cache, FLOATS)
     check_contiguous("indices", args.indices)
-    paging = api.check_paging(args, shapes, args.q.dtype)
+    paging = api.check_sketch(args, shapes, args.q.dtype)
     rule = api.check_topk(args.topk, api.FIRST_TOKENS, api.RECENT_TOKENS)
     return DecodeProblem(
         update=UpdateProblem(**paging, new_tokens=1),

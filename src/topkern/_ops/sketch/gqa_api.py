@@ -11,8 +11,8 @@ from topkern._core.operation import Operation
 from topkern._core.problem import Outputs, Problem
 from topkern._core.signature import Scale, descale_of, require_scale
 from topkern._ops.audits import audit_indices
-from topkern._ops.quest.api import MOST_TOKENS
-from topkern._ops.sketch.api import check_keys, group_of
+from topkern._ops.quest.api import MOST_TOKENS, group_size
+from topkern._ops.sketch.api import check_keys
 
 
 class GqaArgs(NamedTuple):
@@ -56,7 +56,7 @@ def check_attention(args: Any, shapes: Shapes, batch: str) -> dict[str, Any]:
     shapes.check("v_cache", args.v_cache, "pages page_size h_kv d_v", (args.k_cache.dtype,))
     check_range("the last dimension of v_cache", shapes["d_v"], 1)
     shapes.check("q", args.q, f"{batch} h_q d", FLOATS)
-    group = group_of(shapes, "k_cache")
+    group = group_size(shapes["h_q"], shapes["h_kv"], "k_cache")
     shapes.check("sink", args.sink, "h_q", (torch.float32,))
     check_contiguous("lse", args.lse)
     return {size: shapes[size] for size in ("page_size", "h_kv", "d", "d_v")} | {

@@ -17,6 +17,7 @@ from torch import Tensor
 WORD = 32
 BIT_OF = tuple(c // 4 + (0, 16, 8, 24)[c % 4] for c in range(WORD))
 HIGHEST_LEVEL = torch.finfo(torch.bfloat16).max
+UNALIGNED = "the rows of sketch are not contiguous runs that start on 16 bytes"  # why a Triton kernel declines
 
 
 class Layout(NamedTuple):

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
+from topkern._ops.fp8 import as_fp32
 from topkern._ops.quest.api import logit_scale
 from topkern._ops.quest.torch_attend import Tokens, attend, gather_rows
 from topkern._ops.quest.torch_select import step_size
@@ -15,7 +16,7 @@ from topkern._ops.sketch.gqa_api import GqaArgs, GqaProblem
 
 def prepare(problem: GqaProblem, tactic: NoTactic, example: GqaArgs) -> Run:
     def run(args: GqaArgs) -> None:
-        k_scale, v_scale = (_descale(scale) for scale in (args.k_scale, args.v_scale))
+        k_scale, v_scale = as_fp32(args.k_scale, args.q), as_fp32(args.v_scale, args.q)
         for i, slots in enumerate(args.indices):
             q = args.q[i].to(torch.float32, memory_format=torch.contiguous_format, copy=True)
             pieces = _pieces(problem, args, slots) if problem.pool and problem.n else ()
@@ -25,10 +26,6 @@ def prepare(problem: GqaProblem, tactic: NoTactic, example: GqaArgs) -> Run:
             args.out[i] = out * v_scale
 
     return run
-
-
-def _descale(scale: float | Tensor | None) -> float | Tensor:
-    return 1.0 if scale is None else scale.float().reshape(()) if isinstance(scale, Tensor) else scale
 
 
 def _pieces(problem: GqaProblem, args: GqaArgs, slots: Tensor) -> Iterator[Tokens]:

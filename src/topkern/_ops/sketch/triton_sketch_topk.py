@@ -23,7 +23,7 @@ from topkern._lang.topk_bitmap import pad
 from topkern._lang.topk_row import guess_threshold, mark, select_resident, select_sampled
 from topkern._ops.quest.triton_select import SPARE_BYTES, paging
 from topkern._ops.sketch.api import TopkArgs, TopkProblem
-from topkern._ops.sketch.layout import WORD, Layout
+from topkern._ops.sketch.layout import UNALIGNED, WORD, Layout
 from topkern._ops.sketch.triton_scores import VARYING, contested, load_pages, score
 from topkern._ops.topk import api as topk_api
 from topkern._ops.topk import triton_topk
@@ -67,7 +67,7 @@ def _ranking(problem: TopkProblem) -> topk_api.TopkProblem:
 
 def why_not(problem: TopkProblem) -> str | None:
     if "sketch" in problem.unaligned:
-        return "the rows of sketch are not contiguous runs that start on 16 bytes"
+        return UNALIGNED
     return None if tactics(problem) else f"a sketch with d = {problem.d} is too wide for this GPU"
 
 

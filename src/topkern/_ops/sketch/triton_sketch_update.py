@@ -32,9 +32,7 @@ class Tactic(NamedTuple):
 
 
 def why_not(problem: UpdateProblem) -> str | None:
-    return (
-        "the rows of sketch are not contiguous runs that start on 16 bytes" if "sketch" in problem.unaligned else None
-    )
+    return layout.UNALIGNED if "sketch" in problem.unaligned else None
 
 
 def tactics(problem: UpdateProblem) -> list[Tactic]:

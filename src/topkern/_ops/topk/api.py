@@ -9,7 +9,7 @@ from torch import Tensor
 from topkern._core.checks import FLOATS, INDICES, Shapes, check_contiguous, check_range
 from topkern._core.operation import Operation
 from topkern._core.problem import Outputs, Problem
-from topkern._ops.audits import audit_values
+from topkern._ops.audits import audit_lengths
 
 MOST_COLUMNS = 2**30  # leaves int32 room to round a position up to a whole tile
 
@@ -44,10 +44,9 @@ def _describe(args: TopkArgs) -> TopkProblem:
 
 
 def _audit(args: TopkArgs) -> None:
-    n = args.scores.shape[1]
     for name, bounds in (("starts", args.starts), ("ends", args.ends)):
         if bounds is not None:
-            audit_values(name, bounds, lambda x: (x < 0) | (x > n), f"in [0, {n}]")
+            audit_lengths(name, bounds, args.scores.shape[1])
 
 
 _TOPK = Operation(

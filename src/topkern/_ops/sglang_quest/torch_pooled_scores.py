@@ -4,8 +4,8 @@ import torch
 
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
-from topkern._ops.quest.pooled_api import ScoresArgs, ScoresProblem
 from topkern._ops.quest.torch_select import step_size
+from topkern._ops.sglang_quest.api import ScoresArgs, ScoresProblem
 
 
 def prepare(problem: ScoresProblem, tactic: NoTactic, example: ScoresArgs) -> Run:

@@ -1,7 +1,4 @@
-"""SGLang's variant of Quest, for `compat.sglang`: FP32 bounds over a pool of token slots, and one score for all heads.
-
-These operations are private, and each kernel has one tactic.
-"""
+"""Two private operations: FP32 page bounds over a pool of token slots, and one score for all heads."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

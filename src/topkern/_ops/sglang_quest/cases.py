@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from topkern._core.checks import FP8
-from topkern._ops.quest import reference
-from topkern._ops.quest.pooled_api import _quest_pooled_bounds, _quest_pooled_scores
+from topkern._ops.sglang_quest import reference
+from topkern._ops.sglang_quest.api import _quest_pooled_bounds, _quest_pooled_scores
 from topkern._testing.case import Case, Inputs, Sampler, require_equal
 
 

@@ -13,8 +13,8 @@ from topkern._core.memory import strides
 from topkern._core.plan import Run
 from topkern._lang.basics import load_clamped
 from topkern._ops.fp8 import for_kernel
-from topkern._ops.quest.pooled_api import BoundsArgs, BoundsProblem
 from topkern._ops.quest.triton_update import extremes
+from topkern._ops.sglang_quest.api import BoundsArgs, BoundsProblem
 
 
 @triton.jit(do_not_specialize=["requests", "capacity", "slots", "pool", "lanes"])

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
-from topkern._ops.quest.pooled_api import BoundsArgs, BoundsProblem
 from topkern._ops.quest.torch_select import step_size
+from topkern._ops.sglang_quest.api import BoundsArgs, BoundsProblem
 
 
 def prepare(problem: BoundsProblem, tactic: NoTactic, example: BoundsArgs) -> Run:

@@ -1,0 +1,1 @@
+"""SGLang's variant of Quest, for `compat.sglang`."""
