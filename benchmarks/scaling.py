@@ -28,7 +28,7 @@ from topkern._testing.case import Case, Sampler
 
 CPU = torch.device("cpu")
 PACKED = mla.SparseDecode(batch=1, heads=64, topk=512, context=1024, cache_format="dsv32")
-ROWS = cache.Shape(packing=FORMATS["dsv32"], page_size=64)
+ROWS = cache.CacheWorkload(packing=FORMATS["dsv32"], page_size=64)
 # name: (what grows, its first size, the case at a size)
 JOBS: dict[str, tuple[str, int, Callable[[int], Case]]] = {
     "sparse_mla_prefill": ("queries", 32, lambda n: mla.Prefill(queries=n, heads=64, topk=512, rows=8192).named("")),

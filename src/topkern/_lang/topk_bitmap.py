@@ -57,25 +57,25 @@ def best_bits(x: tl.tensor, k: tl.tensor, population: tl.tensor, HAS_INF: tl.con
 
 
 @triton.jit
-def write_positions(words: tl.tensor, first: tl.tensor, out_ptr, slot: tl.tensor, limit: tl.tensor):
-    """Append first[i] + b for each set bit b of words[i], from `slot` on. Returns the next slot.
+def write_positions(words: tl.tensor, first: tl.tensor, out_ptr, place: tl.tensor, limit: tl.tensor):
+    """Append first[i] + b for each set bit b of words[i], from `place` on. Returns the next place.
 
-    Only slots in [0, limit) are written, so a negative `slot` skips entries.
+    Only places in [0, limit) are written, so a negative `place` skips entries.
     """
     count = _popcount(words)
-    at = slot + tl.cumsum(count, 0) - count
+    at = place + tl.cumsum(count, 0) - count
     for _ in range(0, tl.max(count), 2):
         for _ in tl.static_range(2):
             rest = words & tl.sub(words, 1, sanitize_overflow=False)
             bit = (float_bits((words ^ rest).to(tl.float32)) >> 23) - 127
             tl.store(out_ptr + at, first + bit, (words != 0) & (at.to(tl.uint32) < tl.cast(limit, tl.uint32)))
             words, at = rest, at + 1
-    return slot + tl.sum(count)
+    return place + tl.sum(count)
 
 
 @triton.jit
 def pad(out_ptr, found: tl.tensor, limit: tl.tensor):
     """Fill out[found:limit] with -1."""
     for first in range(found, limit, 256):
-        slot = first + tl.arange(0, 256)
-        tl.store(out_ptr + slot, -1, slot < limit)
+        place = first + tl.arange(0, 256)
+        tl.store(out_ptr + place, -1, place < limit)

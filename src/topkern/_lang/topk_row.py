@@ -10,19 +10,10 @@ a barrier follows the writing of each.
 import triton
 import triton.language as tl
 
+from topkern._lang import topk_cut
 from topkern._lang.basics import LOWEST, load_clamped
 from topkern._lang.topk_bitmap import best_bits, bits_below, break_ties, detach, pack, pad, write_positions
-from topkern._lang.topk_cut import (
-    INF,
-    find_cut,
-    from_key,
-    join_ranges,
-    tile_count,
-    tile_cut,
-    tile_range,
-    tile_span,
-    to_key,
-)
+from topkern._lang.topk_cut import INF, find_cut, join_ranges, tile_count, tile_cut, tile_range, tile_span
 
 SAMPLES = tl.constexpr(2048)
 RUN = tl.constexpr(8)  # neighbours sampled together: one 32-byte sector
@@ -54,11 +45,11 @@ def _load_tile(row: tl.tuple, base: tl.tensor, WORDS: tl.constexpr):
 
 
 @triton.jit
-def select_resident(row: tl.tuple, k: tl.tensor, out_ptr, WORDS: tl.constexpr, names: tl.tensor = None):
-    """For n <= 32 * WORDS: the whole row stays in registers. Column 32 * i + j is written as names[i] + j, if given."""
+def select_resident(row: tl.tuple, k: tl.tensor, out_ptr, WORDS: tl.constexpr, ids: tl.tensor = None):
+    """For n <= 32 * WORDS: the whole row stays in registers. Column 32 * i + j is written as ids[i] + j, if given."""
     _, _, start, end, _ = row
     words = best_bits(_load_tile(row, 0, WORDS), k, end - start, False)
-    pad(out_ptr, write_positions(words, tl.arange(0, WORDS) * 32 if names is None else names, out_ptr, 0, k), k)
+    pad(out_ptr, write_positions(words, tl.arange(0, WORDS) * 32 if ids is None else ids, out_ptr, 0, k), k)
 
 
 @triton.jit
@@ -144,7 +135,7 @@ def _rank_row(
     _, _, start, end, _ = row
     cut, at_least, above = find_cut(row, k, 0, low, high, estimate, end - start, _row_count, _row_span)
     for strict in range(1 + (at_least > k).to(tl.int32)):
-        mark(row, from_key(to_key(cut) + strict), bitmap_ptr + strict * bitmap_words, TILE)
+        mark(row, topk_cut.from_key(topk_cut.to_key(cut) + strict), bitmap_ptr + strict * bitmap_words, TILE)
     return _list(row, bitmap_ptr, bitmap_ptr + bitmap_words, at_least > k, k - above, out_ptr, k)
 
 
@@ -184,9 +175,9 @@ def select_sampled(
         listed = _list(row, bitmap_ptr, None, False, k, scratch_ptr, ROOM)
         tl.debug_barrier()
 
-        slot = tl.arange(0, ROOM)
-        columns = tl.load(scratch_ptr + slot, slot < tl.cdiv(listed, 4) * 4)
-        x = tl.load(row_ptr + columns * stride, slot < listed, other=float("nan")).to(tl.float32)
+        place = tl.arange(0, ROOM)
+        columns = tl.load(scratch_ptr + place, place < tl.cdiv(listed, 4) * 4)
+        x = tl.load(row_ptr + columns * stride, place < listed, other=float("nan")).to(tl.float32)
         low, high = tile_range(x)
         if (listed <= ROOM) & ((listed >= k) | (threshold == LOWEST)):
             found = _rank_candidates(columns, x, k, low, high, listed, population, out_ptr)

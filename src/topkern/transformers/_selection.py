@@ -8,7 +8,7 @@ from torch import Tensor
 import topkern
 from topkern._ops.quest.api import ranking_queries
 from topkern._ops.sketch.decode_api import _sketch_decode
-from topkern._ops.sketch.layout import Layout
+from topkern._ops.sketch.layout import SketchLayout
 
 LEAST_BUDGET = 48  # either way, a step keeps the first 16 tokens and up to 32 recent ones
 
@@ -31,11 +31,11 @@ class ByTokens:
     @staticmethod
     def page_size(d: int) -> int:
         """The least at which the sketch is within 1/16 of 16-bit keys and values, if there is one."""
-        return next((size for size in (32, 64, 128) if 4 * Layout(size, d).nbytes <= size * d), 32)
+        return next((size for size in (32, 64, 128) if 4 * SketchLayout(size, d).nbytes <= size * d), 32)
 
     @classmethod
     def summary(cls, heads: int, d: int, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
-        return (heads, Layout(cls.page_size(d), d).nbytes), torch.uint8
+        return (heads, SketchLayout(cls.page_size(d), d).nbytes), torch.uint8
 
     @staticmethod
     def update(cache: Operands, new_tokens: int | None) -> None:

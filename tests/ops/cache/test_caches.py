@@ -14,7 +14,7 @@ from topkern._core.checks import FP8
 from topkern._core.device import TARGETS
 from topkern._ops.cache import api, triton_append
 from topkern._ops.cache.addresses import row_tactics
-from topkern._ops.cache.cases import Shape
+from topkern._ops.cache.cases import CacheWorkload
 from topkern._ops.cache.formats import FORMATS
 from topkern._ops.cache.formats.layout import Format
 from topkern._ops.cache.index_format import index_format
@@ -22,7 +22,11 @@ from topkern._testing.case import Sampler
 
 backend = backend_fixture("torch", "cpu", "triton")
 
-SHAPES = {"bf16": Shape(), "fp8": Shape(stored=FP8), **{name: Shape(packing=x) for name, x in FORMATS.items()}}
+SHAPES = {
+    "bf16": CacheWorkload(),
+    "fp8": CacheWorkload(stored=FP8),
+    **{name: CacheWorkload(packing=x) for name, x in FORMATS.items()},
+}
 each_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 
 
@@ -72,7 +76,7 @@ def test_the_bytes_of_the_index_cache():
 
 @pytest.mark.parametrize(("packing", "code", "scale"), [(index_format(128), -384, 2**-7), (None, -3, 1)])
 def test_index_keys_come_back_as_they_are_stored(packing, code, scale):
-    cache, slots = Shape(packing=packing, width=128).empty_cache(Sampler(DEVICE)), torch.tensor([-1, 6, 35])
+    cache, slots = CacheWorkload(packing=packing, width=128).empty_cache(Sampler(DEVICE)), torch.tensor([-1, 6, 35])
     dsa_cache_append(torch.full((3, 128), -3.0), cache, slots)
     k, k_scale = dsa_cache_gather(cache, slots)
     assert k.dtype == (FP8 if packing else cache.dtype) and k_scale.dtype == torch.float32
@@ -160,7 +164,7 @@ def test_an_infinity_stays_no_number_and_harms_no_other_value(backend, arch, sha
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_packing_rounds_no_value_out_of_fp16(name, dtype):
-    shape = Shape(packing=FORMATS[name], tokens=4, dtype=dtype)
+    shape = CacheWorkload(packing=FORMATS[name], tokens=4, dtype=dtype)
     inputs = shape.append("").inputs(Sampler(DEVICE))
     inputs["kv"][:, [7, -1]] = torch.tensor([[63500], [-65504], [61000], [70000]]).to(dtype)
     assert shape.append("").verify(inputs, mla_cache_append(**inputs)) == 0
@@ -182,20 +186,20 @@ def test_a_reader_takes_any_scale():
 
 @pytest.mark.parametrize("dtype", [torch.int8, FP8])
 def test_packed_bytes_may_have_another_dtype(dtype):
-    shape = Shape(packing=FORMATS["dsv32"], stored=dtype, tokens=3)
+    shape = CacheWorkload(packing=FORMATS["dsv32"], stored=dtype, tokens=3)
     assert shape.append("").run(DEVICE) == shape.gather("").run(DEVICE) == 0
 
 
 def test_a_new_format_needs_its_description_alone(monkeypatch):
     no_rope = Format(name="new", codes=512, group=32, tail=0, exponent_scales=True, scale_bytes=16, split_by_page=True)
     monkeypatch.setitem(FORMATS, "new", no_rope)
-    shape = Shape(packing=no_rope, hostile=True)
+    shape = CacheWorkload(packing=no_rope, hostile=True)
     assert shape.append("").run(DEVICE) == shape.gather("").run(DEVICE) == 0
 
 
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
 def test_every_tactic(backend):
-    shape = Shape(packing=FORMATS["dsv4"], hostile=True)
+    shape = CacheWorkload(packing=FORMATS["dsv4"], hostile=True)
     sizes = {"tokens": 21, "width": 512, "pages": 7, "page_size": 5, "packing": shape.packing}
     problem = api.CacheProblem(dtype=shape.dtype, cache_dtype=torch.uint8, device=TARGETS["sm90"], **sizes)
     for tactic in row_tactics(problem)[1:]:
@@ -239,7 +243,7 @@ def test_other_bad_calls(monkeypatch):
 
 
 random_shapes = st.builds(
-    Shape,
+    CacheWorkload,
     tokens=st.integers(1, 40),
     width=st.integers(1, 600),
     pages=st.integers(1, 5),

@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from topkern._core import memory
 from topkern._core.checks import FP8, INT32_MAX
 from topkern._core.launch import next_power_of_2, previous_power_of_2
-from topkern._core.memory import strides
 from topkern._ops.cache.api import CacheProblem
 from topkern._ops.cache.formats.layout import Format
 
@@ -18,7 +18,7 @@ TILE_VALUES = 4096
 SIZES = ["tokens", "capacity", "page_size", "slots_stride"]  # no kernel specialises on them
 
 
-class Steps(NamedTuple):
+class Strides(NamedTuple):
     """Distances within a cache, in its elements."""
 
     page: int
@@ -30,7 +30,7 @@ class Steps(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Form:
+class CacheSpec:
     """What is fixed when a kernel is compiled. Tiles are padded to powers of two."""
 
     rows: int  # of a program
@@ -73,28 +73,28 @@ def row_tactics(problem: CacheProblem) -> list[Tactic]:
     return list(dict.fromkeys([Tactic(rows, 4), Tactic(max(rows // 4, 1), 4), Tactic(2 * rows, 8)]))
 
 
-def steps_of(cache: Tensor, packing: Format | None) -> Steps:
-    (page, token, _), column = strides(cache), cache.stride(2)
+def strides_of(cache: Tensor, packing: Format | None) -> Strides:
+    (page, token, _), column = memory.strides(cache), cache.stride(2)
     if packing is None:
-        return Steps(page, token, column, 0, 0, 0)
+        return Strides(page, token, column, 0, 0, 0)
     codes, scales, tail = packing.places(cache.shape[1], token)
-    return Steps(page, codes.stride, column, scales.start * column, scales.stride, tail.start * column)
+    return Strides(page, codes.stride, column, scales.start * column, scales.stride, tail.start * column)
 
 
-def has_whole_words(cache: Tensor, steps: Steps) -> bool:
-    return steps.column == 1 and all(x % 4 == 0 for x in (cache.data_ptr(), *steps._replace(column=0)))
+def has_whole_words(cache: Tensor, strides: Strides) -> bool:
+    return strides.column == 1 and all(x % 4 == 0 for x in (cache.data_ptr(), *strides._replace(column=0)))
 
 
 def bind(problem: CacheProblem, tactic: Tactic, cache: Tensor, slots: Tensor) -> dict[str, Any]:
     """The trailing arguments that the writer and the reader share, less `tokens`."""
-    packing, steps = problem.packing, steps_of(cache, problem.packing)
-    form = Form(
-        tactic.rows, problem.width, packing, packing is not None and has_whole_words(cache, steps),
+    packing, strides = problem.packing, strides_of(cache, problem.packing)
+    spec = CacheSpec(
+        tactic.rows, problem.width, packing, packing is not None and has_whole_words(cache, strides),
         problem.cache_dtype == FP8, problem.device.capability,
     )  # fmt: skip
     return {
         "capacity": problem.capacity, "page_size": max(problem.page_size, 1), "slots_stride": slots.stride(0),
-        "steps": steps, "FORM": form, "num_warps": tactic.warps,
+        "strides": strides, "SPEC": spec, "num_warps": tactic.warps,
     }  # fmt: skip
 
 
@@ -106,17 +106,17 @@ def load_slots(slots_ptr, row: tl.tensor, tokens: tl.tensor, capacity: tl.tensor
 
 
 @triton.jit
-def locate(cache_ptr, slot: tl.tensor, page_size: tl.tensor, steps: Steps, FORM: tl.constexpr):
+def locate(cache_ptr, slot: tl.tensor, page_size: tl.tensor, strides: Strides, SPEC: tl.constexpr):
     """Pointers to each slot's first value or code, and to its first scale. Those into an 8-bit cache are to bytes."""
-    if FORM.quantised or FORM.packing is not None:
+    if SPEC.quantised or SPEC.packing is not None:
         cache_ptr = cache_ptr.to(tl.pointer_type(tl.uint8))
-    page_ptr, offset = cache_ptr + (slot // page_size).to(tl.int64) * steps.page, (slot % page_size).to(tl.int64)
-    return page_ptr + offset * steps.token, page_ptr + steps.scale_start + offset * steps.scale_token
+    page_ptr, offset = cache_ptr + (slot // page_size).to(tl.int64) * strides.page, (slot % page_size).to(tl.int64)
+    return page_ptr + offset * strides.token, page_ptr + strides.scale_start + offset * strides.scale_token
 
 
 @triton.jit
-def code_columns(FORM: tl.constexpr):
+def code_columns(SPEC: tl.constexpr):
     """[1, groups, columns]: the place of each code in its row, and whether it exists."""
-    group, within = tl.arange(0, FORM.groups)[None, :, None], tl.arange(0, FORM.columns)[None, None, :]
-    column = (group * FORM.packing.group + within).to(tl.int64)
-    return column, (group < FORM.packing.groups) & (within < FORM.packing.group)
+    group, within = tl.arange(0, SPEC.groups)[None, :, None], tl.arange(0, SPEC.columns)[None, None, :]
+    column = (group * SPEC.packing.group + within).to(tl.int64)
+    return column, (group < SPEC.packing.groups) & (within < SPEC.packing.group)

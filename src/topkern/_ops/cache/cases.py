@@ -26,7 +26,7 @@ UNUSED = 255  # the byte that fills unused memory: NaN in every float format
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shape:
+class CacheWorkload:
     tokens: int = 21
     width: int = 576  # unless `packing` says
     pages: int = 7
@@ -128,18 +128,19 @@ def _scale(inputs: Inputs) -> float:
 
 def checks() -> list[Case]:
     shapes = {
-        "bf16": Shape(hostile=True, page_padding=576),
-        "wide-fp16-from-fp32": Shape(width=1100, dtype=FP32, stored=FP16, index_dtype=torch.int64),
-        "fp8": Shape(stored=FP8, hostile=True),
-        **{name: Shape(packing=packing, page_size=4, hostile=True) for name, packing in FORMATS.items()},
+        "bf16": CacheWorkload(hostile=True, page_padding=576),
+        "wide-fp16-from-fp32": CacheWorkload(width=1100, dtype=FP32, stored=FP16, index_dtype=torch.int64),
+        "fp8": CacheWorkload(stored=FP8, hostile=True),
+        **{name: CacheWorkload(packing=packing, page_size=4, hostile=True) for name, packing in FORMATS.items()},
         **{
-            f"{name}-odd-pages": Shape(packing=packing, dtype=FP16, page_padding=3) for name, packing in FORMATS.items()
+            f"{name}-odd-pages": CacheWorkload(packing=packing, dtype=FP16, page_padding=3)
+            for name, packing in FORMATS.items()
         },
     }
     keys = {
-        "fp8": Shape(packing=index_format(128), tokens=40, page_size=64, pages=2, hostile=True),
-        "odd-width": Shape(packing=index_format(42), dtype=FP32),
-        "bf16": Shape(width=128, hostile=True, index_dtype=torch.int64),
+        "fp8": CacheWorkload(packing=index_format(128), tokens=40, page_size=64, pages=2, hostile=True),
+        "odd-width": CacheWorkload(packing=index_format(42), dtype=FP32),
+        "bf16": CacheWorkload(width=128, hostile=True, index_dtype=torch.int64),
     }
     return [
         *(shape.append(f"append-{name}") for name, shape in shapes.items()),
@@ -152,33 +153,33 @@ def checks() -> list[Case]:
 def compiled() -> list[Case]:
     sizes: dict[str, Any] = {"tokens": 4096, "pages": 4096, "page_size": 64}
     return [
-        Shape(packing=FORMATS["dsv32"], **sizes).append("append-dsv32-prefill"),
-        Shape(packing=FORMATS["dsv4"], **sizes).gather("gather-dsv4-prefill"),
-        Shape(packing=index_format(128), **sizes).index_append("index-append-prefill"),
-        Shape(packing=index_format(128), **sizes).index_gather("index-gather-prefill"),
+        CacheWorkload(packing=FORMATS["dsv32"], **sizes).append("append-dsv32-prefill"),
+        CacheWorkload(packing=FORMATS["dsv4"], **sizes).gather("gather-dsv4-prefill"),
+        CacheWorkload(packing=index_format(128), **sizes).index_append("index-append-prefill"),
+        CacheWorkload(packing=index_format(128), **sizes).index_gather("index-gather-prefill"),
     ]
 
 
-def _made_up_shape(outline: Outline, ragged: bool) -> Shape:
+def _made_up_shape(outline: Outline, ragged: bool) -> CacheWorkload:
     """The cache has room for twice the rows, where the call's own has that much."""
     problem = outline.problem
     slots = min(2 * problem.tokens, most_tokens(outline, 8 * problem.width))
     page_size = min(problem.page_size, max(slots, 256))
-    return Shape(
+    return CacheWorkload(
         tokens=problem.tokens, width=problem.width, pages=min(cdiv(slots, page_size), problem.pages),
         page_size=page_size, packing=problem.packing, dtype=FP32 if problem.dtype == FP8 else problem.dtype,
         stored=problem.cache_dtype, hostile=ragged,
     )  # fmt: skip
 
 
-def _tuning(case: Callable[[Shape, str], Case], *batched: str) -> Tuning:
+def _tuning(case: Callable[[CacheWorkload, str], Case], *batched: str) -> Tuning:
     axes = dict.fromkeys(batched, "batch")
     return Tuning(lambda *call: case(_made_up_shape(*call), "tuned"), ("tokens",), axes, ignored=("pages",))
 
 
 TUNING = {
-    "mla_cache_append": _tuning(Shape.append, "kv", "slots"),
-    "mla_cache_gather": _tuning(Shape.gather, "slots"),
-    "dsa_cache_append": _tuning(Shape.index_append, "k", "slots"),
-    "dsa_cache_gather": _tuning(Shape.index_gather, "slots"),
+    "mla_cache_append": _tuning(CacheWorkload.append, "kv", "slots"),
+    "mla_cache_gather": _tuning(CacheWorkload.gather, "slots"),
+    "dsa_cache_append": _tuning(CacheWorkload.index_append, "k", "slots"),
+    "dsa_cache_gather": _tuning(CacheWorkload.index_gather, "slots"),
 }

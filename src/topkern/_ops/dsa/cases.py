@@ -20,16 +20,8 @@ from topkern._ops.dsa import reference
 from topkern._ops.dsa.api import SCRATCH_BYTES, dsa_decode_topk, dsa_prefill_topk
 from topkern._ops.dsa.logits_api import _dsa_decode_logits, _dsa_prefill_logits
 from topkern._ops.topk.reference import topk_indices
-from topkern._testing.case import (
-    Case,
-    Inputs,
-    Sampler,
-    relative_error,
-    require_equal,
-    sized_by_device,
-    spread_out,
-    within,
-)
+from topkern._testing import case
+from topkern._testing.case import Case, Inputs, Sampler, relative_error, require_equal, spread_out, within
 from topkern._testing.made_up import Tuning, lengths_for, most_tokens, with_table_of
 from topkern._testing.outline import Outline
 
@@ -225,7 +217,7 @@ def checks() -> list[Case]:
     return [
         *(shape.choosing(f"indexer-prefill-{name}", 48) for name, shape in prefills.items()),
         *(shape.choosing(f"indexer-decode-{name}", 48) for name, shape in decodes.items()),
-        sized_by_device(*(shape.choosing("indexer-decode-many-tiles-fp8", 48) for shape in long)),
+        case.sized_by_device(*(shape.choosing("indexer-decode-many-tiles-fp8", 48) for shape in long)),
         prefill.scoring("indexer-prefill-logits-fp8", 300),
         prefill.scoring("indexer-prefill-logits-fp8-shifted", 100, shifted=True, logits_dtype=BF16),
         replace(decode, s_q=2, causal=False).scoring("indexer-decode-logits-fp8", 290),

@@ -20,8 +20,8 @@ from topkern._core.launch import cdiv
 from topkern._core.plan import Run
 from topkern._ops.dsa.cpu_keys import PANEL, Keys, depth_of
 from topkern._ops.dsa.cpu_ranking import Ranking
-from topkern._ops.dsa.cpu_scores import CROSSED_VECTORS, MOST_BOUNDED, Query, Shape
-from topkern._ops.dsa.problem import Call, IndexerProblem, least_scratch
+from topkern._ops.dsa.cpu_scores import CROSSED_VECTORS, MOST_BOUNDED, Query, ScoreSpec
+from topkern._ops.dsa.problem import IndexerArgs, IndexerProblem, least_scratch
 from topkern._ops.topk.cpu_select import scores_at
 from topkern._vector.arrays import Array, Indices, Rows, vectors
 from topkern._vector.control import Var, loop, stack, when
@@ -79,14 +79,14 @@ def _copy(source: Pointer, count: Value, target: Array, first: Index = 0) -> Non
 @Kernel
 def index(
     q: Rows, cache: Rows, scales: Rows | None, weights: Array, starts: Indices | None, ends: Indices,
-    table: Indices | None, out: Rows, *, shape: Shape, n: Int, k: Int, columns: Int, clean: Int, shifted: Int,
+    table: Indices | None, out: Rows, *, spec: ScoreSpec, n: Int, k: Int, columns: Int, clean: Int, shifted: Int,
     together: Int, blocks_a_round: Int, span: Int, stretch: Int, query_size: Int, ranking_size: Int, packed: Pointer,
     rankings: Pointer | None, addresses: Pointer, factors: Pointer, panel: Pointer,
 ) -> None:  # fmt: skip
     *outer, s_q, heads, _ = q.shape
     blocks_a_request = (s_q + together - 1) // together
     blocks = blocks_a_request * (outer[0] if outer else 1)
-    keys = Keys(cache, scales, table, q.dtype, shape.d, addresses, factors)
+    keys = Keys(cache, scales, table, q.dtype, spec.d, addresses, factors)
 
     def queries_of(block: Value, first: Index = 0, stop: Value = together) -> Iterator[tuple[Place, Value]]:
         """A loop over a block's queries, each with its seat in the round."""
@@ -114,11 +114,11 @@ def index(
         return start.value, end.value
 
     def query_at(seat: Value) -> Query:
-        return Query(packed + seat * query_size, shape, heads)
+        return Query(packed + seat * query_size, spec, heads)
 
     def ranking_at(seat: Value) -> Ranking:
         assert rankings is not None
-        return Ranking(rankings + seat * ranking_size, k + span, shape.is_bounded)
+        return Ranking(rankings + seat * ranking_size, k + span, spec.is_bounded)
 
     def result_of(place: Place) -> Array:
         return Array(out.pointer + place.row * out.shape[-1], out.dtype, out.shape[-1:], [1])
@@ -138,7 +138,7 @@ def index(
         for i in loop(PANEL):
             keys.prefetch(i)
         for i in loop(0, stop - start, PANEL):
-            words = keys.round(i, panel) if shape.is_bounded else None
+            words = keys.round(i, panel) if spec.is_bounded else None
             if words is None:
                 keys.decode(i, panel)
             for place, seat in queries_of(block):
@@ -154,7 +154,7 @@ def index(
                         continue
                     ranking = ranking_at(seat)
                     at = ranking.kept + first - maximum(place.start, span_start)
-                    for source, target in ((lows, ranking.lows), (highs, ranking.highs))[: 1 + shape.is_bounded]:
+                    for source, target in ((lows, ranking.lows), (highs, ranking.highs))[: 1 + spec.is_bounded]:
                         _copy(source + skipped, count, scores_at(target + at, count))
 
     def rank(place: Place, seat: Value, span_start: Value, is_last: Value) -> None:
@@ -192,45 +192,45 @@ def index(
                     rank(place, seat, span_start, span_start + span >= end)
 
 
-class Sizes(NamedTuple):
+class Blocking(NamedTuple):
     together: int  # queries in a block
     blocks: int  # in a round
     span: int
     threads: int  # the most
 
 
-def _sizes(problem: IndexerProblem, tactic: Tactic, shape: Shape, thread_bytes: int) -> Sizes:
+def _blocking(problem: IndexerProblem, tactic: Tactic, spec: ScoreSpec, thread_bytes: int) -> Blocking:
     """A quarter of the scratch is for the threads' own. Spans are long, as far as that leaves room for many queries."""
     k, limit = min(problem.topk or 0, problem.n), problem.scratch_bytes or math.inf
     budget = int(min(limit, max(USUAL_SCRATCH, least_scratch(k, problem.heads, problem.d))))
     threads = max(budget // 4 // thread_bytes, 1)
     room = (budget - threads * thread_bytes) // 4 - 64  # in words, less the padding of the pieces
-    query_size, span = shape.query_size(problem.heads), max(problem.n, 1)
+    query_size, span = spec.query_size(problem.heads), max(problem.n, 1)
     if problem.topk is not None:
         share = room // min(problem.rows, MOST_QUERIES // 2) - query_size
-        span = min(max(share // (2 + shape.is_bounded) - k - 16, k, LEAST_SPAN), span)
-        query_size += Ranking.size(k + span, shape.is_bounded)
+        span = min(max(share // (2 + spec.is_bounded) - k - 16, k, LEAST_SPAN), span)
+        query_size += Ranking.size(k + span, spec.is_bounded)
     queries = min(max(room // query_size, 1), MOST_QUERIES)
     together = min(tactic.queries, problem.s_q, queries)
-    return Sizes(together, min(queries // together, problem.requests * cdiv(problem.s_q, together)), span, threads)
+    return Blocking(together, min(queries // together, problem.requests * cdiv(problem.s_q, together)), span, threads)
 
 
-def prepare(problem: IndexerProblem, tactic: Tactic, example: Call) -> Run:
+def prepare(problem: IndexerProblem, tactic: Tactic, example: IndexerArgs) -> Run:
     ranks, k = problem.topk is not None, min(problem.topk or 0, problem.n)
-    shape = Shape.of(problem.heads, problem.d, problem.device.vector_unit, tactic.integers, tactic.crossed)
+    spec = ScoreSpec.of(problem.heads, problem.d, problem.device.vector_unit, tactic.integers, tactic.crossed)
     own = {
         "addresses": Scratch("i64", tactic.stretch + PANEL, each_thread=True),
         "factors": Scratch("f32", tactic.stretch + PANEL, each_thread=True),
         "panel": Scratch("f32", PANEL * depth_of(problem.d), each_thread=True),
     }
-    sizes = _sizes(problem, tactic, shape, sum(piece.nbytes for piece in own.values()))
-    seats, query_size = sizes.together * sizes.blocks, shape.query_size(problem.heads)
-    ranking_size = Ranking.size(k + sizes.span, shape.is_bounded)
+    blocking = _blocking(problem, tactic, spec, sum(piece.nbytes for piece in own.values()))
+    seats, query_size = blocking.together * blocking.blocks, spec.query_size(problem.heads)
+    ranking_size = Ranking.size(k + blocking.span, spec.is_bounded)
     launch = Launch(
         index, problem.device, example.operands(), work=problem.rows * problem.n * problem.heads * problem.d,
-        most_threads=sizes.threads, shape=shape, n=problem.n, k=k,
+        most_threads=blocking.threads, spec=spec, n=problem.n, k=k,
         columns=problem.n if ranks else problem.columns, clean=problem.clean, shifted=problem.shifted,
-        together=sizes.together, blocks_a_round=sizes.blocks, span=sizes.span, stretch=tactic.stretch,
+        together=blocking.together, blocks_a_round=blocking.blocks, span=blocking.span, stretch=tactic.stretch,
         query_size=query_size, ranking_size=ranking_size, packed=Scratch("f32", seats * query_size),
         rankings=Scratch("f32", seats * ranking_size) if ranks else None, **own,
     )  # fmt: skip

@@ -7,21 +7,11 @@ import torch
 
 from topkern._core.checks import FP8
 from topkern._core.launch import cdiv
+from topkern._vector import fold, maximum, minimum, where, zeros
 from topkern._vector.arrays import Array, Indices, vectors
 from topkern._vector.control import Var, branch, loop, repeat, when
 from topkern._vector.floats import STORAGE
-from topkern._vector.maths import (
-    dot_pairs,
-    fold,
-    interleaved,
-    look_up,
-    maximum,
-    minimum,
-    multiply_high,
-    where,
-    with_sign_of,
-    zeros,
-)
+from topkern._vector.maths import dot_pairs, interleaved, look_up, multiply_high, with_sign_of
 from topkern._vector.values import Index, Pointer, Value, const, unit
 
 LINE = 64

@@ -34,7 +34,7 @@ MOST_WEIGHT = 1e24  # of |weights| and |weights| / G, summed; beyond, one route 
 UNDERFLOW = 1e-28  # more than either route can lose among subnormal numbers
 
 
-class Shape(NamedTuple):
+class ScoreSpec(NamedTuple):
     """What is compiled in."""
 
     d: int
@@ -44,11 +44,11 @@ class Shape(NamedTuple):
     is_crossed: bool  # by Winograd's inner product
 
     @staticmethod
-    def of(heads: int, d: int, vectors: VectorUnit, is_bounded: bool, is_crossed: bool) -> "Shape":
+    def of(heads: int, d: int, vectors: VectorUnit, is_bounded: bool, is_crossed: bool) -> "ScoreSpec":
         if is_crossed:
-            return Shape(d, vectors.registers // 8 * vectors.lanes, CROSSED_VECTORS * vectors.lanes, True, True)
+            return ScoreSpec(d, vectors.registers // 8 * vectors.lanes, CROSSED_VECTORS * vectors.lanes, True, True)
         across = min(vectors.registers // 8, cdiv(heads, vectors.lanes)) * vectors.lanes
-        return Shape(d, across, across, is_bounded, False)
+        return ScoreSpec(d, across, across, is_bounded, False)
 
     def query_size(self, heads: int) -> int:
         """In words of 32 bits."""
@@ -56,7 +56,7 @@ class Shape(NamedTuple):
         return 16 + cdiv(heads, self.head_unit) * self.head_unit * head_size
 
 
-class Tile(NamedTuple):
+class RegisterTile(NamedTuple):
     """A register tile, and how to compute the one at a key and a head."""
 
     keys: int
@@ -67,9 +67,9 @@ class Tile(NamedTuple):
 class Query:
     """A query as the register tiles read it: [heads of a tile][step][head], in FP32 and in pairs of integers."""
 
-    def __init__(self, memory: Pointer, shape: Shape, heads: Value) -> None:
-        self.shape, self.heads, self.depth = shape, heads, depth_of(shape.d)
-        self.padded_heads = (heads + (shape.head_unit - 1)) // shape.head_unit * shape.head_unit
+    def __init__(self, memory: Pointer, spec: ScoreSpec, heads: Value) -> None:
+        self.spec, self.heads, self.depth = spec, heads, depth_of(spec.d)
+        self.padded_heads = (heads + (spec.head_unit - 1)) // spec.head_unit * spec.head_unit
         self.error = memory  # of a sum through integers, in the keys' unit
         self.weights = memory + 16
         self.floats = self.weights + self.padded_heads
@@ -84,10 +84,10 @@ class Query:
             real = minimum(head, self.heads - 1)
             self.weights[head] = weight = where(head == real, weights[real], 0.0)
             mass, peak = Var(const(0, "f32", RUN)), Var(const(0, "f32", RUN))
-            for start, count in vectors(self.shape.d, RUN):
+            for start, count in vectors(self.spec.d, RUN):
                 self._spread(self.floats, self.depth, head, start, x := q.at(real).read(start, count, RUN))
                 mass.value, peak.value = mass.value + absolute(x), maximum(absolute(x), peak.value)
-            if self.shape.is_bounded:
+            if self.spec.is_bounded:
                 size = maximum(2.0**-9, fold(mass.value))
                 most = minimum(MOST_MASS / size, MOST_WORD / maximum(fold(peak.value, maximum), 2.0**-9))
                 factor = (most.view("i32") & 0x7F800000).view("f32")
@@ -99,7 +99,7 @@ class Query:
     def _pack_words(self, q: Array, head: Value, factor: Value, mass: Value) -> Value:
         """Returns the bound on this head's error."""
         lost, crossed, steps = Var(const(0, "f32", RUN)), Var(const(0, "i32", RUN // 4)), self.depth // 2
-        for start, count in vectors(self.shape.d, RUN):
+        for start, count in vectors(self.spec.d, RUN):
             scaled = q.read(start, count, RUN) * factor
             rounded = scaled + ROUNDER
             halves = halves_of(rounded.view("i32").to("i16"))
@@ -112,7 +112,7 @@ class Query:
         return mass * factor * (0.5 + roundings * (MOST_WORD * 2.0**-24)) + fold(lost.value) * MOST_WORD
 
     def _spread(self, packed: Pointer, steps: int, head: Value, start: Index, x: Value) -> None:
-        across, buffer = self.shape.across, stack(x.kind, x.lanes)
+        across, buffer = self.spec.across, stack(x.kind, x.lanes)
         buffer.store(x)
         target = packed + ((head // across * steps + start) * across + head % across)
         for i in range(x.lanes):
@@ -120,16 +120,16 @@ class Query:
 
     def score(self, keys: Keys, first: Index, panel: Pointer, scores: Pointer) -> None:
         """Of the panel that `keys.decode(first, panel)` wrote. A key's bits do not depend on its place."""
-        tile = Tile(BUNCH, self.shape.across, partial(self._products, panel, self.floats))
+        tile = RegisterTile(BUNCH, self.spec.across, partial(self._products, panel, self.floats))
         for i, sums in self._sums(keys, first, tile, self.weights):
             is_missing = (keys.addresses + (i + first)).load(sums.lanes) == 0
             (scores + i).store(where(is_missing, -math.inf, sums * (keys.factors + (i + first)).load(sums.lanes)))
 
     def bound(self, keys: Keys, first: Index, words: Words, lows: Pointer, highs: Pointer) -> None:
         """The ends of what `score` may give, from `keys.round(first, ...)`. Both are infinite if in doubt."""
-        tile = Tile(BUNCH, self.shape.across, partial(self._products, words.pairs, self.words))
-        if self.shape.is_crossed:
-            tile = Tile(CROSSED_BUNCH, self.shape.head_unit, partial(self._crossed_products, words))
+        tile = RegisterTile(BUNCH, self.spec.across, partial(self._products, words.pairs, self.words))
+        if self.spec.is_crossed:
+            tile = RegisterTile(CROSSED_BUNCH, self.spec.head_unit, partial(self._crossed_products, words))
         error = fma(self.error[0], words.unit, UNDERFLOW)
         for i, sums in self._sums(keys, first, tile, self.gains):
             factors = (keys.factors + (i + first)).load(sums.lanes)
@@ -139,7 +139,7 @@ class Query:
             (lows + i).store(where(is_known & ~is_missing, minimum(a, b), -math.inf))
             (highs + i).store(where(is_missing, -math.inf, where(is_known, maximum(a, b), math.inf)))
 
-    def _sums(self, keys: Keys, first: Index, tile: Tile, weights: Pointer) -> Iterator[tuple[Value, Value]]:
+    def _sums(self, keys: Keys, first: Index, tile: RegisterTile, weights: Pointer) -> Iterator[tuple[Value, Value]]:
         """A loop over the panel, with a vector of keys' weighed sums of ReLUs."""
         lanes, count = unit().lanes, minimum(keys.count.value - first, PANEL)
         by_lane = stack("f32", PANEL * lanes)
@@ -163,7 +163,7 @@ class Query:
         return total
 
     def _products(self, panel: Pointer, packed: Pointer, key: Value, head: Value) -> Sums:
-        lanes, across = unit().lanes, self.shape.across
+        lanes, across = unit().lanes, self.spec.across
         steps, unroll = (self.depth, 2) if packed.kind == "f32" else (self.depth // 2, 1)
         sums = empty_sums(BUNCH, across // lanes, packed.kind)
         add_products(
@@ -177,8 +177,8 @@ class Query:
 
         It takes as many instructions, but half as many multiply, and more of the core's units can add.
         """
-        lanes, across, half, unroll = unit().lanes, self.shape.across, self.depth // 4, 4
-        heads = range(0, self.shape.head_unit, lanes)
+        lanes, across, half, unroll = unit().lanes, self.spec.across, self.depth // 4, 4
+        heads = range(0, self.spec.head_unit, lanes)
         sums = [
             [Var((self.crossed + head + h).load(lanes) - words.crossed[key + i]) for h in heads]
             for i in range(CROSSED_BUNCH)

@@ -1,8 +1,8 @@
 """The scores of a decode step on Hopper, which is a read of the cache.
 
 A program is one warpgroup with a block of queries in shared memory. The programs of a block take its tiles in turn.
-One thread copies a tile's keys and scales into a ring by TMA, which gives zeros for a page out of range. `full[slot]`
-says that both have landed; a barrier after the tile's last product frees its slot for the next copy.
+One thread copies a tile's keys and scales into a ring by TMA, which gives zeros for a page out of range. `full[stage]`
+says that both have landed; a barrier after the tile's last product frees its stage for the next copy.
 """
 
 from typing import Any
@@ -16,18 +16,11 @@ from topkern._core.checks import FP8
 from topkern._core.plan import Run
 from topkern._lang.descriptors import Describer
 from topkern._lang.hopper import barrier, make_barriers, reinterpret, tma_load
-from topkern._ops.dsa.hopper import (
-    SWIZZLED,
-    score_layout,
-    scores_of,
-    scoring,
-    stage_queries,
-    start_product,
-    why_not_sizes,
-)
+from topkern._ops.dsa import hopper
+from topkern._ops.dsa.hopper import SWIZZLED, score_layout, scores_of, stage_queries, start_product
 from topkern._ops.dsa.passes import Tactic, prepare_passes, with_rankings
-from topkern._ops.dsa.problem import Call, IndexerProblem, Operands
-from topkern._ops.dsa.tiles import SIZES, Steps, find_block, load_entry, open_rows, page_of
+from topkern._ops.dsa.problem import IndexerArgs, IndexerProblem, Operands
+from topkern._ops.dsa.tiles import SIZES, Strides, find_block, load_entry, open_rows, page_of
 
 FLAT = gl.constexpr(gl.NVMMASharedLayout(0, 32, rank=1))
 # The page is a dimension of its own in both descriptors, so any page stride will do and no coordinate overflows.
@@ -36,7 +29,7 @@ SCALES_OF_A_PAGE = gl.constexpr(gl.NVMMASharedLayout(0, 32, rank=2))
 
 
 def why_not(problem: IndexerProblem) -> str | None:
-    if reason := why_not_sizes(problem):
+    if reason := hopper.why_not_sizes(problem):
         return reason
     if problem.page_size % 64:
         return f"takes pages of a multiple of 64 tokens, not {problem.page_size}"
@@ -46,7 +39,7 @@ def why_not(problem: IndexerProblem) -> str | None:
 
 
 def tactics(problem: IndexerProblem) -> list[Tactic]:
-    return with_rankings(problem, [scoring(problem, *x) for x in ((32, 2), (16, 2), (16, 4), (8, 4))])
+    return with_rankings(problem, [hopper.scoring(problem, *x) for x in ((32, 2), (16, 2), (16, 4), (8, 4))])
 
 
 @gluon.jit
@@ -55,47 +48,47 @@ def _tile_at(step: gl.tensor):
 
 
 @gluon.jit
-def _entry_at(table_ptr, step: gl.tensor, n: gl.tensor, page_tiles: gl.tensor, steps: Steps):
+def _entry_at(table_ptr, step: gl.tensor, n: gl.tensor, page_tiles: gl.tensor, strides: Strides):
     """It asks the table's width and not the request's length, so the two loads need not wait for each other."""
-    return load_entry(table_ptr, _tile_at(step) // page_tiles, _tile_at(step) < n // 64, steps)
+    return load_entry(table_ptr, _tile_at(step) // page_tiles, _tile_at(step) < n // 64, strides)
 
 
 @gluon.jit
 def _fetch(cache: gl.tuple, rings: gl.tuple, page: gl.tensor, page_tiles: gl.tensor, step: gl.tensor, count: gl.tensor):
     keys, words = cache
     ring, scales, full = rings
-    slot, offset = step % ring.shape[0], _tile_at(step) % page_tiles * 64
-    keys_to = reinterpret(ring.index(slot), gl.float8e4nv, [1, 64, 128], KEYS_OF_A_PAGE)
-    scales_to = reinterpret(scales.index(slot), gl.float32, [1, 64], SCALES_OF_A_PAGE)
-    mbarrier.expect(full.index(slot), 64 * 132, pred=step < count)
-    tma_load(keys, [page, offset, 0], full.index(slot), keys_to, pred=step < count)
-    tma_load(words, [page, page_tiles * (64 * 32) + offset], full.index(slot), scales_to, pred=step < count)
+    stage, offset = step % ring.shape[0], _tile_at(step) % page_tiles * 64
+    keys_to = reinterpret(ring.index(stage), gl.float8e4nv, [1, 64, 128], KEYS_OF_A_PAGE)
+    scales_to = reinterpret(scales.index(stage), gl.float32, [1, 64], SCALES_OF_A_PAGE)
+    mbarrier.expect(full.index(stage), 64 * 132, pred=step < count)
+    tma_load(keys, [page, offset, 0], full.index(stage), keys_to, pred=step < count)
+    tma_load(words, [page, page_tiles * (64 * 32) + offset], full.index(stage), scales_to, pred=step < count)
 
 
 @gluon.jit(do_not_specialize=SIZES)
 def _indexer_decode(
     q_ptr, keys, words, weights_ptr, ends_ptr, table_ptr, out_ptr, first_block: gl.tensor, first_row: gl.tensor,
     end_row: gl.tensor, s_q: gl.tensor, n: gl.tensor, row_width: gl.tensor, columns: gl.tensor, pages: gl.tensor,
-    page_size: gl.tensor, table_stride: gl.tensor, steps: Steps, FORM: gl.constexpr, STAGES: gl.constexpr,
+    page_size: gl.tensor, table_stride: gl.tensor, strides: Strides, SPEC: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
-    PARTS: gl.constexpr = FORM.parts
-    layout: gl.constexpr = score_layout(FORM.queries)
+    PARTS: gl.constexpr = SPEC.parts
+    layout: gl.constexpr = score_layout(SPEC.queries)
     per_key: gl.constexpr = gl.SliceLayout(1, layout)
     ring = gl.allocate_shared_memory(gl.float8e4nv, [STAGES, 64, 128], SWIZZLED)
     scales = gl.allocate_shared_memory(gl.float32, [STAGES, 64], FLAT)
-    q = gl.allocate_shared_memory(gl.float8e4nv, [PARTS, FORM.columns, 128], SWIZZLED)
+    q = gl.allocate_shared_memory(gl.float8e4nv, [PARTS, SPEC.columns, 128], SWIZZLED)
     full = make_barriers(STAGES, 1, 1)
     cache, rings = (keys, words), (ring, scales, full)
 
-    request, first = find_block(first_block, s_q, FORM)
+    request, first = find_block(first_block, s_q, SPEC)
     table_ptr += request.to(gl.int64) * table_stride
-    page_tiles = (FORM.page_size if FORM.page_size > 0 else page_size) // 64
+    page_tiles = (SPEC.page_size if SPEC.page_size > 0 else page_size) // 64
     upcoming = ()
     for ahead in gl.static_range(STAGES + 1):
-        upcoming = upcoming + (_entry_at(table_ptr, ahead, n, page_tiles, steps),)  # type: ignore[assignment]
-    j = first + gl.arange(0, FORM.queries, gl.SliceLayout(0, layout))
+        upcoming = upcoming + (_entry_at(table_ptr, ahead, n, page_tiles, strides),)  # type: ignore[assignment]
+    j = first + gl.arange(0, SPEC.queries, gl.SliceLayout(0, layout))
     _, end, row_ptr = open_rows(
-        None, ends_ptr, out_ptr, request, j, first_row, end_row, s_q, n, row_width, columns, steps
+        None, ends_ptr, out_ptr, request, j, first_row, end_row, s_q, n, row_width, columns, strides
     )
     count = gl.cdiv(gl.cdiv(gl.max(end, 0), 64) - gl.program_id(1), gl.num_programs(1))
     if count > 0:
@@ -103,14 +96,14 @@ def _indexer_decode(
         barrier()
         for ahead in gl.static_range(STAGES):
             _fetch(cache, rings, page_of(upcoming[ahead], pages), page_tiles, ahead, count)
-        weights = stage_queries(q_ptr, weights_ptr, q, request, first, s_q, steps, FORM)
+        weights = stage_queries(q_ptr, weights_ptr, q, request, first, s_q, strides, SPEC)
         fence_async_shared()
         barrier()
 
         # An entry is read a step before its use, so that no copy waits for the table.
         entry = upcoming[STAGES]  # type: ignore[var-annotated]
         for step in range(count):
-            live = page_of(_entry_at(table_ptr, step, n, page_tiles, steps), pages) >= 0
+            live = page_of(_entry_at(table_ptr, step, n, page_tiles, strides), pages) >= 0
             mbarrier.wait(full.index(step % STAGES), step // STAGES & 1)
             for part in gl.static_range(PARTS):
                 products = start_product(ring.index(step % STAGES), q.index(part))
@@ -120,16 +113,16 @@ def _indexer_decode(
                 if part == PARTS - 1:
                     barrier()
                     _fetch(cache, rings, page_of(entry, pages), page_tiles, step + STAGES, count)
-                    entry = _entry_at(table_ptr, step + STAGES + 1, n, page_tiles, steps)
+                    entry = _entry_at(table_ptr, step + STAGES + 1, n, page_tiles, strides)
                 if part == 0:
-                    sums = scores_of(products, weights[part], FORM)
+                    sums = scores_of(products, weights[part], SPEC)
                 else:
-                    sums += scores_of(products, weights[part], FORM)
+                    sums += scores_of(products, weights[part], SPEC)
             key = (_tile_at(step) * 64 + gl.arange(0, 64, per_key))[:, None]
             gl.store(row_ptr[None, :] + key, gl.where(live, sums * scale[:, None], float("-inf")), key < end[None, :])
 
 
-def prepare(problem: IndexerProblem, tactic: Tactic, example: Call) -> Run:
+def prepare(problem: IndexerProblem, tactic: Tactic, example: IndexerArgs) -> Run:
     pages, page_size = problem.pages, problem.page_size
     page_stride = example.operands().keys.stride(0)
     keys = Describer([pages, page_size, 128], [page_stride, 128, 1], [1, 64, 128], KEYS_OF_A_PAGE.value)

@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 from topkern._core.checks import FP8
 from topkern._ops.dsa.passes import Tactic, block_shape, why_not_scratch
 from topkern._ops.dsa.problem import IndexerProblem
-from topkern._ops.dsa.tiles import Steps, load_q, load_weights, sum_heads
+from topkern._ops.dsa.tiles import Strides, load_q, load_weights, sum_heads
 
 MOST_COLUMNS = 256  # a thread holds a quarter of their weights
 RUN = gl.constexpr(2)  # neighbouring columns of an accumulator in one thread
@@ -42,16 +42,16 @@ def score_layout(queries: int):
 @gluon.jit
 def stage_queries(
     q_ptr, weights_ptr, q: gl.shared_memory_descriptor, request: gl.tensor, first: gl.tensor, s_q: gl.tensor,
-    steps: Steps, FORM: gl.constexpr,
+    strides: Strides, SPEC: gl.constexpr,
 ):  # fmt: skip
     """Store each part of the block's queries in `q`, and return the parts' weights. The caller fences."""
-    column, channel = gl.arange(0, FORM.columns, gl.SliceLayout(1, COPY)), gl.arange(0, 128, gl.SliceLayout(0, COPY))
-    held = gl.arange(0, FORM.columns, gl.SliceLayout(0, product_layout(FORM.columns)))
-    PARTS: gl.constexpr = FORM.parts
+    column, channel = gl.arange(0, SPEC.columns, gl.SliceLayout(1, COPY)), gl.arange(0, 128, gl.SliceLayout(0, COPY))
+    held = gl.arange(0, SPEC.columns, gl.SliceLayout(0, product_layout(SPEC.columns)))
+    PARTS: gl.constexpr = SPEC.parts
     weights = ()
     for part in gl.static_range(PARTS):
-        weights += (load_weights(weights_ptr, request, first, part, held, s_q, steps, RUN, FORM),)  # type: ignore[assignment]
-        q.index(part).store(load_q(q_ptr, request, first, part, column, channel, s_q, steps, RUN, FORM))
+        weights += (load_weights(weights_ptr, request, first, part, held, s_q, strides, RUN, SPEC),)  # type: ignore[assignment]
+        q.index(part).store(load_q(q_ptr, request, first, part, column, channel, s_q, strides, RUN, SPEC))
     return weights
 
 
@@ -62,5 +62,5 @@ def start_product(keys: gl.shared_memory_descriptor, q: gl.shared_memory_descrip
 
 
 @gluon.jit
-def scores_of(products: gl.tensor, weights: gl.tensor, FORM: gl.constexpr):
-    return gl.convert_layout(sum_heads(products, weights, RUN, FORM), score_layout(FORM.queries), assert_trivial=True)
+def scores_of(products: gl.tensor, weights: gl.tensor, SPEC: gl.constexpr):
+    return gl.convert_layout(sum_heads(products, weights, RUN, SPEC), score_layout(SPEC.queries), assert_trivial=True)

@@ -9,9 +9,9 @@ from torch import Tensor
 from topkern._core.launch import Launch, cdiv, dependent, next_power_of_2
 from topkern._core.memory import allocator
 from topkern._core.plan import Run
-from topkern._ops.dsa.problem import Call, IndexerProblem, Operands
+from topkern._ops.dsa.problem import IndexerArgs, IndexerProblem, Operands
 from topkern._ops.dsa.ranking import rank
-from topkern._ops.dsa.tiles import Form, Steps
+from topkern._ops.dsa.tiles import IndexerSpec, Strides
 from topkern._ops.topk import triton_topk
 from topkern._ops.topk.api import TopkProblem
 
@@ -92,19 +92,19 @@ def why_not_scratch(problem: IndexerProblem) -> str | None:
     return None
 
 
-def _steps(problem: IndexerProblem, x: Operands) -> Steps:
+def _strides(problem: IndexerProblem, x: Operands) -> Strides:
     lead = () if problem.paged else (0,)
     keys = (x.keys.stride(0), problem.d, 1) if problem.packed else (*lead, *x.keys.stride())
     ends = (x.ends.stride(0), 0) if problem.causal else (*lead, *x.ends.stride())
     starts, scales, table = (0 if y is None else y.stride(-1) for y in (x.starts, x.scales, x.table))
     q, weights = (*lead, *x.q.stride()), (*lead, *x.weights.stride())
-    return Steps._make((*q, *weights, *keys, *ends, starts, scales, table, int(problem.causal), int(problem.shifted)))
+    return Strides._make((*q, *weights, *keys, *ends, starts, scales, table, int(problem.causal), int(problem.shifted)))
 
 
-def _form(problem: IndexerProblem, tactic: Tactic, keys: Tensor) -> Form:
+def _spec(problem: IndexerProblem, tactic: Tactic, keys: Tensor) -> IndexerSpec:
     aligned = problem.packed and all(x % 4 == 0 for x in (keys.data_ptr(), keys.stride(0), problem.d))
     page_size = problem.page_size if problem.page_size in USUAL_PAGES else 0
-    return Form(problem.heads, problem.d, tactic.queries, tactic.heads, tactic.keys, page_size, aligned)
+    return IndexerSpec(problem.heads, problem.d, tactic.queries, tactic.heads, tactic.keys, page_size, aligned)
 
 
 def _grid(problem: IndexerProblem, tactic: Tactic, first_row: int, end_row: int) -> tuple[tuple[int, int], int, int]:
@@ -120,7 +120,7 @@ def _grid(problem: IndexerProblem, tactic: Tactic, first_row: int, end_row: int)
 
 
 def prepare_passes(
-    problem: IndexerProblem, tactic: Tactic, example: Call, kernel: Any, inputs: Inputs, **options: Any
+    problem: IndexerProblem, tactic: Tactic, example: IndexerArgs, kernel: Any, inputs: Inputs, **options: Any
 ) -> Run:
     """`kernel` scores keys. After its `inputs` and `out` it takes `options`, and those of `SIZES` that it names."""
     if not problem.has_keys:
@@ -128,9 +128,9 @@ def prepare_passes(
     x, step = example.operands(), pass_rows(problem, tactic)
     shared = {
         "s_q": problem.s_q, "n": problem.n, "pages": problem.pages, "page_size": problem.page_size,
-        "table_stride": 0 if x.table is None else x.table.stride(0), "steps": _steps(problem, x),
+        "table_stride": 0 if x.table is None else x.table.stride(0), "strides": _strides(problem, x),
     }  # fmt: skip
-    fixed = shared | {"row_width": problem.row_width, "FORM": _form(problem, tactic, x.keys)}
+    fixed = shared | {"row_width": problem.row_width, "SPEC": _spec(problem, tactic, x.keys)}
     fixed["columns"] = problem.columns if problem.topk is None else problem.n
 
     def scorer(first_row: int) -> Launch:
@@ -153,7 +153,7 @@ def prepare_passes(
     new_scores = allocator((step, problem.row_width), torch.float32, x.q.device)
     new_scratch = allocator((step, words), torch.int32, x.q.device)
 
-    def run(args: Call) -> None:
+    def run(args: IndexerArgs) -> None:
         x = args.operands()
         given, scores, scratch = inputs(x), new_scores(), new_scratch() if words else None
         for score, choose in passes:  # `score` is no dependent launch, so it waits for the ranking before it
@@ -164,7 +164,7 @@ def prepare_passes(
 
 
 def _run_logits(score: Launch, inputs: Inputs, clean: bool) -> Run:
-    def run(args: Call) -> None:
+    def run(args: IndexerArgs) -> None:
         x = args.operands()
         score(*inputs(x), x.out.fill_(-torch.inf) if clean else x.out)
 

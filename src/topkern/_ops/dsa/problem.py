@@ -42,7 +42,7 @@ def decode_operands(args: Any, out: Tensor) -> Operands:
     )  # fmt: skip
 
 
-class Call(Protocol):
+class IndexerArgs(Protocol):
     def operands(self) -> Operands: ...
 
 

@@ -23,7 +23,7 @@ NO_KEY = tl.constexpr(1 << 30)
 
 
 @dataclass(frozen=True)
-class Form:
+class IndexerSpec:
     """What is fixed when a kernel is compiled."""
 
     heads: int
@@ -47,7 +47,7 @@ class Form:
         return max(next_power_of_2(self.d), 32)
 
 
-class Steps(NamedTuple):
+class Strides(NamedTuple):
     """Strides in elements, and two flags that are 0 or 1. Kernels specialise on them.
 
     It is flat, since Triton 3.6 loses the constants of a tuple within a tuple.
@@ -73,46 +73,46 @@ class Steps(NamedTuple):
 
 
 @triton.jit
-def key_range(starts_ptr, ends_ptr, request: tl.tensor, j: tl.tensor, s_q: tl.tensor, n: tl.tensor, steps: Steps):
+def key_range(starts_ptr, ends_ptr, request: tl.tensor, j: tl.tensor, s_q: tl.tensor, n: tl.tensor, strides: Strides):
     """The keys of a request's query j, with 0 <= start <= end <= n."""
-    length_ptr = ends_ptr + request.to(tl.int64) * steps.ends_request + j.to(tl.int64) * steps.ends_query
-    unseen = (s_q - 1 - j) * steps.causal
+    length_ptr = ends_ptr + request.to(tl.int64) * strides.ends_request + j.to(tl.int64) * strides.ends_query
+    unseen = (s_q - 1 - j) * strides.causal
     end = load_clamped(length_ptr, unseen, n + unseen) - unseen
     if starts_ptr is None:
         return end * 0, end
     else:
-        return load_clamped(starts_ptr + j.to(tl.int64) * steps.starts, 0, end), end
+        return load_clamped(starts_ptr + j.to(tl.int64) * strides.starts, 0, end), end
 
 
 @triton.jit
-def find_block(first_block: tl.tensor, s_q: tl.tensor, FORM: tl.constexpr):
+def find_block(first_block: tl.tensor, s_q: tl.tensor, SPEC: tl.constexpr):
     """This program's request, and its first query there."""
-    block, blocks = first_block + tl.program_id(0), (s_q + FORM.queries - 1) // FORM.queries
-    return block // blocks, block % blocks * FORM.queries
+    block, blocks = first_block + tl.program_id(0), (s_q + SPEC.queries - 1) // SPEC.queries
+    return block // blocks, block % blocks * SPEC.queries
 
 
 @triton.jit
 def open_rows(
     starts_ptr, ends_ptr, out_ptr, request: tl.tensor, j: tl.tensor, first_row: tl.tensor, end_row: tl.tensor,
-    s_q: tl.tensor, n: tl.tensor, row_width: tl.tensor, columns: tl.tensor, steps: Steps,
+    s_q: tl.tensor, n: tl.tensor, row_width: tl.tensor, columns: tl.tensor, strides: Strides,
 ):  # fmt: skip
     """For each query j, the keys [start, end) whose scores are stored, and where that of key 0 would go.
 
     `out` holds the rows [first_row, end_row). Any other query gets no keys.
     """
     row = request * s_q + j
-    start, end = key_range(starts_ptr, ends_ptr, request, tl.minimum(j, s_q - 1), s_q, n, steps)
-    origin = start * steps.shifted
+    start, end = key_range(starts_ptr, ends_ptr, request, tl.minimum(j, s_q - 1), s_q, n, strides)
+    origin = start * strides.shifted
     end = origin + tl.minimum(end - origin, columns)
     end = tl.where((j < s_q) & (row >= first_row) & (row < end_row) & (start < end), end, 0)
     return start, end, out_ptr + (row - first_row).to(tl.int64) * row_width - origin
 
 
 @triton.jit
-def share_of_tiles(start: tl.tensor, end: tl.tensor, chunk: tl.tensor, FORM: tl.constexpr):
+def share_of_tiles(start: tl.tensor, end: tl.tensor, chunk: tl.tensor, SPEC: tl.constexpr):
     """This program's run [first, last) of the tiles that its block sees: `chunk` of them, or more if they must."""
-    low = tl.min(tl.where(end > 0, start, NO_KEY), 0) // FORM.keys
-    high = (tl.max(end, 0) + FORM.keys - 1) // FORM.keys
+    low = tl.min(tl.where(end > 0, start, NO_KEY), 0) // SPEC.keys
+    high = (tl.max(end, 0) + SPEC.keys - 1) // SPEC.keys
     share = tl.maximum(chunk, (high - low + tl.num_programs(1) - 1) // tl.num_programs(1))
     first = low + tl.program_id(1) * share
     return first, tl.minimum(first + share, high)
@@ -120,54 +120,54 @@ def share_of_tiles(start: tl.tensor, end: tl.tensor, chunk: tl.tensor, FORM: tl.
 
 @triton.jit
 def _owners(
-    column: tl.tensor, first: tl.tensor, part: tl.tensor, s_q: tl.tensor, RUN: tl.constexpr, FORM: tl.constexpr
+    column: tl.tensor, first: tl.tensor, part: tl.tensor, s_q: tl.tensor, RUN: tl.constexpr, SPEC: tl.constexpr
 ):
     """The query and the head of each column. RUN neighbours belong to one query."""
-    j = tl.minimum(first + column // RUN % FORM.queries, s_q - 1)
-    head = part * FORM.part_heads + column // (RUN * FORM.queries) * RUN + column % RUN
+    j = tl.minimum(first + column // RUN % SPEC.queries, s_q - 1)
+    head = part * SPEC.part_heads + column // (RUN * SPEC.queries) * RUN + column % RUN
     return j.to(tl.int64), head.to(tl.int64)
 
 
 @triton.jit
 def load_q(
     q_ptr, request: tl.tensor, first: tl.tensor, part: tl.tensor, column: tl.tensor, channel: tl.tensor,
-    s_q: tl.tensor, steps: Steps, RUN: tl.constexpr, FORM: tl.constexpr,
+    s_q: tl.tensor, strides: Strides, RUN: tl.constexpr, SPEC: tl.constexpr,
 ):  # fmt: skip
     """[columns, channels], with zeros for padding."""
-    j, head = _owners(column, first, part, s_q, RUN, FORM)
-    row_ptr = q_ptr + request.to(tl.int64) * steps.q_request + j * steps.q_query + head * steps.q_head
-    at = row_ptr[:, None] + channel.to(tl.int64)[None, :] * steps.q_column
-    if FORM.heads % FORM.part_heads == 0 and FORM.d == FORM.padded_d:
+    j, head = _owners(column, first, part, s_q, RUN, SPEC)
+    row_ptr = q_ptr + request.to(tl.int64) * strides.q_request + j * strides.q_query + head * strides.q_head
+    at = row_ptr[:, None] + channel.to(tl.int64)[None, :] * strides.q_column
+    if SPEC.heads % SPEC.part_heads == 0 and SPEC.d == SPEC.padded_d:
         return tl.load(at)
     else:
-        return tl.load(at, (head < FORM.heads)[:, None] & (channel < FORM.d)[None, :], other=0.0)
+        return tl.load(at, (head < SPEC.heads)[:, None] & (channel < SPEC.d)[None, :], other=0.0)
 
 
 @triton.jit
 def load_weights(
     weights_ptr, request: tl.tensor, first: tl.tensor, part: tl.tensor, column: tl.tensor, s_q: tl.tensor,
-    steps: Steps, RUN: tl.constexpr, FORM: tl.constexpr,
+    strides: Strides, RUN: tl.constexpr, SPEC: tl.constexpr,
 ):  # fmt: skip
-    j, head = _owners(column, first, part, s_q, RUN, FORM)
-    request_ptr = weights_ptr + request.to(tl.int64) * steps.weights_request
-    at = request_ptr + j * steps.weights_query + head * steps.weights_head
-    if FORM.heads % FORM.part_heads == 0:
+    j, head = _owners(column, first, part, s_q, RUN, SPEC)
+    request_ptr = weights_ptr + request.to(tl.int64) * strides.weights_request
+    at = request_ptr + j * strides.weights_query + head * strides.weights_head
+    if SPEC.heads % SPEC.part_heads == 0:
         return tl.load(at).to(tl.float32)
     else:
-        return tl.load(at, head < FORM.heads, other=0.0).to(tl.float32)
+        return tl.load(at, head < SPEC.heads, other=0.0).to(tl.float32)
 
 
 @triton.jit
-def sum_heads(products: tl.tensor, weights: tl.tensor, RUN: tl.constexpr, FORM: tl.constexpr):
+def sum_heads(products: tl.tensor, weights: tl.tensor, RUN: tl.constexpr, SPEC: tl.constexpr):
     """[keys, queries]. A NaN survives the ReLU, so that its key is never chosen."""
     terms = tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * weights[None, :]
-    terms = terms.reshape([FORM.keys, FORM.columns // (4 * RUN), 4 // FORM.queries, FORM.queries, RUN])
+    terms = terms.reshape([SPEC.keys, SPEC.columns // (4 * RUN), 4 // SPEC.queries, SPEC.queries, RUN])
     return tl.sum(tl.sum(tl.sum(terms, 1), 3), 1)
 
 
 @triton.jit
-def load_entry(table_ptr, index: tl.tensor, wanted: tl.tensor, steps: Steps):
-    return tl.load(table_ptr + tl.cast(index, tl.int64) * steps.table, wanted, other=-1)
+def load_entry(table_ptr, index: tl.tensor, wanted: tl.tensor, strides: Strides):
+    return tl.load(table_ptr + tl.cast(index, tl.int64) * strides.table, wanted, other=-1)
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
 from topkern._ops.cache.formats.views import field_views, typed
 from topkern._ops.cache.index_format import index_format
-from topkern._ops.dsa.problem import Call, IndexerProblem, Operands
+from topkern._ops.dsa.problem import IndexerArgs, IndexerProblem, Operands
 from topkern._ops.fp8 import widen
 from topkern._ops.topk.torch_topk import best_columns
 
@@ -26,14 +26,14 @@ CPU_TILE_BYTES = 4 << 20  # stays in cache
 MOST_SPAN = 1 << 16
 
 
-class Sizes(NamedTuple):
+class Blocking(NamedTuple):
     requests: int  # of a block
     queries: int  # of each request in a block
     tile: int  # keys scored at once
     span: int  # keys ranked at once
 
 
-def _sizes(problem: IndexerProblem) -> Sizes:
+def _blocking(problem: IndexerProblem) -> Blocking:
     """Half the scratch is for the queries and the ranking, and half for a tile of keys and its products."""
     on_cpu, half = problem.device.arch == "cpu", (problem.scratch_bytes or LOGITS_SCRATCH) // 2
     kept, query_bytes = min(problem.topk or 0, problem.n), 16 * problem.heads * (problem.d + 1)
@@ -47,10 +47,10 @@ def _sizes(problem: IndexerProblem) -> Sizes:
     requests = max(min(rows // queries, problem.requests), 1)
     tile = min(half, CPU_TILE_BYTES if on_cpu else half) // (requests * (key_bytes + queries * product_bytes))
     span = min((half // (requests * queries) - query_bytes) // RANKING_BYTES - kept, max(MOST_SPAN, kept))
-    return Sizes(requests, queries, max(tile, 1), max(span, 1))
+    return Blocking(requests, queries, max(tile, 1), max(span, 1))
 
 
-class Block:
+class QueryBlock:
     """Some queries of some requests."""
 
     def __init__(self, problem: IndexerProblem, x: Operands, requests: slice, queries: slice, tile: int) -> None:
@@ -103,7 +103,7 @@ class Block:
         return codes[at].view(FP8), typed(scales[at], torch.float32)[..., 0], page != named
 
 
-def _choose(block: Block, span: int, out: Tensor) -> None:
+def _choose(block: QueryBlock, span: int, out: Tensor) -> None:
     rows, page_size = out.shape[0] * out.shape[1], block.problem.page_size
     best, chosen = out.new_empty((rows, 0), dtype=torch.float32), out.new_empty((rows, 0))
     for positions, scores in block.spans(span):
@@ -124,7 +124,7 @@ def _choose(block: Block, span: int, out: Tensor) -> None:
     out[..., :found] = chosen.view(*out.shape[:2], found)
 
 
-def _write_logits(block: Block, span: int, out: Tensor) -> None:
+def _write_logits(block: QueryBlock, span: int, out: Tensor) -> None:
     for positions, scores in block.spans(span):
         columns = positions - block.starts if block.problem.shifted else positions.expand_as(scores)
         # What has no column goes to one in range as -inf, which leaves the greater value there.
@@ -132,16 +132,16 @@ def _write_logits(block: Block, span: int, out: Tensor) -> None:
         out.scatter_reduce_(2, inside, scores.masked_fill_(inside != columns, -torch.inf).to(out.dtype), "amax")
 
 
-def prepare(problem: IndexerProblem, tactic: NoTactic, example: Call) -> Run:
-    sizes = _sizes(problem)
+def prepare(problem: IndexerProblem, tactic: NoTactic, example: IndexerArgs) -> Run:
+    blocking = _blocking(problem)
     write, nothing = (_write_logits, -torch.inf) if problem.topk is None else (_choose, -1)
 
-    def run(args: Call) -> None:
+    def run(args: IndexerArgs) -> None:
         x = args.operands()
         out = x.out.fill_(nothing).view(problem.requests, problem.s_q, -1)
-        for request in range(0, problem.requests if problem.has_keys else 0, sizes.requests):
-            for query in range(0, problem.s_q, sizes.queries):
-                at = slice(request, request + sizes.requests), slice(query, query + sizes.queries)
-                write(Block(problem, x, *at, sizes.tile), sizes.span, out[at])
+        for request in range(0, problem.requests if problem.has_keys else 0, blocking.requests):
+            for query in range(0, problem.s_q, blocking.queries):
+                at = slice(request, request + blocking.requests), slice(query, query + blocking.queries)
+                write(QueryBlock(problem, x, *at, blocking.tile), blocking.span, out[at])
 
     return run

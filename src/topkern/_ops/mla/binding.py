@@ -13,7 +13,7 @@ from topkern._core.launch import Launch, cdiv
 from topkern._core.memory import allocator, strides, write_back
 from topkern._core.plan import Run
 from topkern._ops.fp8 import for_kernel
-from topkern._ops.mla.call import Constants, Form, Source
+from topkern._ops.mla.call import CacheLayout, Constants, MlaSpec
 from topkern._ops.mla.combine import combiner
 from topkern._ops.mla.problem import MlaArgs, MlaProblem, Operands
 from topkern._ops.mla.results import ledger_size
@@ -38,8 +38,8 @@ class Splitting(NamedTuple):
     early: bool = True  # let the launch that joins the parts begin at once, and wait on the device
 
 
-def count_lanes(problem: MlaProblem, tiling: Tiling, least_share: int) -> int:
-    """Lanes for a balanced schedule, or 1 if there can be none."""
+def count_workers(problem: MlaProblem, tiling: Tiling, least_share: int) -> int:
+    """Workers for a balanced schedule, or 1 if there can be none."""
     blocks = problem.most_blocks(tiling.keys)
     cost = problem.groups * (blocks + 1)
     if problem.batch_invariant or cost > INT32_MAX // 4 or not 0 < least_share < blocks:
@@ -51,7 +51,7 @@ def count_lanes(problem: MlaProblem, tiling: Tiling, least_share: int) -> int:
 def splittings(problem: MlaProblem, tiling: Tiling) -> list[Splitting]:
     """The likeliest winner first. Index lists are of a length, so their waves can be counted."""
     whole, split = Splitting(0), Splitting(tiling.least_share)
-    if count_lanes(problem, tiling, split.least_share) == 1:
+    if count_workers(problem, tiling, split.least_share) == 1:
         return [whole]
     waves = problem.groups * cdiv(problem.rows, tiling.rows) / (problem.device.processors * tiling.resident)
     both = [split, whole] if problem.dense or waves < 0.75 * math.ceil(waves) else [whole, split]
@@ -68,20 +68,20 @@ def in_order(ways: list[list[T]]) -> list[T]:
 def bind(kernel: Any, problem: MlaProblem, example: MlaArgs, tiling: Tiling, split: Splitting, **fixed: Any) -> Run:
     stage, unstage = _staging(problem, example.operands())
     io = stage(example.operands())
-    lanes = count_lanes(problem, tiling, split.least_share)
-    form = _form(problem, example, io, tiling, split if lanes > 1 else Splitting(0))
+    workers = count_workers(problem, tiling, split.least_share)
+    spec = _spec(problem, example, io, tiling, split if workers > 1 else Splitting(0))
     constants = _constants(problem, example, io)
 
-    programs = (lanes if form.balanced else problem.groups) * form.tiles
-    if tiling.persistent and not form.balanced:
+    programs = (workers if spec.balanced else problem.groups) * spec.tiles
+    if tiling.persistent and not spec.balanced:
         programs = min(programs, problem.device.processors * tiling.resident)
     attend = Launch(
         kernel, (programs,), groups=problem.groups, capacity=problem.capacity,
         pages=problem.pages * (1 if problem.dense else problem.page_size),
-        table_stride=_table_stride(problem, io.table), FORM=form, **fixed,
+        table_stride=_table_stride(problem, io.table), SPEC=spec, **fixed,
     )  # fmt: skip
-    combine = combiner(problem, form, constants, lanes) if form.balanced else None
-    floats = ledger_size(problem.groups) + 2 * lanes * form.part_size if form.balanced else 0
+    combine = combiner(problem, spec, constants, workers) if spec.balanced else None
+    floats = ledger_size(problem.groups) + 2 * workers * spec.part_size if spec.balanced else 0
     make_scratch = allocator((floats,), torch.float32, io.q.device)
 
     @functools.lru_cache(maxsize=128)  # layers that share a plan may differ in their scales
@@ -101,31 +101,31 @@ def bind(kernel: Any, problem: MlaProblem, example: MlaArgs, tiling: Tiling, spl
     return run
 
 
-def _source(problem: MlaProblem, kv: Tensor, lengths: Tensor | None) -> Source:
+def _layout(problem: MlaProblem, kv: Tensor, lengths: Tensor | None) -> CacheLayout:
     if kv.dim() == 2:
-        return Source(1, strides(kv)[0], 0)
+        return CacheLayout(1, strides(kv)[0], 0)
     page_size, (page_stride, row_stride, _), packing = kv.shape[1], strides(kv), problem.packing
     per_length = 1 if lengths is None or problem.dense else problem.groups // lengths.numel()
     slots_are_rows = len(kv) <= 1 or page_stride == page_size * row_stride
     if slots_are_rows and page_size > 1 and not problem.dense and not (packing and packing.split_by_page):
         page_size, page_stride, row_stride = 1, row_stride, 0
     if packing is None:
-        return Source(page_size, page_stride, row_stride, groups_per_length=per_length)
+        return CacheLayout(page_size, page_stride, row_stride, groups_per_length=per_length)
     codes, scales, _ = packing.places(page_size, row_stride)
-    return Source(page_size, page_stride, codes.stride, scales.start, scales.stride, per_length)
+    return CacheLayout(page_size, page_stride, codes.stride, scales.start, scales.stride, per_length)
 
 
-def _alignment(kv: Tensor, source: Source) -> int:
-    return math.gcd(16, kv.data_ptr(), source.page_stride * kv.itemsize, source.row_stride * kv.itemsize)
+def _alignment(kv: Tensor, layout: CacheLayout) -> int:
+    return math.gcd(16, kv.data_ptr(), layout.page_stride * kv.itemsize, layout.row_stride * kv.itemsize)
 
 
-def _form(problem: MlaProblem, args: MlaArgs, io: Operands, tiling: Tiling, split: Splitting) -> Form:
-    main, extra = _source(problem, io.kv, io.lengths), None
+def _spec(problem: MlaProblem, args: MlaArgs, io: Operands, tiling: Tiling, split: Splitting) -> MlaSpec:
+    main, extra = _layout(problem, io.kv, io.lengths), None
     alignment = _alignment(io.kv, main)
     if io.extra_kv is not None:
-        extra = _source(problem, io.extra_kv, io.extra_lengths)
+        extra = _layout(problem, io.extra_kv, io.extra_lengths)
         alignment = min(alignment, _alignment(io.extra_kv, extra))
-    return Form(
+    return MlaSpec(
         rows=problem.rows, heads=problem.heads, d_qk=problem.d_qk, d_v=problem.d_v, dense=problem.dense,
         causal=problem.causal, main=main, tile_rows=tiling.rows, block_keys=tiling.keys, least_share=split.least_share,
         base2=args.base2, empty_is_inf=args.empty_is_inf, extra=extra, packing=problem.packing, alignment=alignment,

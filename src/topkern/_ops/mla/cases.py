@@ -24,7 +24,7 @@ JUDGED_GROUPS = 16  # the FP64 reference of a whole benchmark would take minutes
 
 
 @dataclass(frozen=True, kw_only=True)
-class Heads:
+class MlaWorkload:
     """What prefill and decode cases share. Logits have a spread of 2."""
 
     heads: int
@@ -77,7 +77,7 @@ def _with_garbage(sample: Sampler, indices: Tensor, wrong: Tensor, limit: int) -
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prefill(Heads):
+class Prefill(MlaWorkload):
     queries: int
     topk: int
     rows: int = 600
@@ -117,7 +117,7 @@ class Prefill(Heads):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decode(Heads):
+class Decode(MlaWorkload):
     lengths: tuple[int, ...]
     s_q: int = 1
     page_size: int = 64
@@ -152,7 +152,7 @@ class Decode(Heads):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SparseDecode(Heads):
+class SparseDecode(MlaWorkload):
     """A packed cache has powers of two for scales, as engines write it, so that its values are exact in BF16."""
 
     batch: int
@@ -232,14 +232,14 @@ def _verify(inputs: Inputs, result: Any) -> float:
     return verify_attention(tuple(x[some] for x in result), getattr(reference, name)(**given), inputs["q"].dtype)
 
 
-Shape = Prefill | Decode | SparseDecode
+Workload = Prefill | Decode | SparseDecode
 
 
 def checks() -> list[Case]:
-    shapes: dict[str, Shape] = {}
+    shapes: dict[str, Workload] = {}
     for dtype in (BF16, FP8):
         hostile: dict[str, Any] = {"q_dtype": dtype, "hostile": True}
-        variants: dict[str, Shape] = {
+        variants: dict[str, Workload] = {
             "prefill-wide": Prefill(queries=8, heads=64, topk=128, q_dtype=dtype),
             "prefill-narrow": Prefill(queries=3, heads=16, topk=192, q_dtype=dtype),
             "prefill-wide-options": Prefill(
@@ -291,12 +291,12 @@ def _short(dtype: torch.dtype) -> str:
     return {BF16: "bf16", FP8: "fp8"}.get(dtype) or dtype_name(dtype)
 
 
-def _benchmark_shapes(full: bool) -> dict[str, Shape]:
+def _benchmark_shapes(full: bool) -> dict[str, Workload]:
     queries, rows = (4096, 32768) if full else (8, 4096)
     batch, length = (128, 4096) if full else (4, 1024)
     sparse = Prefill(queries=queries, heads=128, topk=2048, rows=rows)
     ragged = tuple(16 * length if i % 16 == 0 else length // 16 for i in range(max(batch // 2, 16)))
-    shapes: dict[str, Shape] = {
+    shapes: dict[str, Workload] = {
         "SP1": sparse,
         "SP2": replace(sparse, heads=64),
         "SP3": replace(sparse, heads=16),
@@ -309,7 +309,7 @@ def _benchmark_shapes(full: bool) -> dict[str, Shape]:
         "DD4": Decode(lengths=(16 * length,), heads=16),
         "DD5": Decode(lengths=ragged, heads=16),
     }
-    named: dict[str, Shape] = {}
+    named: dict[str, Workload] = {}
     for label, shape in shapes.items():
         for dtype in (BF16, FP8):
             named[f"{label}-{_short(dtype)}"] = typed = replace(shape, q_dtype=dtype)

@@ -1,14 +1,14 @@
 """MLA on a CPU's vector unit.
 
 A *tile* is some rows of one group. Its keys are cut into *parts* by their number alone, so a row's bits depend on
-neither the threads, nor the batch, nor the table's width. Tiles go in *waves*, of as many parts as there are slots:
+neither the threads, nor the batch, nor the table's width. Tiles go in *waves*, of as many parts as there are buffers:
 
 1. Threads claim parts. Each lists its keys, and block by block decodes them, scores them, and sums their weighed
-   values, while it prefetches the keys that follow. The sums then move to the part's slot; summed there, the
-   core's prefetcher would take lines from the thread that has the next slot.
+   values, while it prefetches the keys that follow. The sums then move to the part's buffer; summed there, the
+   core's prefetcher would take lines from the thread that has the next buffer.
 2. Threads claim rows, and join each one's parts in order.
 
-Scratch is at most `SLOTS_BYTES` of slots (or `MOST_PARTS` of them, if that is more), and for each thread a tile of
+Scratch is at most `BUFFERS_BYTES` of buffers (or `MOST_PARTS` of them, if that is more), and for each thread a tile of
 queries, its sums and a block of keys: at most 1.2 MiB by default, at a width of 576. Neither grows with the call.
 """
 
@@ -21,8 +21,8 @@ import torch
 from topkern._core.checks import FP32_MAX
 from topkern._core.launch import cdiv
 from topkern._core.plan import Run
-from topkern._ops.mla.cpu_keys import KEY_WORDS, RUN, KeyList, Source, Storage
-from topkern._ops.mla.cpu_softmax import ROW_UNIT, Partial, Tile
+from topkern._ops.mla.cpu_keys import KEY_WORDS, RUN, KeyList, KeySource, Storage
+from topkern._ops.mla.cpu_softmax import ROW_UNIT, Partial, QueryTile
 from topkern._ops.mla.cpu_values import BUNCH, COLUMN_UNIT, Ring
 from topkern._ops.mla.problem import MlaArgs, MlaProblem
 from topkern._vector.arrays import Array, Indices, Rows, vectors
@@ -36,8 +36,8 @@ from topkern._vector.values import Float, Index, Int, Pointer, Value, const
 
 MOST_PARTS = 64  # of a tile
 LISTED = 1056  # keys that are located at once
-SLOTS_BYTES, MOST_SLOTS = 32 << 20, 1024
-SLOTS_A_THREAD = 16  # in a wave: enough to keep threads busy, and few enough to stay in the cache
+BUFFERS_BYTES, MOST_BUFFERS = 32 << 20, 1024
+BUFFERS_A_THREAD = 16  # in a wave: enough to keep threads busy, and few enough to stay in the cache
 JOINED_ROWS = 4  # in one claim
 # Keys of unused memory that end a thread's scratch. The core's own prefetcher runs so far past the ring, and would
 # take lines from the next thread.
@@ -87,29 +87,32 @@ def _narrowed(rows: Value, parts: Value) -> Value:
 
 
 class Wave:
-    """The tiles whose parts hold the slots now. Each thread keeps its own copy of this ledger."""
+    """The tiles whose parts hold the buffers now. Each thread keeps its own copy of this ledger."""
 
     def __init__(self, ledger: Pointer) -> None:
-        self.owners, self.firsts = ledger, ledger + MOST_SLOTS  # of each slot its tile, and of each tile its first slot
-        self.start, self.tiles, self.slots = Var(0), Var(0), Var(0)
+        self.owners, self.firsts = (
+            ledger,
+            ledger + MOST_BUFFERS,
+        )  # of each buffer its tile, and of each tile its first buffer
+        self.start, self.tiles, self.buffers = Var(0), Var(0), Var(0)
 
-    def advance(self, tiles: Value, most_slots: Value, parts_of: Callable[[Value], Value]) -> Value:
+    def advance(self, tiles: Value, most_buffers: Value, parts_of: Callable[[Value], Value]) -> Value:
         """Takes the next tiles that fit, and says whether there were any."""
         self.start.value += self.tiles.value
-        self.tiles.value = self.slots.value = self.firsts[0] = 0
+        self.tiles.value = self.buffers.value = self.firsts[0] = 0
         is_full = Var(const(0, "i1"))
         for _ in repeat(lambda: ~is_full.value & (self.start.value + self.tiles.value < tiles)):
-            end = self.slots.value + parts_of(self.start.value + self.tiles.value)
-            is_full.value = end > most_slots
+            end = self.buffers.value + parts_of(self.start.value + self.tiles.value)
+            is_full.value = end > most_buffers
             with when(~is_full.value):
-                for slot in loop(self.slots.value, end):
-                    self.owners[slot] = self.tiles.value
+                for buffer in loop(self.buffers.value, end):
+                    self.owners[buffer] = self.tiles.value
                 self.tiles.value += 1
-                self.slots.value = self.firsts[self.tiles.value] = end
+                self.buffers.value = self.firsts[self.tiles.value] = end
         return self.tiles.value > 0
 
     def entry(self, i: Value) -> tuple[Value, Value, Value]:
-        """The wave's i-th tile, its first slot and its number of parts."""
+        """The wave's i-th tile, its first buffer and its number of parts."""
         return self.start.value + i, self.firsts[i], self.firsts[i + 1] - self.firsts[i]
 
 
@@ -151,7 +154,7 @@ def attend(
     q: Rows, kv: Array, table: Indices, lengths: Indices | None, sink: Array | None, q_scale: Float, kv_scale: Float,
     out: Rows, lse: Array, max_logits: Array | None, extra_kv: Array | None, extra_table: Indices | None,
     extra_lengths: Indices | None, softmax_scale: Float, *, storage: Storage, is_paged: bool, causal: Int, base2: Int,
-    empty_is_inf: Int, most_rows: Int, block: Int, lead: Int, part_keys: Int, slot_count: Int, slots: Pointer,
+    empty_is_inf: Int, most_rows: Int, block: Int, lead: Int, part_keys: Int, buffer_count: Int, buffers: Pointer,
     ledger: Pointer, running: Pointer, listed: Pointer, queries: Pointer, logits: Pointer, strip: Pointer | None,
     ring: Pointer,
 ) -> None:  # fmt: skip
@@ -164,12 +167,12 @@ def attend(
         flat = group_rows * group + row
         return *(flat // heads // s_q, flat // heads % s_q)[: len(leading)], flat % heads
 
-    def keys_of(group: Index, row: Index) -> tuple[list[Source], Value]:
+    def keys_of(group: Index, row: Index) -> tuple[list[KeySource], Value]:
         """With how many keys are seen by any of the `most_rows` rows that this one is among."""
         index = index_of(group, 0)[: len(table.shape) - 1]
-        sources = [Source.of(kv, table, lengths, index, is_paged)]
+        sources = [KeySource.of(kv, table, lengths, index, is_paged)]
         if extra_kv is not None and extra_table is not None:
-            sources.append(Source.of(extra_kv, extra_table, extra_lengths, index, is_paged))
+            sources.append(KeySource.of(extra_kv, extra_table, extra_lengths, index, is_paged))
         last_query = (minimum((row // most_rows + 1) * most_rows, group_rows) - 1) // heads
         unseen = causal * maximum(s_q - 1 - last_query - sources[0].drafts, 0)
         return sources, maximum(sum((source.length for source in sources), -unseen), 0)
@@ -184,14 +187,14 @@ def attend(
         """Its group and its first row."""
         return tile // tiles_a_group, tile % tiles_a_group * tile_rows
 
-    def partial_at(slot: Value) -> Partial:
-        return Partial.at(slots, slot, tile_rows, out.shape[-1])
+    def partial_at(buffer: Value) -> Partial:
+        return Partial.at(buffers, buffer, tile_rows, out.shape[-1])
 
-    def attend_to_part(tile: Value, part: Value, parts: Value, slot: Partial) -> None:
+    def attend_to_part(tile: Value, part: Value, parts: Value, buffer: Partial) -> None:
         group, first_row = place_of(tile)
         (sources, count), found = keys_of(group, first_row), KeyList(listed)
         rows = minimum(group_rows - first_row, tile_rows)
-        work = Tile(storage, rows, out.shape[-1], lead, queries, Ring(ring, block, storage.pitch), logits, strip)
+        work = QueryTile(storage, rows, out.shape[-1], lead, queries, Ring(ring, block, storage.pitch), logits, strip)
         with when(packed.value != tile):
             work.pack_queries(lambda row: q.at(*index_of(group, first_row + row)), logit_scale)
             packed.value = tile
@@ -209,25 +212,25 @@ def attend(
                 start, stop = start - source.length, stop - source.length
             with when(found.count.value > 0):
                 work.attend(found, partial, hidden if is_paged else None)
-        partial.copy_to(slot, rows)
+        partial.copy_to(buffer, rows)
 
-    def join_rows(tile: Value, first: Value, slot: Value, parts: Value) -> None:
+    def join_rows(tile: Value, first: Value, buffer: Value, parts: Value) -> None:
         group, first_row = place_of(tile)
         for row in loop(first, minimum(group_rows - first_row, first + JOINED_ROWS)):
-            results.join(index_of(group, first_row + row), row, parts, lambda part: partial_at(slot + part))
+            results.join(index_of(group, first_row + row), row, parts, lambda part: partial_at(buffer + part))
 
     value_scale, packed, wave = kv_scale * storage.step, Var(-1), Wave(ledger)
     logit_scale = softmax_scale * q_scale * value_scale
     results = Results(out, lse, max_logits, sink, value_scale, base2, empty_is_inf)
-    most_slots = minimum(maximum(SLOTS_A_THREAD * thread()[1], MOST_PARTS), slot_count * (most_rows // tile_rows))
-    most_slots, pieces = minimum(most_slots, MOST_SLOTS), tile_rows // JOINED_ROWS
-    for _ in repeat(lambda: wave.advance(groups * tiles_a_group, most_slots, lambda tile: parts_of(*place_of(tile)))):
-        for slot in claim(wave.slots.value):
-            tile, first_slot, parts = wave.entry(wave.owners[slot])
-            attend_to_part(tile, slot - first_slot, parts, partial_at(slot))
+    most_buffers = minimum(maximum(BUFFERS_A_THREAD * thread()[1], MOST_PARTS), buffer_count * (most_rows // tile_rows))
+    most_buffers, pieces = minimum(most_buffers, MOST_BUFFERS), tile_rows // JOINED_ROWS
+    for _ in repeat(lambda: wave.advance(groups * tiles_a_group, most_buffers, lambda tile: parts_of(*place_of(tile)))):
+        for buffer in claim(wave.buffers.value):
+            tile, first_buffer, parts = wave.entry(wave.owners[buffer])
+            attend_to_part(tile, buffer - first_buffer, parts, partial_at(buffer))
         for piece in claim(wave.tiles.value * pieces):
-            tile, first_slot, parts = wave.entry(piece // pieces)
-            join_rows(tile, piece % pieces * JOINED_ROWS, first_slot, parts)
+            tile, first_buffer, parts = wave.entry(piece // pieces)
+            join_rows(tile, piece % pieces * JOINED_ROWS, first_buffer, parts)
 
 
 def _arguments(args: MlaArgs) -> tuple[object, ...]:
@@ -244,16 +247,16 @@ def prepare(problem: MlaProblem, tactic: Tactic, example: MlaArgs) -> Run:
     is_dense = all(cache.stride(-1) == 1 for cache in (io.kv, io.extra_kv) if cache is not None)
     storage = Storage(problem.kv_dtype, problem.d_qk, problem.packing, is_dense)
     tile_rows = cdiv(cdiv(problem.rows, cdiv(problem.rows, tactic.rows)), ROW_UNIT) * ROW_UNIT
-    slot_size, most_keys = Partial.size(tile_rows, problem.d_v), problem.most_blocks(1)
+    buffer_size, most_keys = Partial.size(tile_rows, problem.d_v), problem.most_blocks(1)
     most_parts = problem.groups * cdiv(problem.rows, tile_rows) * min(2 * most_keys // tactic.part + 1, MOST_PARTS)
-    slot_count = min(most_parts, max(SLOTS_BYTES // (4 * slot_size), MOST_PARTS), MOST_SLOTS)
+    buffer_count = min(most_parts, max(BUFFERS_BYTES // (4 * buffer_size), MOST_PARTS), MOST_BUFFERS)
     launch = Launch(
         attend, problem.device, _arguments(example), work=problem.groups * problem.rows * most_keys * problem.d_qk,
         storage=storage, is_paged=problem.dense, causal=problem.causal, base2=example.base2,
         empty_is_inf=example.empty_is_inf, most_rows=tile_rows, block=tactic.block, lead=tactic.lead,
-        part_keys=tactic.part, slot_count=slot_count, slots=Scratch("f32", slot_count * slot_size),
-        ledger=Scratch("i64", 2 * MOST_SLOTS + 1, each_thread=True),
-        running=Scratch("f32", slot_size, each_thread=True),
+        part_keys=tactic.part, buffer_count=buffer_count, buffers=Scratch("f32", buffer_count * buffer_size),
+        ledger=Scratch("i64", 2 * MOST_BUFFERS + 1, each_thread=True),
+        running=Scratch("f32", buffer_size, each_thread=True),
         listed=Scratch("i64", LISTED * KEY_WORDS, each_thread=True),
         queries=Scratch("f32", tile_rows * storage.pitch, each_thread=True),
         logits=Scratch("f32", tactic.block * tile_rows, each_thread=True),

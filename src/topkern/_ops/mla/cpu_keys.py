@@ -74,7 +74,7 @@ class KeyList:
         return Key._make(entry[i] for i in range(KEY_WORDS))
 
 
-class Source(NamedTuple):
+class KeySource(NamedTuple):
     """A cache, with one group's row of the block table or list of slots."""
 
     cache: Array
@@ -84,10 +84,12 @@ class Source(NamedTuple):
     is_paged: bool
 
     @staticmethod
-    def of(cache: Array, table: Indices, lengths: Indices | None, group: tuple[Value, ...], is_paged: bool) -> "Source":
+    def of(
+        cache: Array, table: Indices, lengths: Indices | None, group: tuple[Value, ...], is_paged: bool
+    ) -> "KeySource":
         capacity = table.shape[-1] * (cache.shape[1] if is_paged else 1)
         given = capacity if lengths is None else clamp(lengths[group[: len(lengths.shape)]], 0, INT32_MAX)
-        return Source(cache, table.at(*group), minimum(given, capacity), maximum(given - capacity, 0), is_paged)
+        return KeySource(cache, table.at(*group), minimum(given, capacity), maximum(given - capacity, 0), is_paged)
 
     def locate(self, start: Value, stop: Value, storage: Storage, found: KeyList) -> None:
         """Appends the keys at these positions, but for those that name no place in the cache."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from topkern._core.checks import FP32_MAX
 from topkern._core.launch import cdiv
 from topkern._ops.mla.cpu_keys import RUN, Decoding, KeyList, Storage, decode, prefetch
-from topkern._ops.mla.cpu_values import BUNCH, COLUMN_UNIT, QUAD, Block, Ring, by_row, round_up
+from topkern._ops.mla.cpu_values import BUNCH, COLUMN_UNIT, QUAD, KeyBlock, Ring, by_row, round_up
 from topkern._vector.arrays import Array, vectors
 from topkern._vector.control import Var, branch, loop, when
 from topkern._vector.maths import exp, maximum, minimum, sum_groups
@@ -44,9 +44,9 @@ class Partial(NamedTuple):
         return rows * (3 + GAP + cdiv(d_v, COLUMN_UNIT) * COLUMN_UNIT)
 
     @staticmethod
-    def at(memory: Pointer, slot: Index, rows: Value, d_v: Value) -> "Partial":
+    def at(memory: Pointer, buffer: Index, rows: Value, d_v: Value) -> "Partial":
         pitch = round_up(d_v, COLUMN_UNIT) + GAP
-        start = memory + slot * rows * (3 + pitch)
+        start = memory + buffer * rows * (3 + pitch)
         return Partial(start, start + rows, start + 2 * rows, start + 3 * rows, pitch)
 
     def clear(self, rows: Value) -> None:
@@ -73,7 +73,7 @@ class Partial(NamedTuple):
                     (self.sums + i).store((self.sums + i).load(RUN) * shrink)
 
 
-class Tile(NamedTuple):
+class QueryTile(NamedTuple):
     """One thread's working set."""
 
     storage: Storage
@@ -113,7 +113,7 @@ class Tile(NamedTuple):
                 self._score_bunch(bunch, key, found, first + key + BUNCH, self.ring.memory + place.value)
             for key in loop(count, round_up(count, 2 * BUNCH)):
                 self._hide(key, round_up(self.rows, QUAD))
-            block = Block(self.ring, first_place, count, self.logits, self.rows, self.d_v)
+            block = KeyBlock(self.ring, first_place, count, self.logits, self.rows, self.d_v)
             if hidden is not None:
                 with when(hidden(found[first + count - 1].position) > 0):
                     for key in loop(count):

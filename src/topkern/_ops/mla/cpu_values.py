@@ -62,7 +62,7 @@ class Ring(NamedTuple):
         return where(place == self.block * self.pitch, 0, place + BUNCH * self.pitch)
 
 
-class Block(NamedTuple):
+class KeyBlock(NamedTuple):
     """Some keys of the ring, with their weights. The last key fills its bunch, and weights of zero two bunches."""
 
     ring: Ring

@@ -4,7 +4,7 @@ wgmma needs 64 rows but takes as few as 8 columns, so everything is transposed a
 [64 keys, rows] and O^T = V^T P^T is [512, rows].
 
 There are no roles and no mbarriers. A program is one warpgroup that loads, waits and computes in turn, and up to three
-share a processor and overlap each other. A slot is cut into PARTS ranges of columns, each a cp.async group that is
+share a processor and overlap each other. A stage is cut into PARTS ranges of columns, each a cp.async group that is
 awaited and refilled by itself. A barrier follows each wait, so that every warp sees all copies. One precedes each
 refill, so that all warps have read the part.
 
@@ -28,34 +28,22 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from topkern._core.checks import FP8
 from topkern._core.launch import next_power_of_2
 from topkern._core.plan import Run
-from topkern._lang.hopper import barrier, copy_async, load_fp8_pairs, split_fp8_pairs
+from topkern._lang.fp8_transpose import load_fp8_pairs, split_fp8_pairs
+from topkern._lang.hopper import barrier, copy_async
 from topkern._lang.softmax import FLOOR, LIFT, NEG_INF
 from topkern._ops.mla import hopper
 from topkern._ops.mla.binding import Splitting, Tiling, bind, in_order, splittings
-from topkern._ops.mla.call import (
-    SIZES,
-    Call,
-    Constants,
-    Rows,
-    exist,
-    first_draft,
-    first_row_to_see,
-    is_real_row,
-    key_rows,
-    load_entries,
-    logit_scale,
-    pointers,
-    query_rows,
-)
+from topkern._ops.mla.call import SIZES, Constants, MlaCall, is_real_row, logit_scale
 from topkern._ops.mla.problem import MlaArgs, MlaProblem
 from topkern._ops.mla.results import finish_softmax, is_partial, out_rows, partial_rows
-from topkern._ops.mla.schedule import Share, find_share, open_item
+from topkern._ops.mla.rows import RowSet, exist, key_rows, load_entries, pointers, query_rows
+from topkern._ops.mla.schedule import Share, find_share, first_draft, first_row_to_see, open_item
 
 STORE = gl.constexpr(gl.BlockedLayout([8, 1], [16, 2], [1, 4], [0, 1]))
 
 
 @dataclass(frozen=True)
-class Ring:
+class RingSpec:
     stages: int
     parts: int
     fenced: bool
@@ -93,7 +81,7 @@ def tactics(problem: MlaProblem) -> list[Tactic]:
 
 
 @gluon.jit
-def _copy_columns(target: gl.shared_memory_descriptor, rows: Rows, START: gl.constexpr):
+def _copy_columns(target: gl.shared_memory_descriptor, rows: RowSet, START: gl.constexpr):
     """Start copying some columns of `rows`. Those that do not exist become zeros."""
     columns = START + gl.arange(0, target.shape[1], gl.SliceLayout(0, rows.number.type.layout.parent))
     copy_async(target, pointers(rows)[:, None] + columns[None, :], exist(rows)[:, None])
@@ -108,13 +96,13 @@ def _as_keys(part: gl.shared_memory_descriptor, IN_REGISTERS: gl.constexpr, mma:
 
 
 @gluon.jit
-def _stream(call: Call, share: Share, item: gl.tensor, RING: gl.constexpr, mma: gl.constexpr):
+def _stream(call: MlaCall, share: Share, item: gl.tensor, RING: gl.constexpr, mma: gl.constexpr):
     """An item's accumulator in PARTS, and its softmax's reference, sums for each key, and largest logit."""
     STAGES: gl.constexpr = RING.stages
     PARTS: gl.constexpr = RING.parts
-    ROWS: gl.constexpr = call.form.tile_rows
+    ROWS: gl.constexpr = call.spec.tile_rows
     WIDTH: gl.constexpr = 512 // PARTS
-    HAS_TAIL: gl.constexpr = call.form.d_qk == 576
+    HAS_TAIL: gl.constexpr = call.spec.d_qk == 576
     DTYPE: gl.constexpr = call.io.kv.dtype.element_ty
     BITS: gl.constexpr = DTYPE.primitive_bitwidth
     IN_REGISTERS: gl.constexpr = RING.fenced and BITS == 8
@@ -133,14 +121,14 @@ def _stream(call: Call, share: Share, item: gl.tensor, RING: gl.constexpr, mma: 
 
     group, length, begin, end = open_item(call, share, item)
     limit, scale = gl.minimum(length, end * 64), logit_scale(call)
-    lane, key = gl.arange(0, 64, copy), gl.arange(0, 64, per_key)  # the block's keys as they are copied, and scored
-    entries, queries = load_entries(call, group, begin, lane, limit), query_rows(call, item, gl.arange(0, ROWS, copy))
+    iota, key = gl.arange(0, 64, copy), gl.arange(0, 64, per_key)  # the block's keys as they are copied, and scored
+    entries, queries = load_entries(call, group, begin, iota, limit), query_rows(call, item, gl.arange(0, ROWS, copy))
     _copy_columns(q_body, queries, 0)
     if HAS_TAIL:
         _copy_columns(q_tail, queries, 512)
     for first in gl.static_range(STAGES):
-        following = load_entries(call, group, begin + first + 1, lane, limit)
-        rows = key_rows(call, entries, begin + first, lane, limit)
+        following = load_entries(call, group, begin + first + 1, iota, limit)
+        rows = key_rows(call, entries, begin + first, iota, limit)
         if HAS_TAIL:
             _copy_columns(tail.index(first), rows, 512)
         for j in gl.static_range(PARTS):
@@ -158,7 +146,7 @@ def _stream(call: Call, share: Share, item: gl.tensor, RING: gl.constexpr, mma: 
         async_copy.wait_group(STAGES * PARTS - 1)
         fence_async_shared()
     for block in range(begin, end):
-        slot = (block - begin) % STAGES
+        stage = (block - begin) % STAGES
         s = gl.zeros([64, ROWS], gl.float32, mma)
         for j in gl.static_range(PARTS):
             async_copy.wait_group(STAGES * PARTS - 1 - j)
@@ -167,17 +155,17 @@ def _stream(call: Call, share: Share, item: gl.tensor, RING: gl.constexpr, mma: 
             barrier()
             if IN_REGISTERS and j > 0:  # frees the registers of the part before
                 s = warpgroup_mma_wait(0, deps=[s])
-            k_part = _as_keys(body.index(slot * PARTS + j), IN_REGISTERS, mma)
+            k_part = _as_keys(body.index(stage * PARTS + j), IN_REGISTERS, mma)
             q_part = q_body.slice(j * WIDTH, WIDTH, 1).permute([1, 0])
             s = warpgroup_mma(k_part, q_part, s, use_acc=j > 0, is_async=True)
         if HAS_TAIL:
-            s = warpgroup_mma(_as_keys(tail.index(slot), IN_REGISTERS, mma), q_tail.permute([1, 0]), s, is_async=True)
+            s = warpgroup_mma(_as_keys(tail.index(stage), IN_REGISTERS, mma), q_tail.permute([1, 0]), s, is_async=True)
         seen = exist(key_rows(call, keys, block, key, limit))[:, None]
-        if call.form.causal:
+        if call.spec.causal:
             first_row = first_row_to_see(call, block * 64 + key, length)
             seen &= gl.arange(0, ROWS, per_row)[None, :] >= first_row[:, None]
         keys = load_entries(call, group, block + 1, key, limit)
-        following = load_entries(call, group, block + STAGES + 1, lane, limit)
+        following = load_entries(call, group, block + STAGES + 1, iota, limit)
         s = gl.where(seen, warpgroup_mma_wait(0, deps=[s]) * scale, NEG_INF)
         largest = gl.max(s, 0)
         if call.io.max_logits is not None:
@@ -188,19 +176,19 @@ def _stream(call: Call, share: Share, item: gl.tensor, RING: gl.constexpr, mma: 
         if BITS == 8:  # into the key order of V^T
             p = p.reshape([4, 2, 4, 2, ROWS]).permute([0, 2, 1, 3, 4]).reshape([64, ROWS])
         weights.permute([1, 0]).store(p.to(DTYPE))
-        if call.form.causal and block >= first_draft(call, length) // 64:
+        if call.spec.causal and block >= first_draft(call, length) // 64:
             barrier()
             for j in gl.static_range(PARTS):
-                hopper.make_finite(body.index(slot * PARTS + j))
+                hopper.make_finite(body.index(stage * PARTS + j))
         fence_async_shared()
         barrier()
 
-        rows = key_rows(call, entries, block + STAGES, lane, limit)
+        rows = key_rows(call, entries, block + STAGES, iota, limit)
         if HAS_TAIL:
-            _copy_columns(tail.index(slot), rows, 512)
+            _copy_columns(tail.index(stage), rows, 512)
         updated = ()
         for j in gl.static_range(PARTS):
-            part = body.index(slot * PARTS + j)
+            part = body.index(stage * PARTS + j)
             if BITS == 8:  # the part has left shared memory before the product starts
                 values = split_fp8_pairs(load_fp8_pairs(part, 0, WIDTH), mma)
                 fresh = gl.zeros([WIDTH, ROWS], gl.float32, mma)
@@ -233,24 +221,24 @@ def _store(rows_ptr, live: gl.tensor, acc: gl.tuple, factor: gl.tensor, PERMUTED
 
 
 @gluon.jit
-def _attend_item(call: Call, share: Share, item: gl.tensor, RING: gl.constexpr):
-    ROWS: gl.constexpr = call.form.tile_rows
+def _attend_item(call: MlaCall, share: Share, item: gl.tensor, RING: gl.constexpr):
+    ROWS: gl.constexpr = call.spec.tile_rows
     BITS: gl.constexpr = call.io.kv.dtype.element_ty.primitive_bitwidth
     mma: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, ROWS, 256 // BITS])
     acc, reference, sums, peak = _stream(call, share, item, RING, mma)
     row = gl.arange(0, ROWS, gl.SliceLayout(0, mma))
     factor = finish_softmax(call, share, item, row, reference, gl.sum(sums, 0), peak)
     out_row = gl.arange(0, ROWS, gl.SliceLayout(0, STORE))
-    if call.form.balanced and is_partial(call, share, item):
+    if call.spec.balanced and is_partial(call, share, item):
         _store(partial_rows(call, share, item, out_row), is_real_row(call, out_row), acc, factor, BITS == 8)
     else:
         _store(out_rows(call, item, out_row), is_real_row(call, out_row), acc, factor, BITS == 8)
 
 
 @gluon.jit
-def _attend_share(call: Call, RING: gl.constexpr):
+def _attend_share(call: MlaCall, RING: gl.constexpr):
     share = find_share(call, gl.arange(0, 128, hopper.EACH_WARP))
-    if call.form.balanced:
+    if call.spec.balanced:
         for item in range(share.start, share.stop):
             _attend_item(call, share, item, RING)
             barrier()  # the stores above were staged where the next item's rows will land
@@ -261,14 +249,14 @@ def _attend_share(call: Call, RING: gl.constexpr):
 @gluon.jit(do_not_specialize=SIZES)
 def _mla_narrow(
     io: gl.tuple, scratch_ptr, constants: Constants, groups: gl.tensor, capacity: gl.tensor, pages: gl.tensor,
-    table_stride: gl.tensor, FORM: gl.constexpr, RING: gl.constexpr,
+    table_stride: gl.tensor, SPEC: gl.constexpr, RING: gl.constexpr,
 ):  # fmt: skip
-    _attend_share(Call(io, scratch_ptr, constants, groups, capacity, pages, table_stride, FORM), RING)
+    _attend_share(MlaCall(io, scratch_ptr, constants, groups, capacity, pages, table_stride, SPEC), RING)
 
 
 def prepare(problem: MlaProblem, tactic: Tactic, example: MlaArgs) -> Run:
     tiling = _tiling(problem, tactic.stages)
     return bind(
-        _mla_narrow, problem, example, tiling, tactic.split, RING=Ring(tactic.stages, tactic.parts, tactic.fenced),
+        _mla_narrow, problem, example, tiling, tactic.split, RING=RingSpec(tactic.stages, tactic.parts, tactic.fenced),
         num_warps=4, maxnreg=168 if tiling.resident == 3 else 255,
     )  # fmt: skip

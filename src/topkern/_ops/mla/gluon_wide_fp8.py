@@ -1,6 +1,6 @@
 """FP8 MLA on Hopper, in tiles of 64 query rows. The plan is that of gluon_wide.py (read it first), with three changes.
 
-A block takes half as long as in 16 bits, so a fourth warpgroup does the gathering, into a ring of five slots:
+A block takes half as long as in 16 bits, so a fourth warpgroup does the gathering, into a ring of five stages:
 
     loader --full--> scorer --scored--> two value roles --empty--> loader
 
@@ -28,39 +28,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from topkern._core.checks import FP8
 from topkern._core.plan import Run
-from topkern._lang.hopper import (
-    advance,
-    await_copies,
-    barrier,
-    copy_async,
-    load_fp8_pairs,
-    make_barriers,
-    signal,
-    slot_before,
-    split_fp8_pairs,
-)
+from topkern._lang.fp8_transpose import load_fp8_pairs, split_fp8_pairs
+from topkern._lang.hopper import advance, await_copies, barrier, copy_async, make_barriers, signal, stage_before
 from topkern._ops.mla import hopper
 from topkern._ops.mla.binding import Splitting, Tiling, bind, splittings
-from topkern._ops.mla.call import (
-    SIZES,
-    Call,
-    Constants,
-    Rows,
-    exist,
-    first_row_of,
-    is_real_row,
-    key_rows,
-    load_entries,
-    pointers,
-    query_rows,
-)
+from topkern._ops.mla.call import SIZES, Constants, MlaCall, first_row_of, is_real_row
 from topkern._ops.mla.problem import MlaArgs, MlaProblem
 from topkern._ops.mla.results import is_partial, out_rows, partial_rows
+from topkern._ops.mla.rows import RowSet, exist, key_rows, load_entries, pointers, query_rows
 from topkern._ops.mla.schedule import Share, find_share, open_item
 
 TILING = Tiling(rows=64, keys=64, resident=1, least_share=6, persistent=True)
 
-SLOTS = gl.constexpr(5)
+STAGES = gl.constexpr(5)
 LIMIT = gl.constexpr(math.log2(448))  # where e4m3 ends
 
 SCORES = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 32]))  # also each 64 x 64 part of O^T
@@ -97,7 +77,7 @@ def tactics(problem: MlaProblem) -> list[Tactic]:
 
 
 class Ring(NamedTuple):
-    """Shared memory, one element for each slot."""
+    """Shared memory, one element for each stage."""
 
     body: gl.shared_memory_descriptor  # [64, 512]
     tail: gl.shared_memory_descriptor  # [64, 64]: the last 64 columns
@@ -110,60 +90,60 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def _score_role(call: Call, share: Share, ring: Ring, PEAK: gl.constexpr):
-    HAS_TAIL: gl.constexpr = call.form.d_qk == 576
+def _score_role(call: MlaCall, share: Share, ring: Ring, PEAK: gl.constexpr):
+    HAS_TAIL: gl.constexpr = call.spec.d_qk == 576
     # Of Q, 448 columns stay in registers. The others make room for the value roles' second accumulator.
     narrow: gl.constexpr = gl.NVMMASharedLayout(64, 8)
     q_rest = gl.allocate_shared_memory(gl.float8e4nv, [64, 64], narrow)
     q_tail = gl.allocate_shared_memory(gl.float8e4nv, [64, 64], narrow)
     scale, prescale = hopper.split_scale(call)
-    slot, phase = gl.to_tensor(0), gl.to_tensor(0)
-    mbarrier.wait(ring.full.index(slot), phase)
+    stage, phase = gl.to_tensor(0), gl.to_tensor(0)
+    mbarrier.wait(ring.full.index(stage), phase)
     for item in range(share.start, share.stop, share.step):
         _, _, begin, end = open_item(call, share, item)
-        q_rest.store(ring.body.index(slot).slice(448, 64, 1).load(OPERAND))
+        q_rest.store(ring.body.index(stage).slice(448, 64, 1).load(OPERAND))
         if HAS_TAIL:
-            q_tail.store(ring.tail.index(slot).load(OPERAND))
+            q_tail.store(ring.tail.index(stage).load(OPERAND))
         q = ()
         for i in gl.static_range(3):
-            q += (ring.body.index(slot).slice(512 - (512 >> i), 256 >> i, 1).load(OPERAND),)
+            q += (ring.body.index(stage).slice(512 - (512 >> i), 256 >> i, 1).load(OPERAND),)
         fence_async_shared()
-        signal(ring.scored.index(slot))
-        slot, phase = advance(slot, phase, SLOTS)
+        signal(ring.scored.index(stage))
+        stage, phase = advance(stage, phase, STAGES)
 
         state = hopper.start_softmax(SCORES)
-        await_copies(ring.full.index(slot), phase)
+        await_copies(ring.full.index(stage), phase)
         for step in range(end - begin):
-            keys = ring.body.index(slot)
+            keys = ring.body.index(stage)
             s = gl.zeros([64, 64], gl.float32, SCORES)
             s = warpgroup_mma(q[0], keys.slice(0, 256, 1).permute([1, 0]), s, use_acc=False, is_async=True)
             # The scorer sets the pace, so all its bookkeeping runs while its wgmmas do.
-            following, phase = advance(slot, phase, SLOTS)
+            following, phase = advance(stage, phase, STAGES)
             await_copies(ring.full.index(following), phase)  # its fence serves the last block's P too
-            signal(ring.scored.index(slot_before(slot, SLOTS)), step > 0)
+            signal(ring.scored.index(stage_before(stage, STAGES)), step > 0)
             s = warpgroup_mma(q[1], keys.slice(256, 128, 1).permute([1, 0]), s, is_async=True)
             s = warpgroup_mma(q[2], keys.slice(384, 64, 1).permute([1, 0]), s, is_async=True)
             s = warpgroup_mma(q_rest, keys.slice(448, 64, 1).permute([1, 0]), s, is_async=True)
             if HAS_TAIL:
-                s = warpgroup_mma(q_tail, ring.tail.index(slot).permute([1, 0]), s, is_async=True)
-            plain = hopper.all_equal(ring.mask.index(slot), 0) & (prescale == 1)
+                s = warpgroup_mma(q_tail, ring.tail.index(stage).permute([1, 0]), s, is_async=True)
+            plain = hopper.all_equal(ring.mask.index(stage), 0) & (prescale == 1)
             s = warpgroup_mma_wait(0, deps=[s])
             if not plain:
-                s = hopper.apply_mask(call, s, ring.mask.index(slot), prescale)
+                s = hopper.apply_mask(call, s, ring.mask.index(stage), prescale)
 
             state, shrink = hopper.follow_maximum(call, state, s, scale, PEAK, LIMIT)
-            ring.factor.index(slot).store(hopper.per_row(shrink, SCORES))
+            ring.factor.index(stage).store(hopper.per_row(shrink, SCORES))
             state, p = hopper.weigh(state, s, scale, shrink)
             p = p.reshape([64, 4, 4, 4]).permute([0, 2, 1, 3]).reshape([64, 64])  # the key order of V^T
-            ring.weights.index(slot).store(gl.convert_layout(p, OPERAND, assert_trivial=True).to(gl.float8e4nv))
-            if call.form.causal and not plain:
+            ring.weights.index(stage).store(gl.convert_layout(p, OPERAND, assert_trivial=True).to(gl.float8e4nv))
+            if call.spec.causal and not plain:
                 barrier()
                 hopper.make_finite(keys)
-            slot = following
+            stage = following
         fence_async_shared()
-        signal(ring.scored.index(slot_before(slot, SLOTS)))
-        ring.factor.index(slot).store(hopper.end_softmax(call, share, item, state, SCORES))
-    signal(ring.scored.index(slot))
+        signal(ring.scored.index(stage_before(stage, STAGES)))
+        ring.factor.index(stage).store(hopper.end_softmax(call, share, item, state, SCORES))
+    signal(ring.scored.index(stage))
 
 
 @gluon.jit
@@ -177,18 +157,18 @@ def _store(rows_ptr, live: gl.tensor, acc: gl.tuple, factor: gl.tensor, HALF: gl
 
 
 @gluon.jit
-def _value_role(call: Call, share: Share, ring: Ring, HALF: gl.constexpr):
+def _value_role(call: MlaCall, share: Share, ring: Ring, HALF: gl.constexpr):
     per_row: gl.constexpr = gl.SliceLayout(0, SCORES)
     mbarrier.wait(ring.scored.index(0), 0)  # the first Q entry closes no item
     signal(ring.empty.index(0))
-    slot, phase = gl.to_tensor(1), gl.to_tensor(0)
+    stage, phase = gl.to_tensor(1), gl.to_tensor(0)
     for item in range(share.start, share.stop, share.step):
         _, _, begin, end = open_item(call, share, item)
         zero = gl.zeros([64, 64], gl.float32, SCORES)
         acc = (zero, zero, zero, zero)
         for _block in range(end - begin):
-            mbarrier.wait(ring.scored.index(slot), phase)
-            body, p = ring.body.index(slot), ring.weights.index(slot).permute([1, 0])
+            mbarrier.wait(ring.scored.index(stage), phase)
+            body, p = ring.body.index(stage), ring.weights.index(stage).permute([1, 0])
             # Registers allow one product in flight. The other role's and the scorer's fill the gaps.
             summed = ()
             for j in gl.static_range(4):
@@ -196,69 +176,71 @@ def _value_role(call: Call, share: Share, ring: Ring, HALF: gl.constexpr):
                 product = warpgroup_mma(values, p, zero, use_acc=False, is_async=True)
                 product = warpgroup_mma_wait(0, deps=[product])
                 # Loaded anew for each part: held across a product, the factors would spill.
-                summed += (acc[j] * ring.factor.index(slot).load(per_row)[None, :] + product,)
+                summed += (acc[j] * ring.factor.index(stage).load(per_row)[None, :] + product,)
             acc = summed
-            signal(ring.empty.index(slot))
-            slot, phase = advance(slot, phase, SLOTS)
+            signal(ring.empty.index(stage))
+            stage, phase = advance(stage, phase, STAGES)
 
-        mbarrier.wait(ring.scored.index(slot), phase)
-        factor = ring.factor.index(slot).load(per_row)
-        signal(ring.empty.index(slot))
-        slot, phase = advance(slot, phase, SLOTS)
+        mbarrier.wait(ring.scored.index(stage), phase)
+        factor = ring.factor.index(stage).load(per_row)
+        signal(ring.empty.index(stage))
+        stage, phase = advance(stage, phase, STAGES)
         row = first_row_of(call, item) + gl.arange(0, 64, gl.SliceLayout(1, RESULT))
-        if call.form.balanced and is_partial(call, share, item):
+        if call.spec.balanced and is_partial(call, share, item):
             _store(partial_rows(call, share, item, row), is_real_row(call, row), acc, factor, HALF, "")
         else:
             _store(out_rows(call, item, row), is_real_row(call, row), acc, factor, HALF, ".cs")
 
 
 @gluon.jit
-def _fill(call: Call, ring: Ring, slot: gl.tensor, phase: gl.tensor, rows: Rows, mask: gl.tensor):
-    """Gather 64 rows into a slot once it is free. Rows that do not exist become zeros."""
-    mbarrier.wait(ring.empty.index(slot), phase ^ 1)  # on a new barrier, phase 1 passes at once
-    ring.mask.index(slot).store(mask)
-    signal(ring.full.index(slot))
+def _fill(call: MlaCall, ring: Ring, stage: gl.tensor, phase: gl.tensor, rows: RowSet, mask: gl.tensor):
+    """Gather 64 rows into a stage once it is free. Rows that do not exist become zeros."""
+    mbarrier.wait(ring.empty.index(stage), phase ^ 1)  # on a new barrier, phase 1 passes at once
+    ring.mask.index(stage).store(mask)
+    signal(ring.full.index(stage))
     rows_ptr, valid = pointers(rows)[:, None], exist(rows)[:, None]
-    copy_async(ring.body.index(slot), rows_ptr + gl.arange(0, 512, gl.SliceLayout(0, COPY))[None, :], valid)
-    if call.form.d_qk == 576:
-        copy_async(ring.tail.index(slot), rows_ptr + gl.arange(512, 576, gl.SliceLayout(0, COPY))[None, :], valid)
-    async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
-    return advance(slot, phase, SLOTS)
+    copy_async(ring.body.index(stage), rows_ptr + gl.arange(0, 512, gl.SliceLayout(0, COPY))[None, :], valid)
+    if call.spec.d_qk == 576:
+        copy_async(ring.tail.index(stage), rows_ptr + gl.arange(512, 576, gl.SliceLayout(0, COPY))[None, :], valid)
+    async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
+    return advance(stage, phase, STAGES)
 
 
 @gluon.jit
-def _load_role(call: Call, share: Share, ring: Ring):
-    lane, no_mask = gl.arange(0, 64, ROW), gl.full([64], 0.0, gl.float32, ROW)
-    slot, phase = gl.to_tensor(0), gl.to_tensor(0)
+def _load_role(call: MlaCall, share: Share, ring: Ring):
+    iota, no_mask = gl.arange(0, 64, ROW), gl.full([64], 0.0, gl.float32, ROW)
+    stage, phase = gl.to_tensor(0), gl.to_tensor(0)
     for item in range(share.start, share.stop, share.step):
         hopper.prefetch_indices(call, share, item)
         group, length, begin, end = open_item(call, share, item)
-        entries = load_entries(call, group, begin, lane, length)
-        slot, phase = _fill(call, ring, slot, phase, query_rows(call, item, lane), no_mask)
+        entries = load_entries(call, group, begin, iota, length)
+        stage, phase = _fill(call, ring, stage, phase, query_rows(call, item, iota), no_mask)
         for block in range(begin, end):
-            following = load_entries(call, group, block + 1, lane, length)
-            keys = key_rows(call, entries, block, lane, length)
-            slot, phase = _fill(call, ring, slot, phase, keys, hopper.make_mask(call, item, exist(keys), block, length))
+            following = load_entries(call, group, block + 1, iota, length)
+            keys = key_rows(call, entries, block, iota, length)
+            stage, phase = _fill(
+                call, ring, stage, phase, keys, hopper.make_mask(call, item, exist(keys), block, length)
+            )
             entries = following
-    _fill(call, ring, slot, phase, Rows(call.io.q, lane, 0, gl.to_tensor(0)), no_mask)  # closes the last item
+    _fill(call, ring, stage, phase, RowSet(call.io.q, iota, 0, gl.to_tensor(0)), no_mask)  # closes the last item
     async_copy.commit_group()
     async_copy.wait_group(0)
 
 
 @gluon.jit
-def _start_roles(call: Call, PEAK: gl.constexpr, VALUE: gl.constexpr, LOADER: gl.constexpr):
+def _start_roles(call: MlaCall, PEAK: gl.constexpr, VALUE: gl.constexpr, LOADER: gl.constexpr):
     narrow: gl.constexpr = gl.NVMMASharedLayout(64, 8)
     flat: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     share = find_share(call, gl.arange(0, 128, hopper.EACH_WARP))
     ring = Ring(
-        gl.allocate_shared_memory(gl.float8e4nv, [SLOTS, 64, 512], gl.NVMMASharedLayout(128, 8)),
-        gl.allocate_shared_memory(gl.float8e4nv, [SLOTS, 64, 64], narrow),
-        gl.allocate_shared_memory(gl.float32, [SLOTS, 64], flat),
-        gl.allocate_shared_memory(gl.float8e4nv, [SLOTS, 64, 64], narrow),
-        gl.allocate_shared_memory(gl.float32, [SLOTS, 64], flat),
-        make_barriers(SLOTS, 129, 129),  # one arrival for each copying thread, and one for the mask
-        make_barriers(SLOTS, 1, 1),
-        make_barriers(SLOTS, 2, 2),
+        gl.allocate_shared_memory(gl.float8e4nv, [STAGES, 64, 512], gl.NVMMASharedLayout(128, 8)),
+        gl.allocate_shared_memory(gl.float8e4nv, [STAGES, 64, 64], narrow),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 64], flat),
+        gl.allocate_shared_memory(gl.float8e4nv, [STAGES, 64, 64], narrow),
+        gl.allocate_shared_memory(gl.float32, [STAGES, 64], flat),
+        make_barriers(STAGES, 129, 129),  # one arrival for each copying thread, and one for the mask
+        make_barriers(STAGES, 1, 1),
+        make_barriers(STAGES, 2, 2),
     )
     gl.warp_specialize([
         (_score_role, (call, share, ring, PEAK)),
@@ -271,9 +253,9 @@ def _start_roles(call: Call, PEAK: gl.constexpr, VALUE: gl.constexpr, LOADER: gl
 @gluon.jit(do_not_specialize=SIZES)
 def _mla_wide_fp8(
     io: gl.tuple, scratch_ptr, constants: Constants, groups: gl.tensor, capacity: gl.tensor, pages: gl.tensor,
-    table_stride: gl.tensor, FORM: gl.constexpr, PEAK: gl.constexpr, VALUE: gl.constexpr, LOADER: gl.constexpr,
+    table_stride: gl.tensor, SPEC: gl.constexpr, PEAK: gl.constexpr, VALUE: gl.constexpr, LOADER: gl.constexpr,
 ):  # fmt: skip
-    _start_roles(Call(io, scratch_ptr, constants, groups, capacity, pages, table_stride, FORM), PEAK, VALUE, LOADER)
+    _start_roles(MlaCall(io, scratch_ptr, constants, groups, capacity, pages, table_stride, SPEC), PEAK, VALUE, LOADER)
 
 
 def prepare(problem: MlaProblem, tactic: Tactic, example: MlaArgs) -> Run:

@@ -5,10 +5,10 @@ from triton.experimental.gluon import language as gl
 
 from topkern._lang.hopper import reinterpret
 from topkern._lang.softmax import FLOOR, NEG_INF
-from topkern._ops.mla.call import Call, first_row_of, first_row_to_see, group_of, logit_scale
+from topkern._ops.mla.call import MlaCall, first_row_of, group_of, logit_scale
 from topkern._ops.mla.problem import MlaProblem
 from topkern._ops.mla.results import finish_softmax
-from topkern._ops.mla.schedule import Share
+from topkern._ops.mla.schedule import Share, first_row_to_see
 
 NARROW_ROWS = 32  # up to here a group goes to the narrow kernel, which does not pad it to 64 rows
 MOST_FUSED_FP8_LOGIT = gl.constexpr(2.0**25)  # in base 2; up to here, FP32 rounds it by at most 1
@@ -59,9 +59,9 @@ def all_equal(vector: gl.shared_memory_descriptor, BITS: gl.constexpr):
 
 
 @gluon.jit
-def make_mask(call: Call, item: gl.tensor, valid: gl.tensor, block: gl.tensor, length: gl.tensor):
+def make_mask(call: MlaCall, item: gl.tensor, valid: gl.tensor, block: gl.tensor, length: gl.tensor):
     """A float for each key, 0 if all rows see it. Else -inf, or under a causal mask the first row that does."""
-    if call.form.causal:
+    if call.spec.causal:
         position = block * 64 + gl.arange(0, 64, valid.type.layout)
         first = gl.maximum(first_row_to_see(call, position, length) - first_row_of(call, item), 0)
         return gl.where(valid, first, 64).to(gl.float32)
@@ -70,7 +70,7 @@ def make_mask(call: Call, item: gl.tensor, valid: gl.tensor, block: gl.tensor, l
 
 
 @gluon.jit
-def split_scale(call: Call):
+def split_scale(call: MlaCall):
     """The logits' scale as two factors: a positive one for after the maximum, and one for `apply_mask` before it.
 
     A block with no mask skips `apply_mask` if the second is 1. The first is fused with the subtraction of the
@@ -80,15 +80,15 @@ def split_scale(call: Call):
     scale = logit_scale(call)
     is_late = scale != 0
     if call.io.q.dtype.element_ty.primitive_bitwidth == 8:
-        is_late &= gl.abs(scale) < MOST_FUSED_FP8_LOGIT / (448 * 448 * call.form.d_qk)
+        is_late &= gl.abs(scale) < MOST_FUSED_FP8_LOGIT / (448 * 448 * call.spec.d_qk)
     return gl.where(is_late, gl.abs(scale), 1.0), gl.where(is_late, gl.where(scale > 0, 1.0, -1.0), scale)
 
 
 @gluon.jit
-def apply_mask(call: Call, scores: gl.tensor, mask: gl.shared_memory_descriptor, prescale: gl.tensor):
+def apply_mask(call: MlaCall, scores: gl.tensor, mask: gl.shared_memory_descriptor, prescale: gl.tensor):
     layout: gl.constexpr = scores.type.layout
     note = mask.load(gl.SliceLayout(0, layout))[None, :]
-    if call.form.causal:
+    if call.spec.causal:
         row = gl.arange(0, 64, gl.SliceLayout(1, layout)).to(gl.float32)[:, None]
         return gl.where(row >= note, scores * prescale, NEG_INF)
     else:
@@ -143,7 +143,7 @@ def start_softmax(layout: gl.constexpr):
 
 @gluon.jit
 def follow_maximum(
-    call: Call, state: gl.tuple, scores: gl.tensor, scale: gl.tensor, PEAK: gl.constexpr, LIMIT: gl.constexpr
+    call: MlaCall, state: gl.tuple, scores: gl.tensor, scale: gl.tensor, PEAK: gl.constexpr, LIMIT: gl.constexpr
 ):
     """Raise the reference only if a weight would pass 2 ** LIMIT; the largest then becomes 2 ** PEAK.
 
@@ -171,7 +171,7 @@ def weigh(state: gl.tuple, scores: gl.tensor, scale: gl.tensor, shrink: gl.tenso
 
 
 @gluon.jit
-def end_softmax(call: Call, share: Share, item: gl.tensor, state: gl.tuple, layout: gl.constexpr):
+def end_softmax(call: MlaCall, share: Share, item: gl.tensor, state: gl.tuple, layout: gl.constexpr):
     """Store the tile's statistics, and return the factor for each row of its accumulator."""
     reference, sums, peaks = state
     rows: gl.constexpr = gl.SliceLayout(1, layout)
@@ -182,9 +182,9 @@ def end_softmax(call: Call, share: Share, item: gl.tensor, state: gl.tuple, layo
 
 
 @gluon.jit
-def prefetch_indices(call: Call, share: Share, item: gl.tensor):
+def prefetch_indices(call: MlaCall, share: Share, item: gl.tensor):
     """Bring the first 16 KiB of the next item's index list into L2."""
-    if not call.form.dense and not call.form.balanced:
+    if not call.spec.dense and not call.spec.balanced:
         PER_LINE: gl.constexpr = 1024 // call.io.table.dtype.element_ty.primitive_bitwidth
         group = group_of(call, gl.minimum(item + share.step, share.stop - 1))
         column = gl.minimum(gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0])) * PER_LINE, call.capacity - 1)

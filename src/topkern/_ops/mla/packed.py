@@ -4,16 +4,16 @@ import triton
 import triton.language as tl
 
 from topkern._lang.words import load_words
-from topkern._ops.mla.call import Call
+from topkern._ops.mla.call import MlaCall
 
 
 @triton.jit
-def load_scales(call: Call, scales_ptr, index: tl.tensor, mask: tl.tensor):
+def load_scales(call: MlaCall, scales_ptr, index: tl.tensor, mask: tl.tensor):
     """A row's scales as they are stored; `scale_value` reads them."""
-    if call.form.packing.exponent_scales:
+    if call.spec.packing.exponent_scales:
         return tl.load(scales_ptr + index, mask, other=0)
     else:
-        return load_words(scales_ptr, index, mask, 1, tl.float32, call.form.alignment >= 4)
+        return load_words(scales_ptr, index, mask, 1, tl.float32, call.spec.alignment >= 4)
 
 
 @triton.jit
@@ -25,6 +25,6 @@ def scale_value(stored: tl.tensor):
 
 
 @triton.jit
-def load_tail(call: Call, codes_ptr, index: tl.tensor, mask: tl.tensor):
+def load_tail(call: MlaCall, codes_ptr, index: tl.tensor, mask: tl.tensor):
     """The BF16 values of the rows whose codes start at `codes_ptr`."""
-    return load_words(codes_ptr + call.form.tail_start, index, mask, 1, tl.bfloat16, call.form.alignment >= 4)
+    return load_words(codes_ptr + call.spec.tail_start, index, mask, 1, tl.bfloat16, call.spec.alignment >= 4)

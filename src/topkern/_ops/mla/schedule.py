@@ -1,9 +1,9 @@
 """Which keys of which tiles a program takes, decided on the device from the lengths themselves.
 
 With tiles enough, or under batch invariance, programs take whole tiles in turn. Otherwise the groups' blocks are laid
-end to end, and each *lane* (one program for each tile of a group) takes an equal stretch, its *share*. A group that
-spans lanes leaves a partial result from each, and `combine.py` joins them. So a ragged batch balances, a captured
-graph stays valid for any lengths, and there are never more than two partial results for each lane.
+end to end, and each *worker* (one program for each tile of a group) takes an equal stretch, its *share*. A group that
+spans workers leaves a partial result from each, and `combine.py` joins them. So a ragged batch balances, a captured
+graph stays valid for any lengths, and there are never more than two partial results for each worker.
 """
 
 from typing import NamedTuple
@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from topkern._lang.basics import release_dependents
-from topkern._ops.mla.call import Call, group_of, length_of
+from topkern._ops.mla.call import MlaCall, group_of, length_of
 
 OPENING = tl.constexpr(1)  # what loading a group's queries and storing its result costs, in blocks
 UNBOUNDED = tl.constexpr(2**31 - 1)
@@ -30,18 +30,18 @@ class Share(NamedTuple):
 
 
 @triton.jit
-def blocks_in(call: Call, length: tl.tensor):
+def blocks_in(call: MlaCall, length: tl.tensor):
     """At least one, so that a group with no key still passes through the pipeline and gets its zeros."""
-    return (tl.maximum(length - 1, 0).to(tl.uint32) // call.form.block_keys + 1).to(tl.int32)
+    return (tl.maximum(length - 1, 0).to(tl.uint32) // call.spec.block_keys + 1).to(tl.int32)
 
 
 @triton.jit
-def _costs(call: Call, group: tl.tensor):
+def _costs(call: MlaCall, group: tl.tensor):
     return tl.where(group < call.groups, blocks_in(call, length_of(call, group)) + OPENING, 0)
 
 
 @triton.jit
-def _locate_by_sums(call: Call, offsets: tl.tensor, low: tl.tensor, high: tl.tensor):
+def _locate_by_sums(call: MlaCall, offsets: tl.tensor, low: tl.tensor, high: tl.tensor):
     """For two places along the line, the group that holds each and the distance into it."""
     low_group, low_start, high_group, high_start, passed = 0, 0, 0, 0, 0
     for first in range(0, call.groups, offsets.shape[0]):
@@ -56,40 +56,40 @@ def _locate_by_sums(call: Call, offsets: tl.tensor, low: tl.tensor, high: tl.ten
 
 
 @triton.jit
-def _as_block(call: Call, group: tl.tensor, distance: tl.tensor):
+def _as_block(call: MlaCall, group: tl.tensor, distance: tl.tensor):
     """(group, block) of a place. One in the padding after a group's last block is the start of the next."""
     past = distance >= _costs(call, group)
     return tl.minimum(group + past.to(tl.int32), call.groups), tl.where(past, 0, tl.maximum(distance - OPENING, 0))
 
 
 @triton.jit
-def find_share(call: Call, offsets: tl.tensor):
+def find_share(call: MlaCall, offsets: tl.tensor):
     """This program's work. `offsets` is an arange, in the layout in which to read the lengths."""
-    TILES: tl.constexpr = call.form.tiles
+    TILES: tl.constexpr = call.spec.tiles
     program, zero = tl.program_id(0), tl.cast(0, tl.int32)
-    if not call.form.balanced:
+    if not call.spec.balanced:
         return Share(program, call.groups * TILES, tl.num_programs(0), zero, zero, zero)
     else:
-        release_dependents(call.form.early)
-        lane, lanes = program // TILES, tl.num_programs(0) // TILES
+        release_dependents(call.spec.early)
+        worker, workers = program // TILES, tl.num_programs(0) // TILES
         total, longest = 0, 0
         for first in range(0, call.groups, offsets.shape[0]):
             cost = _costs(call, first + offsets)
             total, longest = total + tl.sum(cost, 0), tl.maximum(longest, tl.max(cost, 0))
-        size = tl.maximum(tl.cdiv(total, lanes), call.form.least_share)
+        size = tl.maximum(tl.cdiv(total, workers), call.spec.least_share)
 
         # Where lengths are alike, padding all to the longest puts the cuts between groups, or evenly within each.
-        # That is worth a slightly larger share: fewer partial results, and no lane starts twice.
-        cuts, together = tl.maximum(lanes // call.groups, 1), tl.cdiv(call.groups, lanes)
-        piece = tl.maximum(tl.cdiv(longest, cuts), call.form.least_share)
-        if piece * together <= size + size // 16 + call.form.least_share:
+        # That is worth a slightly larger share: fewer partial results, and no worker starts twice.
+        cuts, together = tl.maximum(workers // call.groups, 1), tl.cdiv(call.groups, workers)
+        piece = tl.maximum(tl.cdiv(longest, cuts), call.spec.least_share)
+        if piece * together <= size + size // 16 + call.spec.least_share:
             size, padded = piece * together, piece * cuts
-            low, high = lane * size, (lane + 1) * size
+            low, high = worker * size, (worker + 1) * size
             low_group, low_distance = low // padded, low % padded
             high_group, high_distance = high // padded, high % padded
         else:
             low_group, low_distance, high_group, high_distance = _locate_by_sums(
-                call, offsets, lane * size, (lane + 1) * size
+                call, offsets, worker * size, (worker + 1) * size
             )
         first_group, first_block = _as_block(call, low_group, low_distance)
         last_group, end_block = _as_block(call, high_group, high_distance)
@@ -99,18 +99,18 @@ def find_share(call: Call, offsets: tl.tensor):
 
 
 @triton.jit
-def block_range(call: Call, share: Share, item: tl.tensor, length: tl.tensor):
+def block_range(call: MlaCall, share: Share, item: tl.tensor, length: tl.tensor):
     """The blocks [begin, end) of an item that fall to this program; never none."""
     blocks = blocks_in(call, length)
-    if call.form.balanced:
+    if call.spec.balanced:
         begin = tl.where(item == share.start, share.first_block, 0)
-        return begin, tl.where(item + call.form.tiles < share.stop, blocks, tl.minimum(blocks, share.end_block))
+        return begin, tl.where(item + call.spec.tiles < share.stop, blocks, tl.minimum(blocks, share.end_block))
     else:
         return tl.cast(0, tl.int32), blocks
 
 
 @triton.jit
-def open_item(call: Call, share: Share, item: tl.tensor):
+def open_item(call: MlaCall, share: Share, item: tl.tensor):
     """(group, length, begin, end) of an item."""
     group = group_of(call, item)
     length = length_of(call, group)
@@ -119,12 +119,24 @@ def open_item(call: Call, share: Share, item: tl.tensor):
 
 
 @triton.jit
-def part_of(call: Call, share: Share, item: tl.tensor):
-    """(index, count, slot): which of its group's parts an item is here, how many there are, and where it goes.
+def part_of(call: MlaCall, share: Share, item: tl.tensor):
+    """(index, count, buffer): which of its group's parts an item is here, how many there are, and where it goes.
 
-    A group whose first part is in lane p has the slots from 2 p on, which no other group's reach.
+    A group whose first part is in worker p has the buffers from 2 p on, which no other group's reach.
     """
     _, length, begin, end = open_item(call, share, item)
     index = tl.cdiv(begin, share.size)
     count = index + 1 + tl.cdiv(blocks_in(call, length) - end, share.size)
-    return index, count, 2 * (tl.program_id(0) // call.form.tiles) - index
+    return index, count, 2 * (tl.program_id(0) // call.spec.tiles) - index
+
+
+@triton.jit
+def first_row_to_see(call: MlaCall, position: tl.tensor, length: tl.tensor):
+    """Rows run query by query, so under a causal mask a key is seen by all rows from this one on."""
+    return tl.maximum(position - length + call.spec.rows // call.spec.heads, 0) * call.spec.heads
+
+
+@triton.jit
+def first_draft(call: MlaCall, length: tl.tensor):
+    """Under a causal mask, the position of the first key that not all rows see."""
+    return tl.maximum(length - (call.spec.rows // call.spec.heads - 1), 0)

@@ -25,27 +25,12 @@ from topkern._core.plan import Run
 from topkern._lang.fp8 import as_operand, decode_fp8, pin
 from topkern._lang.softmax import FLOOR, LIFT, NEG_INF
 from topkern._ops.mla.binding import Splitting, Tiling, bind, in_order, splittings
-from topkern._ops.mla.call import (
-    SIZES,
-    Call,
-    Constants,
-    Rows,
-    exist,
-    first_draft,
-    first_row_of,
-    first_row_to_see,
-    is_real_row,
-    key_rows,
-    load_entries,
-    logit_scale,
-    pointers,
-    query_rows,
-    scale_pointers,
-)
+from topkern._ops.mla.call import SIZES, Constants, MlaCall, first_row_of, is_real_row, logit_scale
 from topkern._ops.mla.packed import load_scales, load_tail, scale_value
 from topkern._ops.mla.problem import MlaArgs, MlaProblem
 from topkern._ops.mla.results import finish_softmax, is_partial, out_rows, partial_rows
-from topkern._ops.mla.schedule import Share, find_share, open_item
+from topkern._ops.mla.rows import RowSet, exist, key_rows, load_entries, pointers, query_rows, scale_pointers
+from topkern._ops.mla.schedule import Share, find_share, first_draft, first_row_to_see, open_item
 
 DRAFT_KEYS = tl.constexpr(16)  # in a step of that loop; more would spill
 
@@ -59,7 +44,9 @@ class Tactic(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shape:
+class DotSpec:
+    """How the two products are compiled."""
+
     cut: int  # the column at which a row's second piece starts
     first: int  # the pieces' padded widths
     rest: int
@@ -73,20 +60,20 @@ def _uses_warpgroups(problem: MlaProblem, rows: int) -> bool:
     return problem.device.capability in (90, 100) and rows >= 64
 
 
-def _shape(problem: MlaProblem, rows: int) -> Shape:
+def _dot_spec(problem: MlaProblem, rows: int) -> DotSpec:
     cut = problem.packing.codes if problem.packing else problem.d_v
     first, rest = (max(next_power_of_2(width), 32) if width else 0 for width in (cut, problem.d_qk - cut))
     fp8_logits = problem.q_dtype == FP8 and not problem.packing and _uses_warpgroups(problem, rows)
-    return Shape(cut, first, rest, fp8_logits, problem.device.reads_fp8, problem.device.takes_ptx and not fp8_logits)
+    return DotSpec(cut, first, rest, fp8_logits, problem.device.reads_fp8, problem.device.takes_ptx and not fp8_logits)
 
 
 def _shared_bytes(problem: MlaProblem, rows: int, keys: int, warps: int, buffers: int) -> int:
     """An estimate: the queries, the stored rows, a decoded block, and the weights."""
-    shape, operand, stored = _shape(problem, rows), max(problem.q_dtype.itemsize, 2), problem.kv_dtype.itemsize
-    width, asynchronous = shape.first + shape.rest, _uses_warpgroups(problem, rows)
+    dot, operand, stored = _dot_spec(problem, rows), max(problem.q_dtype.itemsize, 2), problem.kv_dtype.itemsize
+    width, asynchronous = dot.first + dot.rest, _uses_warpgroups(problem, rows)
     ring = (buffers + asynchronous) * keys * width * stored
     decoded = keys * width * operand * (stored < operand)
-    return rows * width * (1 if shape.fp8_logits else operand) + ring + decoded + rows * keys * 2 + 1024
+    return rows * width * (1 if dot.fp8_logits else operand) + ring + decoded + rows * keys * 2 + 1024
 
 
 def _sizes(problem: MlaProblem) -> list[tuple[int, int, int, int]]:
@@ -109,7 +96,7 @@ def _sizes(problem: MlaProblem) -> list[tuple[int, int, int, int]]:
         size
         for size in sizes
         if size[0] <= max(next_power_of_2(problem.rows), 16)
-        and size[0] * _shape(problem, size[0]).first <= 4096 * size[2]  # the accumulator's registers
+        and size[0] * _dot_spec(problem, size[0]).first <= 4096 * size[2]  # the accumulator's registers
         and _shared_bytes(problem, *size) <= problem.device.shared_bytes
     ]
 
@@ -135,7 +122,7 @@ def tactics(problem: MlaProblem) -> list[Tactic]:
 
 
 @triton.jit
-def _load_piece(rows: Rows, step: tl.tensor, START: tl.constexpr, END: tl.constexpr, WIDTH: tl.constexpr):
+def _load_piece(rows: RowSet, step: tl.tensor, START: tl.constexpr, END: tl.constexpr, WIDTH: tl.constexpr):
     """Columns [START, END) of some rows, padded with zeros to WIDTH."""
     if WIDTH == 0:
         return 0
@@ -146,50 +133,50 @@ def _load_piece(rows: Rows, step: tl.tensor, START: tl.constexpr, END: tl.conste
 
 
 @triton.jit
-def _unpack(call: Call, entries: tl.tensor, keys: Rows, codes: tl.tensor, SHAPE: tl.constexpr, DTYPE: tl.constexpr):
+def _unpack(call: MlaCall, entries: tl.tensor, keys: RowSet, codes: tl.tensor, DOT: tl.constexpr, DTYPE: tl.constexpr):
     """Both pieces of packed rows, in DTYPE."""
-    KEYS: tl.constexpr = call.form.block_keys
-    GROUP: tl.constexpr = call.form.packing.group
-    FIRST: tl.constexpr = SHAPE.first
+    KEYS: tl.constexpr = call.spec.block_keys
+    GROUP: tl.constexpr = call.spec.packing.group
+    FIRST: tl.constexpr = DOT.first
     index, live = tl.arange(0, FIRST // GROUP)[None, :], exist(keys)[:, None]
-    scales = load_scales(call, scale_pointers(call, entries)[:, None], index, live & (index < SHAPE.cut // GROUP))
-    if SHAPE.native_fp8:
+    scales = load_scales(call, scale_pointers(call, entries)[:, None], index, live & (index < DOT.cut // GROUP))
+    if DOT.native_fp8:
         half = decode_fp8(codes.to(tl.float8e4nv, bitcast=True))
     else:
-        half = decode_fp8(codes, SHAPE.ptx)
+        half = decode_fp8(codes, DOT.ptx)
     values = tl.reshape(half, [KEYS, FIRST // GROUP, GROUP]).to(tl.float32) * scale_value(scales)[:, :, None]
-    values = pin(tl.reshape(values, [KEYS, FIRST]).to(DTYPE), SHAPE.ptx)
-    if SHAPE.rest == 0:
+    values = pin(tl.reshape(values, [KEYS, FIRST]).to(DTYPE), DOT.ptx)
+    if DOT.rest == 0:
         return values, 0
     else:
-        column = tl.arange(0, SHAPE.rest)[None, :]
-        mask = live if SHAPE.rest == call.form.packing.tail else live & (column < call.form.packing.tail)
+        column = tl.arange(0, DOT.rest)[None, :]
+        mask = live if DOT.rest == call.spec.packing.tail else live & (column < call.spec.packing.tail)
         return values, load_tail(call, pointers(keys)[:, None], column, mask).to(DTYPE)
 
 
 @triton.jit
 def _load_block(
-    call: Call, group: tl.tensor, block: tl.tensor, lane: tl.tensor, length: tl.tensor, SHAPE: tl.constexpr,
+    call: MlaCall, group: tl.tensor, block: tl.tensor, iota: tl.tensor, length: tl.tensor, DOT: tl.constexpr,
     DTYPE: tl.constexpr,
 ):  # fmt: skip
     """A block's two pieces, unpacked or as they are stored, and which of its rows exist."""
-    FORM: tl.constexpr = call.form
+    SPEC: tl.constexpr = call.spec
     step = call.constants.kv_column_stride
-    entries = load_entries(call, group, block, lane, length)
-    keys = key_rows(call, entries, block, lane, length)
-    first = _load_piece(keys, step, 0, SHAPE.cut, SHAPE.first)
-    if FORM.packing is None:
-        return first, _load_piece(keys, step, SHAPE.cut, FORM.d_qk, SHAPE.rest), exist(keys)
+    entries = load_entries(call, group, block, iota, length)
+    keys = key_rows(call, entries, block, iota, length)
+    first = _load_piece(keys, step, 0, DOT.cut, DOT.first)
+    if SPEC.packing is None:
+        return first, _load_piece(keys, step, DOT.cut, SPEC.d_qk, DOT.rest), exist(keys)
     else:
-        values, rest = _unpack(call, entries, keys, first, SHAPE, DTYPE)
+        values, rest = _unpack(call, entries, keys, first, DOT, DTYPE)
         return values, rest, exist(keys)
 
 
 @triton.jit
-def _steps(call: Call, length: tl.tensor, begin: tl.tensor, end: tl.tensor, DRAFTS: tl.constexpr):
+def _steps(call: MlaCall, length: tl.tensor, begin: tl.tensor, end: tl.tensor, DRAFTS: tl.constexpr):
     """The position at which a loop's keys end, and the range of its steps within the blocks [begin, end)."""
-    KEYS: tl.constexpr = call.form.block_keys
-    if not call.form.causal:
+    KEYS: tl.constexpr = call.spec.block_keys
+    if not call.spec.causal:
         return length, begin, end
     elif DRAFTS:
         first = tl.maximum(first_draft(call, length), begin * KEYS)
@@ -200,9 +187,9 @@ def _steps(call: Call, length: tl.tensor, begin: tl.tensor, end: tl.tensor, DRAF
 
 
 @triton.jit
-def _keys_of_step(call: Call, step: tl.tensor, DRAFTS: tl.constexpr):
+def _keys_of_step(call: MlaCall, step: tl.tensor, DRAFTS: tl.constexpr):
     """A block, and places within it."""
-    KEYS: tl.constexpr = call.form.block_keys
+    KEYS: tl.constexpr = call.spec.block_keys
     if DRAFTS:
         first = tl.cast(step, tl.int32) * DRAFT_KEYS
         return first // KEYS, first % KEYS + tl.arange(0, DRAFT_KEYS)
@@ -218,26 +205,26 @@ def _finite(values: tl.tensor):
 
 @triton.jit
 def _store_piece(
-    call: Call, share: Share, item: tl.tensor, row: tl.tensor, acc: tl.tensor, START: tl.constexpr, END: tl.constexpr
+    call: MlaCall, share: Share, item: tl.tensor, row: tl.tensor, acc: tl.tensor, START: tl.constexpr, END: tl.constexpr
 ):
     column = START + tl.arange(0, acc.shape[1])[None, :]
-    mask = is_real_row(call, row)[:, None] & (column < END) & (column < call.form.d_v)
-    if call.form.balanced and is_partial(call, share, item):
+    mask = is_real_row(call, row)[:, None] & (column < END) & (column < call.spec.d_v)
+    if call.spec.balanced and is_partial(call, share, item):
         tl.store(partial_rows(call, share, item, row)[:, None] + column, acc, mask)
     else:
         tl.store(out_rows(call, item, row)[:, None] + column, acc, mask)
 
 
 @triton.jit
-def _attend_item(call: Call, share: Share, item: tl.tensor, SHAPE: tl.constexpr):
-    FORM: tl.constexpr = call.form
-    ROWS: tl.constexpr = FORM.tile_rows
-    FIRST: tl.constexpr = SHAPE.first
-    REST: tl.constexpr = SHAPE.rest
+def _attend_item(call: MlaCall, share: Share, item: tl.tensor, DOT: tl.constexpr):
+    SPEC: tl.constexpr = call.spec
+    ROWS: tl.constexpr = SPEC.tile_rows
+    FIRST: tl.constexpr = DOT.first
+    REST: tl.constexpr = DOT.rest
     Q_DTYPE: tl.constexpr = call.io.q.dtype.element_ty
-    HALF: tl.constexpr = tl.float16 if FORM.packing is None else tl.bfloat16  # scaled values need BF16's range
+    HALF: tl.constexpr = tl.float16 if SPEC.packing is None else tl.bfloat16  # scaled values need BF16's range
     DTYPE: tl.constexpr = HALF if Q_DTYPE.primitive_bitwidth == 8 else Q_DTYPE
-    LOGIT_DTYPE: tl.constexpr = Q_DTYPE if SHAPE.fp8_logits else DTYPE
+    LOGIT_DTYPE: tl.constexpr = Q_DTYPE if DOT.fp8_logits else DTYPE
     SHIFT: tl.constexpr = LIFT if tl.float16 == DTYPE else 0.0
     PRECISION: tl.constexpr = "ieee" if tl.float32 == DTYPE else None
     group, length, begin, end = open_item(call, share, item)
@@ -246,26 +233,26 @@ def _attend_item(call: Call, share: Share, item: tl.tensor, SHAPE: tl.constexpr)
 
     reference, peak = tl.full([ROWS], FLOOR, tl.float32), tl.full([ROWS], NEG_INF, tl.float32)
     total, acc = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, FIRST], tl.float32)
-    if SHAPE.cut < FORM.d_v:
+    if DOT.cut < SPEC.d_v:
         rest_acc = tl.zeros([ROWS, REST], tl.float32)
-    for drafts in tl.static_range(1 if FORM.causal else 0, -1, -1):
-        q_value = as_operand(_load_piece(queries, 1, 0, SHAPE.cut, FIRST), LOGIT_DTYPE, SHAPE.ptx)
-        if SHAPE.rest > 0:
-            q_rest = as_operand(_load_piece(queries, 1, SHAPE.cut, FORM.d_qk, REST), LOGIT_DTYPE, SHAPE.ptx)
+    for drafts in tl.static_range(1 if SPEC.causal else 0, -1, -1):
+        q_value = as_operand(_load_piece(queries, 1, 0, DOT.cut, FIRST), LOGIT_DTYPE, DOT.ptx)
+        if DOT.rest > 0:
+            q_rest = as_operand(_load_piece(queries, 1, DOT.cut, SPEC.d_qk, REST), LOGIT_DTYPE, DOT.ptx)
         limit, first_step, end_step = _steps(call, length, begin, end, drafts)
         for step in tl.range(first_step, end_step, num_stages=1 if drafts else None, disable_licm=drafts == 1):
-            block, lane = _keys_of_step(call, step, drafts)
-            stored, rest, seen = _load_block(call, group, block, lane, limit, SHAPE, DTYPE)
-            values = as_operand(stored, DTYPE, SHAPE.ptx)
-            logits = tl.dot(q_value, tl.trans(stored if SHAPE.fp8_logits else values), input_precision=PRECISION)
-            if SHAPE.rest > 0:
-                rest = as_operand(rest, LOGIT_DTYPE, SHAPE.ptx)
+            block, iota = _keys_of_step(call, step, drafts)
+            stored, rest, seen = _load_block(call, group, block, iota, limit, DOT, DTYPE)
+            values = as_operand(stored, DTYPE, DOT.ptx)
+            logits = tl.dot(q_value, tl.trans(stored if DOT.fp8_logits else values), input_precision=PRECISION)
+            if DOT.rest > 0:
+                rest = as_operand(rest, LOGIT_DTYPE, DOT.ptx)
                 logits = tl.dot(q_rest, tl.trans(rest), logits, input_precision=PRECISION)
             visible = seen[None, :]
             if drafts:
-                visible &= row[:, None] >= first_row_to_see(call, block * FORM.block_keys + lane, length)[None, :]
+                visible &= row[:, None] >= first_row_to_see(call, block * SPEC.block_keys + iota, length)[None, :]
                 values = _finite(values)
-                if SHAPE.cut < FORM.d_v:
+                if DOT.cut < SPEC.d_v:
                     rest = _finite(rest)
             logits = tl.where(visible, logits * scale, NEG_INF)
             peak = tl.maximum(peak, tl.max(logits, 1))
@@ -273,32 +260,32 @@ def _attend_item(call: Call, share: Share, item: tl.tensor, SHAPE: tl.constexpr)
             shrink, weights = tl.exp2(reference - new_reference), tl.exp2(logits - new_reference[:, None])
             total = total * shrink + tl.sum(weights, 1)
             acc = tl.dot(weights.to(DTYPE), values, acc * shrink[:, None], input_precision=PRECISION)
-            if SHAPE.cut < FORM.d_v:
+            if DOT.cut < SPEC.d_v:
                 rest_acc = tl.dot(weights.to(DTYPE), rest, rest_acc * shrink[:, None], input_precision=PRECISION)
             reference = new_reference
 
     factor = finish_softmax(call, share, item, row, reference, total, peak)[:, None]
-    _store_piece(call, share, item, row, acc * factor, 0, SHAPE.cut)
-    if SHAPE.cut < FORM.d_v:
-        _store_piece(call, share, item, row, rest_acc * factor, SHAPE.cut, FORM.d_qk)
+    _store_piece(call, share, item, row, acc * factor, 0, DOT.cut)
+    if DOT.cut < SPEC.d_v:
+        _store_piece(call, share, item, row, rest_acc * factor, DOT.cut, SPEC.d_qk)
 
 
 @triton.jit
-def _attend_share(call: Call, SHAPE: tl.constexpr):
+def _attend_share(call: MlaCall, DOT: tl.constexpr):
     share = find_share(call, tl.arange(0, 128))
-    if call.form.balanced:
-        for item in range(share.start, share.stop, call.form.tiles):
-            _attend_item(call, share, item, SHAPE)
+    if call.spec.balanced:
+        for item in range(share.start, share.stop, call.spec.tiles):
+            _attend_item(call, share, item, DOT)
     else:
-        _attend_item(call, share, share.start, SHAPE)
+        _attend_item(call, share, share.start, DOT)
 
 
 @triton.jit(do_not_specialize=SIZES)
 def _mla_attend(
     io: tl.tuple, scratch_ptr, constants: Constants, groups: tl.tensor, capacity: tl.tensor, pages: tl.tensor,
-    table_stride: tl.tensor, FORM: tl.constexpr, SHAPE: tl.constexpr,
+    table_stride: tl.tensor, SPEC: tl.constexpr, DOT: tl.constexpr,
 ):  # fmt: skip
-    _attend_share(Call(io, scratch_ptr, constants, groups, capacity, pages, table_stride, FORM), SHAPE)
+    _attend_share(MlaCall(io, scratch_ptr, constants, groups, capacity, pages, table_stride, SPEC), DOT)
 
 
 def prepare(problem: MlaProblem, tactic: Tactic, example: MlaArgs) -> Run:
@@ -309,6 +296,6 @@ def prepare(problem: MlaProblem, tactic: Tactic, example: MlaArgs) -> Run:
     options = {"maxnreg": 255} if problem.device.capability else {}
     tiling = _tiling(problem, tactic.rows, tactic.keys, tactic.warps, tactic.buffers)
     return bind(
-        _mla_attend, problem, example, tiling, tactic.split, SHAPE=_shape(problem, tactic.rows),
+        _mla_attend, problem, example, tiling, tactic.split, DOT=_dot_spec(problem, tactic.rows),
         num_warps=tactic.warps, num_stages=stages, **options,
     )  # fmt: skip

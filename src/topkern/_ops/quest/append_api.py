@@ -12,7 +12,7 @@ from topkern._ops.quest.api import MOST_TOKENS, PagedProblem, check_paging
 from topkern._ops.rotary.api import check_angles
 
 
-class AppendArgs(NamedTuple):
+class AppendTokenArgs(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
@@ -26,7 +26,7 @@ class AppendArgs(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AppendProblem(PagedProblem):
+class AppendTokenProblem(PagedProblem):
     group: int  # query heads for each KV head
     d_v: int
 
@@ -34,7 +34,7 @@ class AppendProblem(PagedProblem):
         return {"rotated": ((self.b, self.h_kv * self.group, self.d), self.dtype)}
 
 
-def _describe(args: AppendArgs) -> AppendProblem:
+def _describe(args: AppendTokenArgs) -> AppendTokenProblem:
     shapes, dtype = Shapes(), args.q.dtype
     check_dtype("q", args.q, FLOATS)
     shapes.check("k_cache", args.k_cache, "pages page_size h_kv d", (dtype,))
@@ -53,12 +53,12 @@ def _describe(args: AppendArgs) -> AppendProblem:
     elif args.cos is not None or args.sin is not None:
         raise ValueError("cos and sin must be given together")
     check_contiguous("rotated", args.rotated)
-    return AppendProblem(**paging, d_v=shapes["d_v"], group=shapes["h_q*d"] // shapes["h_kv*d"])
+    return AppendTokenProblem(**paging, d_v=shapes["d_v"], group=shapes["h_q*d"] // shapes["h_kv*d"])
 
 
 _APPEND = Operation(
     "_append_token",
-    AppendArgs,
+    AppendTokenArgs,
     _describe,
     updates=("k_cache", "v_cache", "seq_lens"),
     results=("rotated",),

@@ -2,7 +2,7 @@
 
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
-from topkern._ops.quest.append_api import AppendArgs, AppendProblem
+from topkern._ops.quest.append_api import AppendTokenArgs, AppendTokenProblem
 from topkern._ops.quest.cpu_tiles import by_head
 from topkern._ops.quest.cpu_update import Request
 from topkern._ops.rotary.cpu_rotary import angles_of, rotate
@@ -35,6 +35,6 @@ def append_token(
         seq_lens[i] = clamp(seq_lens[i], 0, width * page_size - 1) + 1
 
 
-def prepare(problem: AppendProblem, tactic: NoTactic, example: AppendArgs) -> Run:
+def prepare(problem: AppendTokenProblem, tactic: NoTactic, example: AppendTokenArgs) -> Run:
     launch = Launch(append_token, problem.device, example, work=3 * example.q.numel(), group=problem.group)
     return lambda args: launch(*args)

@@ -35,7 +35,7 @@ _TOUCHED = 512  # entries whose memory pages are asked for at once, so that thei
 _LISTED = MOST_CHUNK + 16  # room for a chunk's addresses or logits, and one more vector
 
 
-class Sizes(NamedTuple):
+class AttentionSpec(NamedTuple):
     """What is compiled in."""
 
     heads: Heads
@@ -69,8 +69,8 @@ class _Chunk(NamedTuple):
 class Attention:
     """`chunk` is a power of two from 16 to `MOST_CHUNK`."""
 
-    def __init__(self, k_cache: Array, v_cache: Array, sizes: Sizes, workspace: Pointer, chunk: Value) -> None:
-        self.k_cache, self.v_cache, self.sizes, self.heads, self.chunk = k_cache, v_cache, sizes, sizes.heads, chunk
+    def __init__(self, k_cache: Array, v_cache: Array, spec: AttentionSpec, workspace: Pointer, chunk: Value) -> None:
+        self.k_cache, self.v_cache, self.spec, self.heads, self.chunk = k_cache, v_cache, spec, spec.heads, chunk
         self.queries = workspace
         self.weights = self.queries + self.heads.padded * pitch(self.heads.d)  # [heads.tile, _LISTED]
         self.lists = (self.weights + self.heads.tile * _LISTED).view("i64")
@@ -99,11 +99,11 @@ class Attention:
         self, states: Pointer, splits: Value, g: Value, out: Array, sink: Value | None, descale: Operand = 1.0
     ) -> Value:
         """Write the output of the group's head `g` from neighbouring states, which it spoils. Returns the LSE."""
-        d_v, top, total = self.sizes.d_v, Var(LOWEST), Var(0.0)
+        d_v, top, total = self.spec.d_v, Var(LOWEST), Var(0.0)
 
         def each_split() -> Iterator[tuple[Pointer, Pointer]]:
             for s in loop(splits):
-                sums = states + (s * self.sizes.state + g * self.sizes.head_state)
+                sums = states + (s * self.spec.state + g * self.spec.head_state)
                 yield sums, sums + pitch(d_v)
 
         for _, statistics in each_split():
@@ -124,13 +124,13 @@ class Attention:
     def _begin(self, q: Array, scale: Value, head: Value, state: Pointer) -> None:
         group, d = self.heads
         for g in loop(self.heads.padded):
-            query, sums = q.at(head * group + minimum(g, group - 1)), state + g * self.sizes.head_state
+            query, sums = q.at(head * group + minimum(g, group - 1)), state + g * self.spec.head_state
             for start, count in tiles.pairs(d):
                 x = query.read(start, count, 2 * unit().lanes) * scale
                 (self.queries + (g * pitch(d) + start)).store(tiles.in_widened_order(x, self.k_cache.dtype))
-            for start in loop(0, self.sizes.head_state, unit().lanes):
+            for start in loop(0, self.spec.head_state, unit().lanes):
                 (sums + start).store(zeros())
-            sums[pitch(self.sizes.d_v)] = LOWEST
+            sums[pitch(self.spec.d_v)] = LOWEST
 
     def _chunk(self, turn: Value, count: Value) -> _Chunk:
         keys = self.lists + turn * (2 * _LISTED)
@@ -154,7 +154,7 @@ class Attention:
     def _attend(self, now: _Chunk, soon: _Chunk, state: Pointer) -> None:
         tile = self.heads.tile
         for first in loop(0, self.heads.padded, tile):
-            states = [state + (first + h) * self.sizes.head_state for h in range(tile)]
+            states = [state + (first + h) * self.spec.head_state for h in range(tile)]
             self._multiply_keys(now, self.queries + first * pitch(self.heads.d))
             self._add_values(now, soon, states, self._soften(now.size, states))
 
@@ -162,7 +162,7 @@ class Attention:
         rows = range(self.heads.rows)
         for t in loop(0, now.size, len(rows)):
             for r in rows:
-                prefetch_row(row_at(now.values[t + r], self.v_cache), self.sizes.d_v)
+                prefetch_row(row_at(now.values[t + r], self.v_cache), self.spec.d_v)
                 prefetch_row(row_at(now.keys[t + len(rows) + r], self.k_cache), self.heads.d, level=1)
             dots = Dots(self.heads)
             dots.add(queries, [row_at(now.keys[t + r], self.k_cache) for r in rows])
@@ -171,7 +171,7 @@ class Attention:
 
     def _soften(self, count: Value, states: list[Pointer]) -> list[Value]:
         """Turn the chunk's logits into weights. Returns the factors by which the earlier sums shrink."""
-        lanes, statistics = unit().lanes, [state + pitch(self.sizes.d_v) for state in states]
+        lanes, statistics = unit().lanes, [state + pitch(self.spec.d_v) for state in states]
         rows = [self.weights + h * _LISTED for h in range(len(states))]
         peaks = [Var(each[0].splat(lanes)) for each in statistics]
         for row in rows:
@@ -191,7 +191,7 @@ class Attention:
 
     def _add_values(self, now: _Chunk, soon: _Chunk, states: list[Pointer], shrinks: list[Value]) -> None:
         """In several passes over the chunk, each for as many channels as the registers hold."""
-        lanes, d_v = unit().lanes, self.sizes.d_v
+        lanes, d_v = unit().lanes, self.spec.d_v
         width = 2 * lanes * max(unit().registers // 4 // len(states), 1)
         unroll, fetched = min(1 << cdiv(d_v, width).bit_length() - 1, 8), Var(0)
         whole = now.size // unroll * unroll

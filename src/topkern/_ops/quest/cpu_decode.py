@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from topkern._core.launch import cdiv
 from topkern._core.plan import Run
 from topkern._ops.quest.api import DecodeArgs, DecodeProblem, logit_scale
-from topkern._ops.quest.cpu_attend import ITEMS, LEAST_SPLIT, Attention, Runs, Sizes, split_size
+from topkern._ops.quest.cpu_attend import ITEMS, LEAST_SPLIT, Attention, AttentionSpec, Runs, split_size
 from topkern._ops.quest.cpu_select import Chooser, Rule, choosing, scoring_work
 from topkern._ops.quest.cpu_tiles import Heads, by_head
 from topkern._ops.quest.cpu_update import Request
@@ -27,7 +27,7 @@ class Tactic(NamedTuple):
     block: int = 8  # as in `cpu_select`
 
 
-class _Reading:
+class _HeadTokens:
     """One KV head's tokens. `chosen` holds the number of its pages and their positions, unless it reads all."""
 
     def __init__(self, request: Request, keep: Value, chosen: Pointer, most_splits: Value) -> None:
@@ -56,17 +56,17 @@ def quest_decode(
     q: Rows, k_cache: Rows, v_cache: Rows, summaries: Rows, block_table: Indices, seq_lens: Indices, spread: Float,
     scale: Float, sink: Array | None, out: Rows, lse: Array | None, *, keep: Int, first_pages: Int, recent_pages: Int,
     wave: Int, block: Int, most_splits: Int, splits: Int, chunk: Int, listed: Int, scores: Pointer, weights: Pointer,
-    lists: Pointer, states: Pointer, workspace: Pointer, sizes: Sizes,
+    lists: Pointer, states: Pointer, workspace: Pointer, spec: AttentionSpec,
 ) -> None:  # fmt: skip
-    (b, width), (pool, page_size, h_kv, _), (group, d) = block_table.shape, k_cache.shape, sizes.heads
+    (b, width), (pool, page_size, h_kv, _), (group, d) = block_table.shape, k_cache.shape, spec.heads
     queries = by_head(q, d) if len(q.shape) == 2 else q
 
     def request_of(i: Value) -> Request:
         return Request(block_table, seq_lens, i, page_size, pool)
 
     rule = Rule(keep, first_pages, recent_pages, spread, sign=where(scale < 0.0, -1.0, 1.0))
-    chooser = Chooser(queries, summaries, request_of, width, rule, sizes.heads, block, scores, weights)
-    attention = Attention(k_cache, v_cache, sizes, workspace, chunk)
+    chooser = Chooser(queries, summaries, request_of, width, rule, spec.heads, block, scores, weights)
+    attention = Attention(k_cache, v_cache, spec, workspace, chunk)
     for first in loop(0, b, wave):
         count = minimum(b - first, wave)
         with when(width > keep):
@@ -77,17 +77,17 @@ def quest_decode(
         for item in claim(count * h_kv * splits):
             row, split = item // splits, item % splits
             i, head = first + row // h_kv, row % h_kv
-            reading = _Reading(request_of(i), keep, lists + row * listed, most_splits)
-            with when(split < reading.splits):
-                start = split * reading.split_size
-                stop = minimum(start + reading.split_size, reading.entries)
-                attention.split(queries.at(i), scale, head, reading.tokens, start, stop, states + item * sizes.state)
+            chosen = _HeadTokens(request_of(i), keep, lists + row * listed, most_splits)
+            with when(split < chosen.splits):
+                start = split * chosen.split_size
+                stop = minimum(start + chosen.split_size, chosen.entries)
+                attention.split(queries.at(i), scale, head, chosen.tokens, start, stop, states + item * spec.state)
 
         for row in claim(count * h_kv):
             i = first + row // h_kv
-            used = _Reading(request_of(i), keep, lists + row * listed, most_splits).splits
+            used = _HeadTokens(request_of(i), keep, lists + row * listed, most_splits).splits
             for g in loop(group):
-                head, own = row % h_kv * group + g, states + row * splits * sizes.state
+                head, own = row % h_kv * group + g, states + row * splits * spec.state
                 total = attention.merge(own, used, g, out.at(i, head), None if sink is None else sink[head])
                 if lse is not None:
                     lse[i, head] = total
@@ -108,17 +108,17 @@ def tactics(problem: DecodeProblem) -> list[Tactic]:
 
 def binding(problem: DecodeProblem, tactic: Tactic) -> dict[str, Any]:
     """The keywords of the kernel's `Launch`."""
-    sizes = Sizes(Heads(problem.group, problem.d), problem.d_v)
+    spec = AttentionSpec(Heads(problem.group, problem.d), problem.d_v)
     tokens = min(problem.keep, problem.width) * problem.page_size
     splits = min(tactic.splits, cdiv(tokens, LEAST_SPLIT))
     listed = 1 + problem.keep if problem.width > problem.keep else 0
-    bound = choosing(problem, tactic.block, 4 * problem.h_kv * (listed + splits * sizes.state))
+    bound = choosing(problem, tactic.block, 4 * problem.h_kv * (listed + splits * spec.state))
     rows = bound["wave"] * problem.h_kv
     return bound | {
         "work": scoring_work(problem) + problem.b * problem.h_kv * problem.group * tokens * (problem.d + problem.d_v),
-        "most_splits": tactic.splits, "splits": splits, "chunk": tactic.chunk, "listed": listed, "sizes": sizes,
-        "lists": Scratch("i32", rows * listed), "states": Scratch("f32", rows * splits * sizes.state),
-        "workspace": sizes.workspace,
+        "most_splits": tactic.splits, "splits": splits, "chunk": tactic.chunk, "listed": listed, "spec": spec,
+        "lists": Scratch("i32", rows * listed), "states": Scratch("f32", rows * splits * spec.state),
+        "workspace": spec.workspace,
     }  # fmt: skip
 
 

@@ -5,12 +5,12 @@ from torch import Tensor
 
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
-from topkern._ops.quest.append_api import AppendArgs, AppendProblem
+from topkern._ops.quest.append_api import AppendTokenArgs, AppendTokenProblem
 from topkern._ops.rotary.torch_rotary import rotate
 
 
-def prepare(problem: AppendProblem, tactic: NoTactic, example: AppendArgs) -> Run:
-    def run(args: AppendArgs) -> None:
+def prepare(problem: AppendTokenProblem, tactic: NoTactic, example: AppendTokenArgs) -> Run:
+    def run(args: AppendTokenArgs) -> None:
         q, k = (x.unflatten(2, (-1, problem.d)) for x in (args.q, args.k))
         if args.cos is not None and args.sin is not None:
             q, k = rotate(q, args.cos, args.sin), rotate(k, args.cos, args.sin)
@@ -23,7 +23,7 @@ def prepare(problem: AppendProblem, tactic: NoTactic, example: AppendArgs) -> Ru
     return run
 
 
-def _store(problem: AppendProblem, args: AppendArgs, k: Tensor, v: Tensor) -> None:
+def _store(problem: AppendTokenProblem, args: AppendTokenArgs, k: Tensor, v: Tensor) -> None:
     """Without a sync: a request to skip repeats a wanted one. If none is wanted, page 0 gets back what it holds."""
     places = args.seq_lens.long().clamp(0, problem.capacity - 1)
     pages = args.block_table.gather(1, places[:, None] // problem.page_size)[:, 0].long()

@@ -1,6 +1,6 @@
 """Page summaries in Triton.
 
-A program owns a range of one head's channels in every `lanes`-th touched page of one request, so the grid need not
+A program owns a range of one head's channels in every `workers`-th touched page of one request, so the grid need not
 know how many tokens are new. There are no barriers.
 """
 
@@ -60,23 +60,23 @@ def touched_pages(length: tl.tensor, new_ptr, new_at: tl.tensor, new_tokens: tl.
     return (length - new) // PAGE, tl.where(new > 0, tl.cdiv(length, PAGE), 0)
 
 
-@triton.jit(do_not_specialize=[*PAGING, "pool", "new_stride", "new_tokens", "lanes"])
+@triton.jit(do_not_specialize=[*PAGING, "pool", "new_stride", "new_tokens", "workers"])
 def _update(
     k_ptr, summaries_ptr, table_ptr, lens_ptr, new_ptr, k_strides: tl.tuple, summaries_strides: tl.tuple,
     table_stride: tl.tensor, entry_stride: tl.tensor, lens_stride: tl.tensor, capacity: tl.tensor, pool: tl.tensor,
-    new_stride: tl.tensor, new_tokens: tl.tensor, lanes: tl.tensor, H_KV: tl.constexpr, PAGE: tl.constexpr,
+    new_stride: tl.tensor, new_tokens: tl.tensor, workers: tl.tensor, H_KV: tl.constexpr, PAGE: tl.constexpr,
     D: tl.constexpr, TOKENS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
     program = tl.program_id(0)
-    head, lane = (program % H_KV).to(tl.int64), program // H_KV % lanes
-    request = (program // H_KV // lanes).to(tl.int64)
+    head, worker = (program % H_KV).to(tl.int64), program // H_KV % workers
+    request = (program // H_KV // workers).to(tl.int64)
     channel = (tl.program_id(1) * CHANNELS + tl.arange(0, CHANNELS)).to(tl.int64)
     k_ptr += head * k_strides[2] + channel * k_strides[3]
     summaries_ptr += head * summaries_strides[2] + channel * summaries_strides[3]
 
     length = load_clamped(lens_ptr + request * lens_stride, 0, capacity)
     start, end = touched_pages(length, new_ptr, request * new_stride, new_tokens, PAGE)
-    for position in range(start + lane, end, lanes):
+    for position in range(start + worker, end, workers):
         page = tl.load(table_ptr + request * table_stride + tl.cast(position, tl.int64) * entry_stride).to(tl.int64)
         if (page >= 0) & (page < pool):
             filled = tl.minimum(length - position * PAGE, PAGE)
@@ -86,23 +86,23 @@ def _update(
             tl.store(at + summaries_strides[1], high, channel < D)
 
 
-def walking(problem: UpdateProblem, example: Any) -> tuple[int, dict[str, Any], bool]:
+def page_workers(problem: UpdateProblem, example: Any) -> tuple[int, dict[str, Any], bool]:
     """How many programs share the touched pages, their arguments for finding them, and whether new_lens is a tensor."""
     rows = problem.b * problem.h_kv
-    lanes = min(problem.touched, cdiv(32 * problem.device.processors, max(rows, 1)))
+    workers = min(problem.touched, cdiv(32 * problem.device.processors, max(rows, 1)))
     has_new_lens = not (example.new_lens is None or isinstance(example.new_lens, int))
-    walk = {
-        **paging(problem, example), "pool": problem.pool, "new_tokens": problem.new_tokens, "lanes": lanes,
+    paging_args = {
+        **paging(problem, example), "pool": problem.pool, "new_tokens": problem.new_tokens, "workers": workers,
         "new_stride": example.new_lens.stride(0) if has_new_lens else 0,
     }  # fmt: skip
-    return rows * lanes, walk, has_new_lens
+    return rows * workers, paging_args, has_new_lens
 
 
 def prepare(problem: UpdateProblem, tactic: Tactic, example: UpdateArgs) -> Run:
-    programs, walk, has_new_lens = walking(problem, example)
+    programs, paging_args, has_new_lens = page_workers(problem, example)
     launch = Launch(
         _update, (programs, cdiv(problem.d, tactic.channels)), k_strides=strides(example.k_cache),
-        summaries_strides=strides(example.summaries), **walk, TOKENS=tactic.tokens, CHANNELS=tactic.channels,
+        summaries_strides=strides(example.summaries), **paging_args, TOKENS=tactic.tokens, CHANNELS=tactic.channels,
         num_warps=tactic.warps, num_stages=1,
     )  # fmt: skip
 

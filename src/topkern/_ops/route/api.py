@@ -28,7 +28,7 @@ class RouteArgs(NamedTuple):
     # True ranks experts by score + bias, and groups by their two best. False ranks by logit + bias, and groups by their
     # best: with no bias that is the scores' order, less the false ties that rounding makes.
     rank_scores: bool = False
-    shared_experts: int = 0  # more slots, for experts that follow the routed ones and weigh 1
+    shared_experts: int = 0  # more choices, for experts that follow the routed ones and weigh 1
     bf16_weights: bool = False
     replay: Tensor | None = None  # int16 [t, top_k]; also receives the chosen ids
     topk_weights: Tensor = None  # type: ignore[assignment]  # both are allocated before a kernel sees them

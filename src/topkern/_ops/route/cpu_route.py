@@ -83,7 +83,7 @@ def route(
     scoring: str, experts: Int, top_k: Int, n_groups: Int, topk_groups: Int, renormalize: Int, rank_scores: Int,
     ranks: Pointer, scores: Pointer, keys: Pointer, groups: Pointer,
 ) -> None:  # fmt: skip
-    tokens, slots = topk_ids.shape
+    tokens, choices = topk_ids.shape
     (keys + experts).store(const(_TAKEN, "i64", _PADDING))
     for t in loop(*share(tokens)):
         logits.at(t).copy_to(ranks, experts)
@@ -103,7 +103,7 @@ def route(
         divisor = where(renormalize != 0, total.value + 1e-20, 1.0)
         for i in loop(top_k):
             topk_weights[t, i] = scores[topk_ids[t, i]] / divisor * scale
-        for i in loop(top_k, slots):
+        for i in loop(top_k, choices):
             topk_weights[t, i], topk_ids[t, i] = 1.0, experts + i - top_k
 
 

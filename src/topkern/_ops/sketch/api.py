@@ -12,7 +12,7 @@ from topkern._core.operation import Operation
 from topkern._core.problem import Outputs
 from topkern._ops.quest import api as quest
 from topkern._ops.quest.api import MOST_TOKENS, PagedProblem, UpdateProblem
-from topkern._ops.sketch.layout import Layout
+from topkern._ops.sketch.layout import SketchLayout
 
 CACHES = (*FLOATS, FP8)
 FIRST_TOKENS, RECENT_TOKENS = 16, 32
@@ -26,7 +26,7 @@ class UpdateArgs(NamedTuple):
     new_lens: int | Tensor | None
 
 
-class TopkArgs(NamedTuple):
+class SelectArgs(NamedTuple):
     q: Tensor
     sketch: Tensor
     block_table: Tensor
@@ -39,7 +39,7 @@ class TopkArgs(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TopkProblem(PagedProblem):
+class SelectProblem(PagedProblem):
     group: int  # query heads for each KV head
     topk: int
     first_tokens: int
@@ -49,11 +49,11 @@ class TopkProblem(PagedProblem):
         return {"indices": ((self.b, self.h_kv, self.topk), torch.int32)}
 
 
-def check_keys(k_cache: Tensor, shapes: Shapes) -> Layout:
+def check_keys(k_cache: Tensor, shapes: Shapes) -> SketchLayout:
     shapes.check("k_cache", k_cache, "pages page_size h_kv d", CACHES)
     for size in ("page_size", "h_kv", "d"):
         check_range(size, shapes[size], 1, MOST_TOKENS)
-    return Layout(shapes["page_size"], shapes["d"])
+    return SketchLayout(shapes["page_size"], shapes["d"])
 
 
 def check_sketch(args: Any, shapes: Shapes, dtype: torch.dtype) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def check_sketch(args: Any, shapes: Shapes, dtype: torch.dtype) -> dict[str, Any
     shapes.check("sketch", args.sketch, "pages h_kv bytes", (torch.uint8,))
     paging = quest.check_paging(args, shapes, dtype)
     page_size, d = shapes["page_size"], shapes["d"]
-    if shapes["bytes"] != (nbytes := Layout(page_size, d).nbytes):
+    if shapes["bytes"] != (nbytes := SketchLayout(page_size, d).nbytes):
         raise ValueError(
             f"sketch must come from new_sketch, which gives {nbytes} bytes for pages of {page_size} tokens and heads "
             f"of size {d} as in {' and '.join(sorted({shapes.sources[size] for size in ('page_size', 'd')}))}; "
@@ -86,14 +86,14 @@ def _describe_update(args: UpdateArgs) -> UpdateProblem:
     return UpdateProblem(**paging, new_tokens=quest.most_new_tokens(args.new_lens, shapes))
 
 
-def _describe_topk(args: TopkArgs) -> TopkProblem:
+def _describe_topk(args: SelectArgs) -> SelectProblem:
     shapes = Shapes()
     shapes.check("q", args.q, "b h_q d", FLOATS)
     shapes.bind("page_size", args.page_size, "page_size")
     paging = check_sketch(args, shapes, args.q.dtype)
     check_contiguous("indices", args.indices)
     rule = check_topk(args.topk, args.first_tokens, args.recent_tokens)
-    return TopkProblem(**paging, **rule, group=quest.group_size(shapes["h_q"], shapes["h_kv"], "sketch"))
+    return SelectProblem(**paging, **rule, group=quest.group_size(shapes["h_q"], shapes["h_kv"], "sketch"))
 
 
 _audit = functools.partial(quest.audit_paging, "sketch")
@@ -107,7 +107,7 @@ _UPDATE = Operation(
 )
 _TOPK = Operation(
     "sketch_topk",
-    TopkArgs,
+    SelectArgs,
     _describe_topk,
     results=("indices",),
     kernels=("triton_sketch_topk", "cpu_sketch_topk", "torch_sketch_topk"),

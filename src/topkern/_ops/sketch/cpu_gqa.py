@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from topkern._core.launch import cdiv
 from topkern._core.plan import Run
 from topkern._ops.quest.api import logit_scale
-from topkern._ops.quest.cpu_attend import ITEMS, LEAST_SPLIT, Attention, Runs, Sizes, split_size
+from topkern._ops.quest.cpu_attend import ITEMS, LEAST_SPLIT, Attention, AttentionSpec, Runs, split_size
 from topkern._ops.quest.cpu_tiles import Heads
 from topkern._ops.sketch.gqa_api import GqaArgs, GqaProblem
 from topkern._vector import Array, Float, Indices, Int, Kernel, Launch, Pointer, Rows, Scratch, Value, Var, claim
@@ -59,10 +59,10 @@ class _List:
 def sparse_gqa(
     q: Rows, k_cache: Rows, v_cache: Rows, indices: Indices, scale: Float, k_scale: Float | None, v_scale: Float | None,
     sink: Array | None, out: Rows, lse: Array | None, *, wave: Int, most_splits: Int, splits: Int, chunk: Int,
-    lengths: Pointer, states: Pointer, workspace: Pointer, sizes: Sizes,
+    lengths: Pointer, states: Pointer, workspace: Pointer, spec: AttentionSpec,
 ) -> None:  # fmt: skip
-    h_kv, group = k_cache.shape[2], sizes.heads.group
-    rows, attention = q.shape[0] * h_kv, Attention(k_cache, v_cache, sizes, workspace, chunk)
+    h_kv, group = k_cache.shape[2], spec.heads.group
+    rows, attention = q.shape[0] * h_kv, Attention(k_cache, v_cache, spec, workspace, chunk)
     logit_scale, descale = scale if k_scale is None else scale * k_scale, 1.0 if v_scale is None else v_scale
     for first in loop(0, rows, wave):
         count = minimum(rows - first, wave)
@@ -75,12 +75,12 @@ def sparse_gqa(
             start, stop = split * size, minimum((split + 1) * size, lengths[row])
             with when(start < stop):
                 tokens = _List(indices, i, head, k_cache, v_cache).tokens
-                state = states + (row * splits + split) * sizes.state
+                state = states + (row * splits + split) * spec.state
                 attention.split(q.at(i), logit_scale, head, tokens, start, stop, state)
 
         for row in claim(count):
             i, size = (first + row) // h_kv, split_size(lengths[row], most_splits)
-            own, used = states + row * splits * sizes.state, (lengths[row] + size - 1) // size
+            own, used = states + row * splits * spec.state, (lengths[row] + size - 1) // size
             for g in loop(group):
                 head = (first + row) % h_kv * group + g
                 total = attention.merge(own, used, g, out.at(i, head), None if sink is None else sink[head], descale)
@@ -95,13 +95,13 @@ def tactics(problem: GqaProblem) -> list[Tactic]:
 
 def binding(problem: GqaProblem, tactic: Tactic) -> dict[str, Any]:
     """The keywords of the kernel's `Launch`."""
-    sizes, rows = Sizes(Heads(problem.group, problem.d), problem.d_v), problem.t * problem.h_kv
+    spec, rows = AttentionSpec(Heads(problem.group, problem.d), problem.d_v), problem.t * problem.h_kv
     splits = min(tactic.splits, cdiv(problem.n, LEAST_SPLIT))
-    wave = max(min(WAVE_BYTES // (8 + 4 * splits * sizes.state), rows), 1)
+    wave = max(min(WAVE_BYTES // (8 + 4 * splits * spec.state), rows), 1)
     return {
         "work": rows * problem.group * problem.n * (problem.d + problem.d_v), "wave": wave,
         "most_splits": tactic.splits, "splits": splits, "chunk": tactic.chunk, "lengths": Scratch("i64", wave),
-        "states": Scratch("f32", wave * splits * sizes.state), "workspace": sizes.workspace, "sizes": sizes,
+        "states": Scratch("f32", wave * splits * spec.state), "workspace": spec.workspace, "spec": spec,
     }  # fmt: skip
 
 

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 
 from topkern._ops.quest.cpu_tiles import Heads, fold_each
-from topkern._ops.sketch.layout import BIT_OF, WORD, Layout
+from topkern._ops.sketch.layout import BIT_OF, WORD, SketchLayout
 from topkern._vector.arrays import Array, vectors
 from topkern._vector.byte_sums import MOST_STEPS, ByteSums
 from topkern._vector.control import Var, branch, loop, settle
@@ -27,7 +27,7 @@ from topkern._vector.scratch import LINE, Scratch
 from topkern._vector.values import Index, Pointer, Value, const, unit
 
 HIGHEST = torch.finfo(torch.float32).max
-TAME, TINY = 2.0**100, 2.0**-120  # no sum of terms below the first overflows, nor does 127 over the second
+HUGE, TINY = 2.0**100, 2.0**-120  # no sum of terms below the first overflows, nor does 127 over the second
 STEPS = WORD // 4
 
 # A word's channels are held in four parts, one for each of its bytes, with a lane for each shift. In this order of
@@ -37,7 +37,7 @@ PARTS = [[BIT_OF.index(8 * byte + shift) for shift in SHIFTS] for byte in range(
 _PACKED = 2 * WORD + STEPS  # floats for a word of a query: its parts, their magnitudes, and their signs as bytes
 
 
-class Shape(NamedTuple):
+class SketchSpec(NamedTuple):
     """What is compiled in."""
 
     group: int
@@ -49,8 +49,8 @@ class Shape(NamedTuple):
         return Heads(self.group, self.d)
 
     @property
-    def layout(self) -> Layout:
-        return Layout(self.page_size, self.d)
+    def layout(self) -> SketchLayout:
+        return SketchLayout(self.page_size, self.d)
 
     def workspace(self, h_kv: int) -> Scratch:
         tile, queries = self.heads.tile, h_kv * self.heads.padded
@@ -70,8 +70,8 @@ class _Scores(NamedTuple):
 
 
 class Scorer:
-    def __init__(self, shape: Shape, workspace: Pointer) -> None:
-        self.heads, self.layout = shape.heads, shape.layout
+    def __init__(self, spec: SketchSpec, workspace: Pointer) -> None:
+        self.heads, self.layout = spec.heads, spec.layout
         self.tile, self.words = self.heads.tile, self.layout.words
         self.magnitudes = workspace  # [words, tile, WORD]
         self.weights = (self.magnitudes + self.words * self.tile * WORD).view("i32")  # [words, tile, STEPS]
@@ -98,9 +98,9 @@ class Scorer:
         for tile in loop(self.heads.tiles):
             queries = self._tile(head, tile)
             bases, largest = self._weigh(queries, sketch)
-            is_wild = any_lane(~((absolute(bases) < TAME) & (absolute(largest) < TAME)))
-            for wild in branch(is_wild, likely=False):
-                if wild:
+            is_huge = any_lane(~((absolute(bases) < HUGE) & (absolute(largest) < HUGE)))
+            for in_fp32 in branch(is_huge, likely=False):
+                if in_fp32:
                     for g in loop(tile * self.tile, minimum((tile + 1) * self.tile, self.heads.group)):
                         self._score_exactly(q.at(head * self.heads.group + g), sketch, _Scores(scores, g == 0))
                 else:

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 from topkern._core.plan import Run
 from topkern._ops.quest.cpu_update import Request
-from topkern._ops.sketch.api import TopkArgs, TopkProblem
-from topkern._ops.sketch.cpu_score import Scorer, Shape
+from topkern._ops.sketch.api import SelectArgs, SelectProblem
+from topkern._ops.sketch.cpu_score import Scorer, SketchSpec
 from topkern._ops.topk.cpu_select import list_best, scores_at
 from topkern._vector import Array, Indices, Int, Kernel, Launch, Pointer, Rows, Scratch, Value, claim, const, thread
 from topkern._vector.control import Var, branch, loop, when
@@ -32,10 +32,10 @@ class Tactic(NamedTuple):
 @Kernel
 def sketch_topk(
     q: Rows, sketch: Rows, block_table: Indices, seq_lens: Indices, indices: Array, *, first_tokens: Int,
-    recent_tokens: Int, wave: Int, block: Int, scores: Pointer, weights: Pointer, shape: Shape,
+    recent_tokens: Int, wave: Int, block: Int, scores: Pointer, weights: Pointer, spec: SketchSpec,
 ) -> None:  # fmt: skip
-    (b, h_kv, topk), page_size = indices.shape, const(shape.page_size, "i64")
-    capacity, threads, scorer = block_table.shape[1] * page_size, thread()[1], Scorer(shape, weights)
+    (b, h_kv, topk), page_size = indices.shape, const(spec.page_size, "i64")
+    capacity, threads, scorer = block_table.shape[1] * page_size, thread()[1], Scorer(spec, weights)
     parts = where(threads > 1, 2 * threads, 1)  # a page's scores do not depend on its part
 
     def request_of(i: Value) -> Request:
@@ -94,23 +94,23 @@ def _list(request: Request, scores: Pointer, first_tokens: Value, recent_tokens:
         out[j] = -1
 
 
-def tactics(problem: TopkProblem) -> list[Tactic]:
+def tactics(problem: SelectProblem) -> list[Tactic]:
     return [Tactic(), Tactic(1), Tactic(16)]
 
 
-def binding(problem: TopkProblem, tactic: Tactic) -> dict[str, Any]:
+def binding(problem: SelectProblem, tactic: Tactic) -> dict[str, Any]:
     """The keywords of the kernel's `Launch`."""
-    shape, rows = Shape(problem.group, problem.d, problem.page_size), problem.b * problem.h_kv
+    spec, rows = SketchSpec(problem.group, problem.d, problem.page_size), problem.b * problem.h_kv
     scored = problem.capacity if problem.capacity > problem.topk else 0
     wave = max(min(WAVE_BYTES // max(4 * scored, 1), rows), 1)
     return {
         "work": rows * (scored * problem.group * problem.d + problem.topk), "first_tokens": problem.first_tokens,
-        "recent_tokens": problem.recent_tokens, "wave": wave, "block": tactic.block, "shape": shape,
-        "scores": Scratch("f32", wave * scored), "weights": shape.workspace(problem.h_kv),
+        "recent_tokens": problem.recent_tokens, "wave": wave, "block": tactic.block, "spec": spec,
+        "scores": Scratch("f32", wave * scored), "weights": spec.workspace(problem.h_kv),
     }  # fmt: skip
 
 
-def prepare(problem: TopkProblem, tactic: Tactic, example: TopkArgs) -> Run:
+def prepare(problem: SelectProblem, tactic: Tactic, example: SelectArgs) -> Run:
     passed = operator.attrgetter("q", "sketch", "block_table", "seq_lens", "indices")
     launch = Launch(sketch_topk, problem.device, passed(example), **binding(problem, tactic))
     return lambda args: launch(*passed(args))

@@ -16,7 +16,7 @@ from topkern._vector.maths import clamp, fma, fold, maximum, minimum, where
 
 
 def encode(k_cache: Array, sketch: Array, page: Value, head: Value, filled: Value) -> None:
-    """As `Layout.encode`, for the first `filled` tokens of a page."""
+    """As `SketchLayout.encode`, for the first `filled` tokens of a page."""
     (_, page_size, _, d), row = k_cache.shape, sketch.at(page, head)
     words = (d + WORD - 1) // WORD
     keys = Rows(k_cache.at(page, 0, head).pointer, k_cache.dtype, [filled, d], k_cache.strides[1::2])

@@ -34,7 +34,7 @@ class DecodeArgs(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class DecodeProblem(Problem):
     update: UpdateProblem
-    choice: api.TopkProblem
+    choice: api.SelectProblem
     attention: GqaProblem
 
     def outputs(self) -> Outputs:
@@ -46,7 +46,7 @@ class DecodeProblem(Problem):
         return [replace(part, **common) for part in (self.update, self.choice, self.attention)]  # type: ignore[arg-type]
 
 
-class Steps(NamedTuple):
+class StepKernels(NamedTuple):
     """One back end's kernels for `sketch_update`, `sketch_topk` and `sparse_gqa`, each with its default tactic."""
 
     update: ModuleType
@@ -76,12 +76,12 @@ class Steps(NamedTuple):
         return run
 
 
-def _split(args: DecodeArgs) -> tuple[api.UpdateArgs, api.TopkArgs, GqaArgs]:
+def _split(args: DecodeArgs) -> tuple[api.UpdateArgs, api.SelectArgs, GqaArgs]:
     paging, caches = (args.sketch, args.block_table, args.seq_lens), (args.k_cache, args.v_cache)
     ranking, page_size = ranking_queries(args.q, args.softmax_scale), args.k_cache.shape[1]
     return (
         api.UpdateArgs(args.k_cache, *paging, new_lens=1),
-        api.TopkArgs(ranking, *paging, page_size, args.topk, api.FIRST_TOKENS, api.RECENT_TOKENS, args.indices),
+        api.SelectArgs(ranking, *paging, page_size, args.topk, api.FIRST_TOKENS, api.RECENT_TOKENS, args.indices),
         GqaArgs(args.q, *caches, args.indices, args.softmax_scale, None, None, args.sink, args.out, args.lse),
     )
 
@@ -94,7 +94,7 @@ def _describe(args: DecodeArgs) -> DecodeProblem:
     rule = api.check_topk(args.topk, api.FIRST_TOKENS, api.RECENT_TOKENS)
     return DecodeProblem(
         update=UpdateProblem(**paging, new_tokens=1),
-        choice=api.TopkProblem(**paging, **rule, group=attention["group"]),
+        choice=api.SelectProblem(**paging, **rule, group=attention["group"]),
         attention=GqaProblem(**attention, n=args.topk, shares_list=False),
     )
 

@@ -20,7 +20,7 @@ HIGHEST_LEVEL = torch.finfo(torch.bfloat16).max
 UNALIGNED = "the rows of sketch are not contiguous runs that start on 16 bytes"  # why a Triton kernel declines
 
 
-class Layout(NamedTuple):
+class SketchLayout(NamedTuple):
     page_size: int
     d: int
 
@@ -43,8 +43,11 @@ class Layout(NamedTuple):
     def encode(self, keys: Tensor, used: Tensor) -> Tensor:
         """uint8 [..., nbytes] from FP32 `keys` [..., page_size, d], of which `used` [..., page_size] marks tokens."""
         keys = torch.nn.functional.pad(keys, (0, self.channels - self.d)).masked_fill(~used[..., None], torch.nan)
-        wild = ~keys.isfinite()
-        least, most = keys.masked_fill(wild, torch.inf).amin(-2), keys.masked_fill(wild, -torch.inf).amax(-2)
+        non_finite = ~keys.isfinite()
+        least, most = (
+            keys.masked_fill(non_finite, torch.inf).amin(-2),
+            keys.masked_fill(non_finite, -torch.inf).amax(-2),
+        )
         least, most = (x.nan_to_num(0.0, 0.0, 0.0) for x in (least, most))
         quarter = most / 4 - least / 4
         levels = torch.cat([least + quarter, most - quarter], -1).clamp(-HIGHEST_LEVEL, HIGHEST_LEVEL).bfloat16()

@@ -7,13 +7,13 @@ from topkern._core.dispatch import NoTactic
 from topkern._core.launch import cdiv
 from topkern._core.plan import Run
 from topkern._ops.quest.torch_select import Request, in_steps, requests, step_size
-from topkern._ops.sketch.api import TopkArgs, TopkProblem
-from topkern._ops.sketch.layout import Layout
+from topkern._ops.sketch.api import SelectArgs, SelectProblem
+from topkern._ops.sketch.layout import SketchLayout
 from topkern._ops.topk.torch_topk import best_columns
 
 
-def prepare(problem: TopkProblem, tactic: NoTactic, example: TopkArgs) -> Run:
-    def run(args: TopkArgs) -> None:
+def prepare(problem: SelectProblem, tactic: NoTactic, example: SelectArgs) -> Run:
+    def run(args: SelectArgs) -> None:
         args.indices.fill_(-1)
         for i, request in requests(problem, args):
             positions = _choose(problem, args.sketch, request).long()
@@ -23,7 +23,7 @@ def prepare(problem: TopkProblem, tactic: NoTactic, example: TopkArgs) -> Run:
     return run
 
 
-def _choose(problem: TopkProblem, sketch: Tensor, request: Request) -> Tensor:
+def _choose(problem: SelectProblem, sketch: Tensor, request: Request) -> Tensor:
     """[h_kv, at most `topk`]: positions, ascending, padded with -1."""
     length = request.length
     position = torch.arange(len(request.table) * problem.page_size, device=sketch.device)
@@ -35,9 +35,9 @@ def _choose(problem: TopkProblem, sketch: Tensor, request: Request) -> Tensor:
     return best_columns(scores.masked_fill_(kept, torch.inf).masked_fill_(missing, -torch.inf), problem.topk)
 
 
-def _scores(problem: TopkProblem, sketch: Tensor, request: Request) -> Tensor:
+def _scores(problem: SelectProblem, sketch: Tensor, request: Request) -> Tensor:
     """FP32 [h_kv, positions]."""
-    layout = Layout(problem.page_size, problem.d)
+    layout = SketchLayout(problem.page_size, problem.d)
     # BLAS sums a ragged edge in another order, which would part equal tokens. So steps are whole multiples of 16.
     step = cdiv(step_size(problem, problem.h_kv * problem.page_size * max(layout.channels, problem.group)), 16) * 16
     table = torch.nn.functional.pad(request.table, (0, -len(request.table) % 16))

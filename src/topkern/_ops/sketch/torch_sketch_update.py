@@ -9,11 +9,11 @@ from topkern._ops.quest.api import UpdateProblem
 from topkern._ops.quest.torch_attend import gather_rows
 from topkern._ops.quest.torch_update import updater
 from topkern._ops.sketch.api import UpdateArgs
-from topkern._ops.sketch.layout import Layout
+from topkern._ops.sketch.layout import SketchLayout
 
 
 def prepare(problem: UpdateProblem, tactic: NoTactic, example: UpdateArgs) -> Run:
-    layout = Layout(problem.page_size, problem.d)
+    layout = SketchLayout(problem.page_size, problem.d)
 
     def encode(k_cache: Tensor, pages: Tensor, filled: Tensor) -> Tensor:
         used = torch.arange(problem.page_size, device=pages.device) < filled[:, None, None]

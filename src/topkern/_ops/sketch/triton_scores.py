@@ -16,7 +16,7 @@ VARYING = [*PAGING, "pool", "topk", "first_tokens", "recent_tokens", "first_row"
 
 
 @triton.jit
-def contested(length: tl.tensor, topk: tl.tensor, first_tokens: tl.tensor, recent_tokens: tl.tensor):
+def ranked_range(length: tl.tensor, topk: tl.tensor, first_tokens: tl.tensor, recent_tokens: tl.tensor):
     """The range of positions that compete. All others are kept."""
     covered = length <= topk
     return tl.where(covered, 0, first_tokens), tl.where(covered, 0, length - recent_tokens)
@@ -80,7 +80,7 @@ def _channels(WORDS: tl.constexpr):
 
 
 @triton.jit
-def _cut(x: tl.tensor):
+def _split_bf16(x: tl.tensor):
     """FP32 as its leading BF16 and the exact rest."""
     lead = (x.to(tl.int32, bitcast=True) & -0x10000).to(tl.float32, bitcast=True)
     return lead.to(tl.bfloat16), tl.where(tl.abs(x) == INF, 0.0, x - lead)
@@ -98,11 +98,11 @@ def _query_terms(
     if q.dtype == tl.bfloat16:
         return (q,)
     else:
-        lead, rest = _cut(q.to(tl.float32))
+        lead, rest = _split_bf16(q.to(tl.float32))
         if q.dtype == tl.float16:
             return rest.to(tl.bfloat16), lead
         else:
-            middle, rest = _cut(rest)
+            middle, rest = _split_bf16(rest)
             return rest.to(tl.bfloat16), middle, lead
 
 
@@ -130,7 +130,9 @@ def score(
     rows = tl.num_programs(0) // shares
     row, share = tl.program_id(0) % rows, tl.program_id(0) // rows
     request, head = ((first_row + row) // H_KV).to(tl.int64), ((first_row + row) % H_KV).to(tl.int64)
-    _, end = contested(load_clamped(lens_ptr + request * lens_stride, 0, capacity), topk, first_tokens, recent_tokens)
+    _, end = ranked_range(
+        load_clamped(lens_ptr + request * lens_stride, 0, capacity), topk, first_tokens, recent_tokens
+    )
     q_ptr += request * q_strides[0] + head * GROUP * q_strides[1]
     terms = _query_terms(q_ptr, q_strides, 0, GROUP, D, HEADS, WORDS, WARPS)
     table_ptr += request * table_stride

@@ -22,15 +22,15 @@ from topkern._lang.basics import load_clamped, release_dependents, wait_for_prod
 from topkern._lang.topk_bitmap import pad
 from topkern._lang.topk_row import guess_threshold, mark, select_resident, select_sampled
 from topkern._ops.quest.triton_select import SPARE_BYTES, paging
-from topkern._ops.sketch.api import TopkArgs, TopkProblem
-from topkern._ops.sketch.layout import UNALIGNED, WORD, Layout
-from topkern._ops.sketch.triton_scores import VARYING, contested, load_pages, score
-from topkern._ops.topk import api as topk_api
+from topkern._ops.sketch.api import SelectArgs, SelectProblem
+from topkern._ops.sketch.layout import UNALIGNED, WORD, SketchLayout
+from topkern._ops.sketch.triton_scores import VARYING, load_pages, ranked_range, score
 from topkern._ops.topk import triton_topk
+from topkern._ops.topk.api import TopkProblem
 
 WARPS = 4
 KEPT = tl.constexpr(1024)  # positions in one step of listing the kept tokens
-NAMED = tl.constexpr(2048)  # and of naming the chosen ones
+MAPPED = tl.constexpr(2048)  # and of naming the chosen ones
 
 
 class Tactic(NamedTuple):
@@ -40,38 +40,38 @@ class Tactic(NamedTuple):
     resident: bool  # the top-k's way
 
 
-def _words(problem: TopkProblem) -> int:
-    return next_power_of_2(Layout(problem.page_size, problem.d).words)
+def _words(problem: SelectProblem) -> int:
+    return next_power_of_2(SketchLayout(problem.page_size, problem.d).words)
 
 
-def _heads(problem: TopkProblem) -> int:
+def _heads(problem: SelectProblem) -> int:
     """Query heads in one product. A larger group takes several."""
     return 8 if problem.group <= 8 and not problem.device.is_amd else 16
 
 
-def _run(problem: TopkProblem, tokens: int) -> int:
+def _run(problem: SelectProblem, tokens: int) -> int:
     """Tokens that share one load of their page's levels."""
     return min(problem.page_size & -problem.page_size, tokens // WARPS)
 
 
-def _fits(problem: TopkProblem, tokens: int, stages: int) -> bool:
+def _fits(problem: SelectProblem, tokens: int, stages: int) -> bool:
     channels = WORD * _words(problem)
     step = tokens // _run(problem, tokens) * 4 * channels + tokens * channels // 8
     operands = 2 * channels * max(tokens, WARPS * _heads(problem))  # in case they change layout
     return stages // 2 * step + operands + SPARE_BYTES <= problem.device.shared_bytes
 
 
-def _ranking(problem: TopkProblem) -> topk_api.TopkProblem:
-    return topk_api.TopkProblem(device=problem.device, rows=1, n=problem.capacity, k=problem.topk)
+def _ranking(problem: SelectProblem) -> TopkProblem:
+    return TopkProblem(device=problem.device, rows=1, n=problem.capacity, k=problem.topk)
 
 
-def why_not(problem: TopkProblem) -> str | None:
+def why_not(problem: SelectProblem) -> str | None:
     if "sketch" in problem.unaligned:
         return UNALIGNED
     return None if tactics(problem) else f"a sketch with d = {problem.d} is too wide for this GPU"
 
 
-def tactics(problem: TopkProblem) -> list[Tactic]:
+def tactics(problem: SelectProblem) -> list[Tactic]:
     sizes = (256, 128, 64) if problem.d <= 128 and _run(problem, 128) >= 16 else (64,)
     shapes = [(tokens, stages) for tokens in sizes for stages in (7, 5, 1) if _fits(problem, tokens, stages)]
     if not shapes:
@@ -103,12 +103,12 @@ def _keep(table: tl.tuple, start: tl.tensor, end: tl.tensor, out_ptr, PAGE: tl.c
 
 
 @triton.jit
-def _name(table: tl.tuple, out_ptr, k: tl.tensor, PAGE: tl.constexpr):
+def _to_slots(table: tl.tuple, out_ptr, k: tl.tensor, PAGE: tl.constexpr):
     """Replace the positions in out[:k] by their slots, and count them."""
     tl.debug_barrier()
     found = 0
-    for base in range(0, k, NAMED):
-        at = base + tl.arange(0, NAMED)
+    for base in range(0, k, MAPPED):
+        at = base + tl.arange(0, MAPPED)
         position = tl.load(out_ptr + at, at < k, other=-1)
         slot, exists = _slots(table, position, position >= 0, PAGE)
         tl.store(out_ptr + at, slot, exists)
@@ -125,7 +125,7 @@ def _mark_share(
     """Every program of a row draws the same sample, so they agree on the threshold, which ends the row's scratch."""
     i, share = tl.program_id(0).to(tl.int64), tl.program_id(1)
     length = load_clamped(lens_ptr + (first_row + i) // H_KV * lens_stride, 0, capacity)
-    start, end = contested(length, topk, first_tokens, recent_tokens)
+    start, end = ranked_range(length, topk, first_tokens, recent_tokens)
     span = tl.cdiv(tl.cdiv(end, TILE), tl.num_programs(1)) * TILE
     scores_ptr, scratch_ptr, stride = scores_ptr + i * width, scratch_ptr + i * row_words, tl.full([], 1, tl.int64)
     wait_for_producer(DEPENDENT)
@@ -151,7 +151,7 @@ def rank(
     request = (first_row + i) // H_KV
     table, out_ptr = (table_ptr + request * table_stride, entry_stride, pool), out_ptr + (first_row + i) * topk
     length = load_clamped(lens_ptr + request * lens_stride, 0, capacity)
-    start, end = contested(length, topk, first_tokens, recent_tokens)
+    start, end = ranked_range(length, topk, first_tokens, recent_tokens)
     found = _keep(table, 0, start, out_ptr, PAGE)
     k = tl.where(start < end, topk - found, 0) - _keep(table, end, tl.where(start < end, length, 0), None, PAGE)
     wait_for_producer(DEPENDENT)
@@ -164,12 +164,12 @@ def rank(
             own_ptr = scratch_ptr + i * row_words
             threshold = tl.load(own_ptr + row_words - 1).to(tl.float32, bitcast=True)
             select_sampled(row, k, out_ptr + found, own_ptr, bitmap_words, ROOM, TILE, threshold)
-        found += _name(table, out_ptr + found, k, PAGE)
+        found += _to_slots(table, out_ptr + found, k, PAGE)
         tl.debug_barrier()  # the recent tokens may overwrite padding that was just read
     pad(out_ptr, found + _keep(table, end, length, out_ptr + found, PAGE), topk)
 
 
-def prepare(problem: TopkProblem, tactic: Tactic, example: TopkArgs) -> Run:
+def prepare(problem: SelectProblem, tactic: Tactic, example: SelectArgs) -> Run:
     device, rows = problem.device, problem.b * problem.h_kv
     sizes, words = triton_topk.sizes_of(_ranking(problem), triton_topk.Tactic(tactic.resident, registers=128))
     width, row_words = cdiv(problem.capacity, 256) * 256, words + 16 if words else 0
@@ -208,7 +208,7 @@ def prepare(problem: TopkProblem, tactic: Tactic, example: TopkArgs) -> Run:
     make_scores = allocator((step * width,), torch.float32, example.q.device)
     make_scratch = allocator((step * row_words,), torch.int32, example.q.device)
 
-    def run(args: TopkArgs) -> None:
+    def run(args: SelectArgs) -> None:
         table, lens, scores, scratch = args.block_table, args.seq_lens, make_scores(), make_scratch()
         for score_rows, mark_rows, rank_rows in passes:
             score_rows(args.q, args.sketch, table, lens, scores)

@@ -1,6 +1,6 @@
 """Sketches in Triton.
 
-A program owns a range of one head's channels in every `lanes`-th touched page of one request, as for Quest's summaries.
+A program owns a range of one head's channels in every `workers`-th touched page of one request, as for Quest's summaries.
 It reads a page twice: for its extremes, and then for its bits. There are no barriers and no scratch.
 """
 
@@ -18,7 +18,7 @@ from topkern._lang.topk_cut import INF
 from topkern._ops.fp8 import for_kernel
 from topkern._ops.quest.api import UpdateProblem
 from topkern._ops.quest.triton_select import PAGING
-from topkern._ops.quest.triton_update import touched_pages, walking
+from topkern._ops.quest.triton_update import page_workers, touched_pages
 from topkern._ops.sketch import layout
 from topkern._ops.sketch.api import UpdateArgs
 
@@ -64,17 +64,17 @@ def _level(x: tl.tensor):
     return tl.minimum(tl.maximum(x, -HIGHEST_LEVEL), HIGHEST_LEVEL).to(tl.bfloat16)
 
 
-@triton.jit(do_not_specialize=[*PAGING, "pool", "new_stride", "new_tokens", "lanes"])
+@triton.jit(do_not_specialize=[*PAGING, "pool", "new_stride", "new_tokens", "workers"])
 def _update_sketch(
     k_ptr, sketch_ptr, table_ptr, lens_ptr, new_ptr, k_strides: tl.tuple, sketch_strides: tl.tuple,
     table_stride: tl.tensor, entry_stride: tl.tensor, lens_stride: tl.tensor, capacity: tl.tensor, pool: tl.tensor,
-    new_stride: tl.tensor, new_tokens: tl.tensor, lanes: tl.tensor, H_KV: tl.constexpr, PAGE: tl.constexpr,
+    new_stride: tl.tensor, new_tokens: tl.tensor, workers: tl.tensor, H_KV: tl.constexpr, PAGE: tl.constexpr,
     D: tl.constexpr, TOKENS: tl.constexpr, WORDS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     release_dependents(DEPENDENT)
     USED: tl.constexpr = (D + 31) // 32
     program = tl.program_id(0)
-    head, request = (program % H_KV).to(tl.int64), (program // H_KV // lanes).to(tl.int64)
+    head, request = (program % H_KV).to(tl.int64), (program // H_KV // workers).to(tl.int64)
     word, c = tl.program_id(1) * WORDS + tl.arange(0, WORDS), tl.arange(0, 32)
     channel = word[:, None] * 32 + c[None, :]
     bit = tl.full([32], 1, tl.uint32) << (c // 4 + c % 2 * 16 + c % 4 // 2 * 8).to(tl.uint32)
@@ -82,7 +82,7 @@ def _update_sketch(
 
     length = load_clamped(lens_ptr + request * lens_stride, 0, capacity)
     start, end = touched_pages(length, new_ptr, request * new_stride, new_tokens, PAGE)
-    for position in range(start + program // H_KV % lanes, end, lanes):
+    for position in range(start + program // H_KV % workers, end, workers):
         page = tl.load(table_ptr + request * table_stride + tl.cast(position, tl.int64) * entry_stride).to(tl.int64)
         if (page >= 0) & (page < pool):
             keys_ptr, filled = k_ptr + page * k_strides[0], tl.minimum(length - position * PAGE, PAGE)
@@ -104,10 +104,10 @@ def _update_sketch(
 
 
 def prepare(problem: UpdateProblem, tactic: Tactic, example: UpdateArgs) -> Run:
-    programs, walk, has_new_lens = walking(problem, example)
+    programs, paging_args, has_new_lens = page_workers(problem, example)
     launch = Launch(
         _update_sketch, (programs, cdiv(problem.d, layout.WORD * tactic.words)), k_strides=strides(example.k_cache),
-        sketch_strides=strides(example.sketch)[:2], **walk, TOKENS=tactic.tokens, WORDS=tactic.words,
+        sketch_strides=strides(example.sketch)[:2], **paging_args, TOKENS=tactic.tokens, WORDS=tactic.words,
         DEPENDENT=problem.device.dependent_launch, num_warps=tactic.warps, num_stages=1,
     )  # fmt: skip
 

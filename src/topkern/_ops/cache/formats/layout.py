@@ -8,7 +8,7 @@ from typing import NamedTuple
 FP16_MAX, FP16_MAX_AS_CODE, FP16_MAX_AS_TAIL = 65504.0, 61440.0, 65280.0
 
 
-class Field(NamedTuple):
+class ByteRun(NamedTuple):
     """Where one part of a token lies: `start + offset * stride` bytes into its page."""
 
     start: int
@@ -16,9 +16,9 @@ class Field(NamedTuple):
 
 
 class Places(NamedTuple):
-    codes: Field
-    scales: Field
-    tail: Field
+    codes: ByteRun
+    scales: ByteRun
+    tail: ByteRun
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +57,6 @@ class Format:
     def places(self, page_size: int, token_stride: int) -> Places:
         """`token_stride` is the cache's second stride, which is only nominal in a format that is split by page."""
         if not self.split_by_page:
-            return Places(*(Field(start, token_stride) for start in (0, self.codes, self.codes + self.scale_bytes)))
+            return Places(*(ByteRun(start, token_stride) for start in (0, self.codes, self.codes + self.scale_bytes)))
         data = self.codes + 2 * self.tail
-        return Places(Field(0, data), Field(page_size * data, self.scale_bytes), Field(self.codes, data))
+        return Places(ByteRun(0, data), ByteRun(page_size * data, self.scale_bytes), ByteRun(self.codes, data))
