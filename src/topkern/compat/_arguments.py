@@ -12,7 +12,7 @@ from topkern._core.checks import check_dense, check_range
 
 
 def check_tensor(name: str, x: Any, pattern: str = "") -> None:
-    """Of `pattern`, only the number of dimensions is checked."""
+    """Check that the argument is a tensor with as many dimensions as `pattern` names."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
     check_dense(name, x)
@@ -21,7 +21,7 @@ def check_tensor(name: str, x: Any, pattern: str = "") -> None:
 
 
 def check_count(name: str, value: Any, least: int = 0) -> None:
-    """A bool is refused: the builds of a peer differ in the order of their flags and counts."""
+    """Check an int. A bool is refused, since the builds of a peer differ in the order of their flags and counts."""
     if isinstance(value, bool) or not isinstance(value, (int, np.integer, torch.SymInt)):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
     check_range(name, value, least)  # type: ignore[arg-type]

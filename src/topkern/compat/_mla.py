@@ -49,7 +49,7 @@ class FlashMLASchedMeta:
 
 
 class UnpairedDescale(ValueError, AssertionError):
-    """A wrong value, which the peers report with an assertion."""
+    """One descale without the other. The peers assert, so callers may catch either kind of error."""
 
 
 def get_mla_metadata(
@@ -205,7 +205,7 @@ def _check_buffer(name: str, given: Any, like: Tensor) -> None:
 
 
 def _check_tenth_argument(descale_q: Any, is_fp8_kvcache: Any) -> None:
-    """Both are often ignored, so a call in another build's order would pass unnoticed."""
+    """Refuse a call in another build's order, which would pass unnoticed since these arguments are often ignored."""
     hint = "; the 10th argument is is_fp8_kvcache in compat.flash_mla, and descale_q in compat.vllm and compat.sglang"
     if isinstance(descale_q, (bool, np.bool_)):
         raise TypeError(f"descale_q must be a number or a tensor, got bool{hint}")
@@ -214,7 +214,7 @@ def _check_tenth_argument(descale_q: Any, is_fp8_kvcache: Any) -> None:
 
 
 def _format_of(q: Tensor, k_cache: Tensor, indices: Tensor | None) -> str | None:
-    """None for plain rows. Like the peers, a shim has only the width to go by."""
+    """A cache's packed format, or None for plain rows. Like the peers, a shim has only the width to go by."""
     width = k_cache.shape[3]
     if width == q.shape[3] and k_cache.is_floating_point():
         return None
@@ -244,7 +244,7 @@ def _check_descales(q: Tensor, k_cache: Tensor, descale_q: Scale, descale_k: Sca
 
 
 def refuse_fp8(**tensors: Any) -> None:
-    """For the functions that have no argument for a scale."""
+    """Refuse FP8 inputs in a function that has no argument for their scale."""
     for name, x in tensors.items():
         if isinstance(x, Tensor) and x.dtype == FP8:
             raise TypeError(

@@ -28,7 +28,7 @@ __all__ = [
 
 
 def is_flashmla_supported() -> tuple[bool, str | None]:
-    """Yes, on every device."""
+    """`(True, None)` on every device."""
     return True, None
 
 

@@ -31,7 +31,7 @@ class Strides(NamedTuple):
 
 @dataclass(frozen=True)
 class CacheSpec:
-    """What is fixed when a kernel is compiled. Tiles are padded to powers of two."""
+    """A cache kernel's compile-time constants. Tiles are padded to powers of two."""
 
     rows: int  # of a program
     width: int
@@ -42,7 +42,7 @@ class CacheSpec:
 
     @property
     def columns(self) -> int:
-        """Of a plain row in one step, or of a packed row's group."""
+        """The columns of a tile: one step of a plain row, or one scale group of a packed row."""
         return next_power_of_2(self.packing.group if self.packing else min(self.width, 1024))
 
     @property
@@ -100,7 +100,7 @@ def bind(problem: CacheProblem, tactic: Tactic, cache: Tensor, slots: Tensor) ->
 
 @triton.jit
 def load_slots(slots_ptr, row: tl.tensor, tokens: tl.tensor, capacity: tl.tensor, slots_stride: tl.tensor):
-    """int32, with -1 for a slot out of range and for a row from `tokens` on."""
+    """The rows' slots as int32, with -1 for a slot out of range and for a row from `tokens` on."""
     slot = tl.load(slots_ptr + row.to(tl.int64) * slots_stride, row < tokens, other=-1)
     return tl.where((slot >= 0) & (slot < capacity), slot, -1).to(tl.int32)
 

@@ -76,7 +76,7 @@ class CacheProblem(Problem):
 
     @property
     def step_rows(self) -> int:
-        """What a PyTorch kernel converts at once, which bounds its scratch."""
+        """How many rows a PyTorch kernel converts at once, which bounds its scratch."""
         return max((1 << 20) // self.width, 1)
 
 
@@ -177,7 +177,7 @@ _INDEX_GATHER = Operation(
 
 
 def _scale_of(kv_cache: Tensor, cache_format: str | None, kv_scale: Scale) -> Scale:
-    """A packed cache holds its own scales, even when its bytes are typed as FP8."""
+    """The checked descale of a plain FP8 cache. A packed cache holds its own, even when its bytes are typed as FP8."""
     return descale_of(kv_cache if cache_format is None else None, kv_scale)
 
 

@@ -12,7 +12,7 @@ def index_format(d: int) -> Format:
 
 
 def check_index_cache(name: str, cache: Tensor, d: int, source: str) -> Format | None:
-    """The format of a cache of keys that are `d` wide as `source` is, or None for one of plain floats."""
+    """Check a cache of `d`-wide keys, and return its format, or None for plain floats. `source` is what set `d`."""
     check_dtype(name, cache, (*BYTES, *FLOATS))
     packed = cache.dtype in BYTES
     width = d + 4 if packed else d

@@ -54,7 +54,7 @@ class Indexer:
         raise NotImplementedError
 
     def wanted(self, inputs: Inputs) -> Iterator[tuple[int, Tensor, Tensor]]:
-        """For some rows of the result: the row, its FP64 logits, and what the result calls each position."""
+        """For some rows of the result: the row, its FP64 logits, and each position's index or slot."""
         raise NotImplementedError
 
     def cost(self, topk: int) -> dict[str, Any]:
@@ -212,7 +212,7 @@ def checks() -> list[Case]:
         "fp8-odd": replace(decode, lengths=(150, 40), heads=3, d=42, page_size=7, page_padding=1),
         "fp16": replace(decode, lengths=(150, 1), s_q=2, heads=12, d=64, page_size=16, dtype=FP16),
     }
-    # Each program takes more tiles than its ring has slots.
+    # Each program takes more tiles than its ring has stages.
     long = Decode(lengths=(3200, 2900), heads=32), Decode(lengths=(32768,) * 7 + (20011,), heads=32)
     return [
         *(shape.choosing(f"indexer-prefill-{name}", 48) for name, shape in prefills.items()),

@@ -89,7 +89,7 @@ def index(
     keys = Keys(cache, scales, table, q.dtype, spec.d, addresses, factors)
 
     def queries_of(block: Value, first: Index = 0, stop: Value = together) -> Iterator[tuple[Place, Value]]:
-        """A loop over a block's queries, each with its seat in the round."""
+        """A loop over a block's queries, each with its index in the round."""
         request, first_query = block // blocks_a_request, block % blocks_a_request * together
         for j in loop(first, minimum(s_q - first_query, stop)):
             query = first_query + j
@@ -101,11 +101,11 @@ def index(
             yield Place(in_q, request, request * s_q + query, start, end), block % blocks_a_round * together + j
 
     def claim_queries(first_block: Value, count: Value) -> Iterator[tuple[Place, Value]]:
-        for seat in claim(count * together):
-            yield from queries_of(first_block + seat // together, seat % together, seat % together + 1)
+        for member in claim(count * together):
+            yield from queries_of(first_block + member // together, member % together, member % together + 1)
 
     def range_of(first_block: Value, count: Index) -> tuple[Value, Value]:
-        """That covers the keys of these blocks."""
+        """The range of positions that covers the keys of these blocks."""
         start, end = Var(n), Var(0)
         for block in loop(first_block, first_block + count):
             for place, _ in queries_of(block):
@@ -113,20 +113,20 @@ def index(
                     start.value, end.value = minimum(start.value, place.start), maximum(end.value, place.end)
         return start.value, end.value
 
-    def query_at(seat: Value) -> Query:
-        return Query(packed + seat * query_size, spec, heads)
+    def query_at(member: Value) -> Query:
+        return Query(packed + member * query_size, spec, heads)
 
-    def ranking_at(seat: Value) -> Ranking:
+    def ranking_at(member: Value) -> Ranking:
         assert rankings is not None
-        return Ranking(rankings + seat * ranking_size, k + span, spec.is_bounded)
+        return Ranking(rankings + member * ranking_size, k + span, spec.is_bounded)
 
     def result_of(place: Place) -> Array:
         return Array(out.pointer + place.row * out.shape[-1], out.dtype, out.shape[-1:], [1])
 
-    def begin(place: Place, seat: Value) -> None:
-        query_at(seat).pack(q.at(*place.in_q), weights.at(*place.in_q))
+    def begin(place: Place, member: Value) -> None:
+        query_at(member).pack(q.at(*place.in_q), weights.at(*place.in_q))
         if rankings is not None:
-            ranking_at(seat).clear()
+            ranking_at(member).clear()
             return
         for i, count in vectors(columns * clean):
             result_of(place).write(i, zeros() - math.inf, count)
@@ -141,32 +141,32 @@ def index(
             words = keys.round(i, panel) if spec.is_bounded else None
             if words is None:
                 keys.decode(i, panel)
-            for place, seat in queries_of(block):
+            for place, member in queries_of(block):
                 first, count = place.within(start + i, minimum(start + i + PANEL, stop))
                 with when(count > 0):
                     if words is None:
-                        query_at(seat).score(keys, i, panel, lows)
+                        query_at(member).score(keys, i, panel, lows)
                     else:
-                        query_at(seat).bound(keys, i, words, lows, highs)
+                        query_at(member).bound(keys, i, words, lows, highs)
                     skipped = first - start - i
                     if rankings is None:
                         _copy(lows + skipped, count, result_of(place), first - place.start * shifted)
                         continue
-                    ranking = ranking_at(seat)
+                    ranking = ranking_at(member)
                     at = ranking.kept + first - maximum(place.start, span_start)
                     for source, target in ((lows, ranking.lows), (highs, ranking.highs))[: 1 + spec.is_bounded]:
                         _copy(source + skipped, count, scores_at(target + at, count))
 
-    def rank(place: Place, seat: Value, span_start: Value, is_last: Value) -> None:
+    def rank(place: Place, member: Value, span_start: Value, is_last: Value) -> None:
         def rescore(positions: Pointer, count: Value, scores: Pointer) -> None:
             keys.clear()
             for i in loop(count):
                 keys.append(place.request, position := positions[i].to("i64"), position + 1)
                 keys.prefetch(i)
             keys.decode(0, panel)
-            query_at(seat).score(keys, 0, panel, scores)
+            query_at(member).score(keys, 0, panel, scores)
 
-        ranking, result = ranking_at(seat), result_of(place)
+        ranking, result = ranking_at(member), result_of(place)
         ranking.keep_best(k, *place.within(span_start, span_start + span), rescore)
         with when(is_last):
             for i in loop(ranking.kept):
@@ -176,8 +176,8 @@ def index(
 
     for first_block in loop(0, blocks, blocks_a_round):
         count = minimum(blocks - first_block, blocks_a_round)
-        for place, seat in claim_queries(first_block, count):
-            begin(place, seat)
+        for place, member in claim_queries(first_block, count):
+            begin(place, member)
         start, end = range_of(first_block, count)
         for span_start in loop(start, maximum(end, start + 1), span):
             span_end = clamp(end, span_start, span_start + span)
@@ -188,15 +188,15 @@ def index(
                 with when(low < high):
                     score_stretch(block, span_start, low, high)
             if rankings is not None:
-                for place, seat in claim_queries(first_block, count):
-                    rank(place, seat, span_start, span_start + span >= end)
+                for place, member in claim_queries(first_block, count):
+                    rank(place, member, span_start, span_start + span >= end)
 
 
 class Blocking(NamedTuple):
     together: int  # queries in a block
     blocks: int  # in a round
     span: int
-    threads: int  # the most
+    threads: int  # at most
 
 
 def _blocking(problem: IndexerProblem, tactic: Tactic, spec: ScoreSpec, thread_bytes: int) -> Blocking:

@@ -91,7 +91,7 @@ class Keys:
         self.count.value += count
 
     def slot_of(self, request: Value, position: Value) -> Value:
-        """What the result calls a key."""
+        """The result's entry for a key: its slot in a paged cache, or its position."""
         if self.table is None:
             return position
         page_size = self.cache.shape[1]

@@ -9,7 +9,7 @@ from topkern._vector.maths import where
 from topkern._vector.values import Pointer, Value
 
 Rescore = Callable[[Pointer, Value, Pointer], None]
-"""Given up to a panel of positions and their count, writes their exact scores."""
+"""A function that writes the exact scores of up to a panel of positions, given with their count."""
 
 
 class Ranking:
@@ -33,7 +33,7 @@ class Ranking:
         self.header[0] = 0
 
     def keep_best(self, k: Value, first: Value, count: Value, rescore: Rescore) -> None:
-        """Of those that were kept and `count` more, whose positions start at `first`."""
+        """Keep the best among the keys kept so far and `count` more, whose positions start at `first`."""
         kept, total = self.kept, self.kept + count
 
         def position_of(place: Value) -> Value:
@@ -50,7 +50,7 @@ class Ranking:
         self.positions[target], self.lows[target], self.highs[target] = position, self.lows[place], self.highs[place]
 
     def _drop_hopeless(self, k: Value, total: Value, position_of: Callable[[Value], Value]) -> Value:
-        """k keys surely reach the k-th lower bound. Returns how many may."""
+        """Drop the keys whose upper bound is below the k-th lower bound. Returns how many are left."""
         least, count = score_of(find_cut(scores_at(self.lows, total), k).key), Var(0)
         for place in places_where(scores_at(self.highs, total), lambda high: high >= least):
             self._move(count.value, place, position_of(place))
@@ -58,7 +58,7 @@ class Ranking:
         return count.value
 
     def _settle_doubtful(self, k: Value, total: Value, rescore: Rescore) -> None:
-        """A key whose lower bound passes the k-th upper bound is among the best, and may stand on that bound."""
+        """Score the keys in doubt exactly. One whose lower bound passes the k-th upper bound is surely chosen."""
         most, place = score_of(find_cut(scores_at(self.highs, total), k).key), Var(0)
         places, positions, scores = stack("i64", PANEL), stack("i32", PANEL), stack("f32", PANEL)
         for _ in repeat(lambda: place.value < total):

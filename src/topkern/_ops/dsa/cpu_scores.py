@@ -35,7 +35,7 @@ UNDERFLOW = 1e-28  # more than either route can lose among subnormal numbers
 
 
 class ScoreSpec(NamedTuple):
-    """What is compiled in."""
+    """The scoring's compile-time constants."""
 
     d: int
     across: int  # heads that lie side by side, as a register tile reads them
@@ -51,7 +51,7 @@ class ScoreSpec(NamedTuple):
         return ScoreSpec(d, across, across, is_bounded, False)
 
     def query_size(self, heads: int) -> int:
-        """In words of 32 bits."""
+        """The size of a packed query, in words of 32 bits."""
         head_size = depth_of(self.d) + 1 + (depth_of(self.d) // 2 + 2) * self.is_bounded
         return 16 + cdiv(heads, self.head_unit) * self.head_unit * head_size
 
@@ -78,7 +78,7 @@ class Query:
         self.words = self.crossed + self.padded_heads
 
     def pack(self, q: Array, weights: Array) -> None:
-        """The heads that fill the last tile repeat the last one, with no weight."""
+        """Copy a query into register-tile order. Copies of the last head, with no weight, pad its tile."""
         error, weight_sum = Var(0.0), Var(0.0)
         for head in loop(self.padded_heads):
             real = minimum(head, self.heads - 1)
@@ -97,7 +97,7 @@ class Query:
         self.error[0] = where(weight_sum.value < MOST_WEIGHT, error.value * 1.01, math.inf)
 
     def _pack_words(self, q: Array, head: Value, factor: Value, mass: Value) -> Value:
-        """Returns the bound on this head's error."""
+        """Round one head to integers, and return the bound on its error."""
         lost, crossed, steps = Var(const(0, "f32", RUN)), Var(const(0, "i32", RUN // 4)), self.depth // 2
         for start, count in vectors(self.spec.d, RUN):
             scaled = q.read(start, count, RUN) * factor
@@ -119,14 +119,14 @@ class Query:
             target[i * across] = buffer[i]
 
     def score(self, keys: Keys, first: Index, panel: Pointer, scores: Pointer) -> None:
-        """Of the panel that `keys.decode(first, panel)` wrote. A key's bits do not depend on its place."""
+        """Score the panel that `keys.decode(first, panel)` wrote. A score's bits do not depend on its place."""
         tile = RegisterTile(BUNCH, self.spec.across, partial(self._products, panel, self.floats))
         for i, sums in self._sums(keys, first, tile, self.weights):
             is_missing = (keys.addresses + (i + first)).load(sums.lanes) == 0
             (scores + i).store(where(is_missing, -math.inf, sums * (keys.factors + (i + first)).load(sums.lanes)))
 
     def bound(self, keys: Keys, first: Index, words: Words, lows: Pointer, highs: Pointer) -> None:
-        """The ends of what `score` may give, from `keys.round(first, ...)`. Both are infinite if in doubt."""
+        """Lower and upper bounds on `score`, from `keys.round(first, ...)`. Both are infinite if in doubt."""
         tile = RegisterTile(BUNCH, self.spec.across, partial(self._products, words.pairs, self.words))
         if self.spec.is_crossed:
             tile = RegisterTile(CROSSED_BUNCH, self.spec.head_unit, partial(self._crossed_products, words))

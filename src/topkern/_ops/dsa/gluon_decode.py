@@ -49,7 +49,7 @@ def _tile_at(step: gl.tensor):
 
 @gluon.jit
 def _entry_at(table_ptr, step: gl.tensor, n: gl.tensor, page_tiles: gl.tensor, strides: Strides):
-    """It asks the table's width and not the request's length, so the two loads need not wait for each other."""
+    """A tile's table entry. The table's width bounds the load, so it need not wait for the request's length."""
     return load_entry(table_ptr, _tile_at(step) // page_tiles, _tile_at(step) < n // 64, strides)
 
 

@@ -30,14 +30,14 @@ class Tactic(NamedTuple):
     chunk: int  # tiles for a program
     stages: int
     held: bool = True  # all parts of q stay on the chip; otherwise each is read again for each tile
-    resident: bool = False  # these three are the top-k's
+    resident: bool = False  # this and the next two: as in `topk.triton_topk.Tactic`
     rank_tile: int = 8192
     rank_registers: int = 80
     pass_mib: int = 0  # if set, a pass holds so few scores that the top-k finds them in L2
 
 
 def block_shape(problem: IndexerProblem, most_columns: int, part_columns: int, least_columns: int) -> tuple[int, int]:
-    """A tactic's `queries` and `heads`. They set the order of the sums, so the batch has no say."""
+    """A tactic's `queries` and `heads`. They set the order of the sums, so they do not depend on the batch."""
     heads = next_power_of_2(problem.heads)
     queries = min(next_power_of_2(problem.s_q) if problem.paged else 4, 4, max(most_columns // heads, 1))
     return queries, max(min(queries * heads, part_columns), least_columns) // queries
@@ -58,7 +58,7 @@ def row_bytes(problem: IndexerProblem, tactic: Tactic) -> int:
 
 
 def pass_rows(problem: IndexerProblem, tactic: Tactic) -> int:
-    """Passes are of about one size, and hold whole blocks if they can."""
+    """The rows of one pass. Passes are of about one size, and hold whole blocks if they can."""
     room = problem.scratch_bytes // max(row_bytes(problem, tactic), 1)
     if tactic.pass_mib:
         room = min(room, max((tactic.pass_mib << 20) // max(4 * problem.row_width, 1), tactic.queries))
@@ -69,7 +69,7 @@ def pass_rows(problem: IndexerProblem, tactic: Tactic) -> int:
 
 
 def with_rankings(problem: IndexerProblem, scorings: Sequence[Tactic]) -> list[Tactic]:
-    """Each way to score with the top-k's default, then the first with the top-k's other ways."""
+    """Every scoring tactic with the top-k's default tactic, then the first with each of the top-k's others."""
     if problem.topk is None:
         return list(dict.fromkeys(scorings))
     rows = min(problem.rows, problem.scratch_bytes // max(4 * problem.row_width, 1))

@@ -81,7 +81,7 @@ class IndexerProblem(Problem):
 
     @property
     def row_width(self) -> int:
-        """Of the logits in memory."""
+        """The padded width of a row of logits."""
         if self.topk is None:
             unit = LOGITS_PADDING // self.logits_dtype.itemsize
             return cdiv(self.columns, unit) * unit

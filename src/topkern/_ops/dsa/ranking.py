@@ -1,7 +1,7 @@
 """Ranking the scores of a pass, and turning positions into slots.
 
-A program owns one row; `_lang/topk_row.py` has its steps and barriers. Where it cannot name the slots as it writes, it
-reads its own positions back after one more barrier.
+A program owns one row; `_lang/topk_row.py` has its steps and barriers. Where it cannot turn positions into slots as
+it writes them, it reads them back after one more barrier.
 """
 
 import triton

@@ -24,7 +24,7 @@ NO_KEY = tl.constexpr(1 << 30)
 
 @dataclass(frozen=True)
 class IndexerSpec:
-    """What is fixed when a kernel is compiled."""
+    """A scoring kernel's compile-time constants."""
 
     heads: int
     d: int

@@ -51,7 +51,7 @@ def _blocking(problem: IndexerProblem) -> Blocking:
 
 
 class QueryBlock:
-    """Some queries of some requests."""
+    """The queries that are scored together: a range of them in each of a range of requests."""
 
     def __init__(self, problem: IndexerProblem, x: Operands, requests: slice, queries: slice, tile: int) -> None:
         self.problem, self.x, self.tile = problem, x, tile
@@ -127,7 +127,7 @@ def _choose(block: QueryBlock, span: int, out: Tensor) -> None:
 def _write_logits(block: QueryBlock, span: int, out: Tensor) -> None:
     for positions, scores in block.spans(span):
         columns = positions - block.starts if block.problem.shifted else positions.expand_as(scores)
-        # What has no column goes to one in range as -inf, which leaves the greater value there.
+        # A score with no column is scattered to one in range as -inf, which the maximum there ignores.
         inside = columns.clamp(0, out.shape[2] - 1)
         out.scatter_reduce_(2, inside, scores.masked_fill_(inside != columns, -torch.inf).to(out.dtype), "amax")
 

@@ -41,7 +41,7 @@ def why_not(problem: IndexerProblem) -> str | None:
 
 
 def _operand_bytes(problem: IndexerProblem) -> int:
-    """Of one key or one head, as a product reads it."""
+    """The bytes of one key or one head, as a product reads it."""
     decoded = problem.dtype == FP8 and not problem.device.reads_fp8
     return max(next_power_of_2(problem.d), 32) * (2 if decoded else problem.dtype.itemsize)
 

@@ -31,7 +31,7 @@ class PrefillArgs(NamedTuple):
     out: Tensor | None
     lse: Tensor | None = None
     max_logits: Tensor | None = None
-    base2: bool = False  # these two are for the shims: see `MlaArgs`
+    base2: bool = False  # this and `empty_is_inf` serve the shims: see `MlaArgs`
     empty_is_inf: bool = False
 
     def operands(self) -> Operands:
@@ -51,7 +51,7 @@ class DecodeArgs(NamedTuple):
     causal: bool
     out: Tensor | None
     lse: Tensor | None = None
-    base2: bool = False  # these two are for the shims: see `MlaArgs`
+    base2: bool = False  # this and `empty_is_inf` serve the shims: see `MlaArgs`
     empty_is_inf: bool = False
 
     def operands(self) -> Operands:

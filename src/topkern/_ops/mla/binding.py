@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class Tiling(NamedTuple):
-    """What the host must know of a kernel's shape."""
+    """A kernel's tile sizes and occupancy, from which the host lays out its grid."""
 
     rows: int
     keys: int
@@ -49,7 +49,7 @@ def count_workers(problem: MlaProblem, tiling: Tiling, least_share: int) -> int:
 
 
 def splittings(problem: MlaProblem, tiling: Tiling) -> list[Splitting]:
-    """The likeliest winner first. Index lists are of a length, so their waves can be counted."""
+    """Ways to split groups, the likeliest winner first. Index lists have a known length, so waves can be counted."""
     whole, split = Splitting(0), Splitting(tiling.least_share)
     if count_workers(problem, tiling, split.least_share) == 1:
         return [whole]
@@ -61,7 +61,7 @@ def splittings(problem: MlaProblem, tiling: Tiling) -> list[Splitting]:
 
 
 def in_order(ways: list[list[T]]) -> list[T]:
-    """From each shape's splittings: every shape's first, in case one does not fit, then the others worth a trial."""
+    """Order the tactics: each tiling's best splitting, in case one does not fit, then the others worth a trial."""
     return [way[i] for i in (0, 1) for way in ways if i < len(way)] + [tactic for way in ways[:1] for tactic in way[2:]]
 
 

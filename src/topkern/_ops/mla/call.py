@@ -1,7 +1,7 @@
 """What every Triton and Gluon MLA kernel receives, and its scales, lengths and tiles.
 
-These functions hold no layout of their own, so both dialects call them. Whatever is in `MlaSpec` is decided when a kernel
-is compiled: an option that is off leaves no instruction behind.
+These functions hold no layout of their own, so both dialects call them. Whatever is in `MlaSpec` is decided when a
+kernel is compiled: an option that is off leaves no instruction behind.
 """
 
 from dataclasses import dataclass
@@ -92,7 +92,7 @@ class Constants(NamedTuple):
 
 
 class MlaCall(NamedTuple):
-    """Pass it straight to a function: an assignment would try to make a tensor of `spec`."""
+    """A kernel's arguments. Pass it straight to a function: Triton would make a tensor of `spec` in an assignment."""
 
     io: tl.tuple  # Operands
     scratch_ptr: tl.tensor
@@ -152,7 +152,7 @@ def length_of(call: MlaCall, group: tl.tensor):
 
 @triton.jit
 def group_of(call: MlaCall, item: tl.tensor):
-    """Items number the tiles of all groups."""
+    """The group of an item. An item is one tile of one group, and they are numbered group by group."""
     return (tl.cast(item, tl.uint32) // call.spec.tiles).to(tl.int32)
 
 

@@ -131,7 +131,7 @@ class Decode(MlaWorkload):
         pages, width = sum(counts) + 1, max(counts) + self.hostile
         column = torch.arange(width, device=sample.device)
         needed = (lengths[:, None] + self.page_size - 1) // self.page_size
-        order = sample.permutation(pages - 1, self.index_dtype) + 1  # page 0 is nobody's
+        order = sample.permutation(pages - 1, self.index_dtype) + 1  # no request uses page 0
         used = column < needed
         table = order[(needed.cumsum(0) - needed + column).clamp_max(pages - 2)] * used
         kv = sample.normal(pages, self.page_size, self.d_qk)

@@ -1,6 +1,6 @@
 """Joining the partial results of split groups.
 
-A program owns some rows and columns of one group. It waits for the attention kernel to end, reads the ledger, and
+A program owns some rows and columns of one group. It waits for the attention kernel to end, reads the part counts, and
 leaves at once if the group was not split. There are no barriers.
 """
 

@@ -66,7 +66,7 @@ def tactics(problem: MlaProblem) -> list[Tactic]:
 
 
 def _count_parts(keys: Value, part_keys: Value) -> Value:
-    """A power of two, which most numbers of threads share evenly."""
+    """How many parts a tile's keys are cut into: a power of two, which most numbers of threads share evenly."""
     parts = Var(1)
 
     def may_double() -> Value:
@@ -87,13 +87,11 @@ def _narrowed(rows: Value, parts: Value) -> Value:
 
 
 class Wave:
-    """The tiles whose parts hold the buffers now. Each thread keeps its own copy of this ledger."""
+    """The tiles whose parts hold the buffers now. Each thread keeps its own copy, in `ledger`."""
 
     def __init__(self, ledger: Pointer) -> None:
-        self.owners, self.firsts = (
-            ledger,
-            ledger + MOST_BUFFERS,
-        )  # of each buffer its tile, and of each tile its first buffer
+        self.owners = ledger  # each buffer's tile
+        self.firsts = ledger + MOST_BUFFERS  # each tile's first buffer
         self.start, self.tiles, self.buffers = Var(0), Var(0), Var(0)
 
     def advance(self, tiles: Value, most_buffers: Value, parts_of: Callable[[Value], Value]) -> Value:
@@ -163,12 +161,12 @@ def attend(
     group_rows, groups = (s_q * heads, leading[0]) if is_paged else (heads, leading[0] * s_q)
 
     def index_of(group: Index, row: Index) -> tuple[Value, ...]:
-        """Of a group's row in q."""
+        """The index in q of one row of a group."""
         flat = group_rows * group + row
         return *(flat // heads // s_q, flat // heads % s_q)[: len(leading)], flat % heads
 
     def keys_of(group: Index, row: Index) -> tuple[list[KeySource], Value]:
-        """With how many keys are seen by any of the `most_rows` rows that this one is among."""
+        """A group's key sources, and how many keys the run of `most_rows` rows around this row sees."""
         index = index_of(group, 0)[: len(table.shape) - 1]
         sources = [KeySource.of(kv, table, lengths, index, is_paged)]
         if extra_kv is not None and extra_table is not None:
@@ -184,7 +182,7 @@ def attend(
     tiles_a_group = (group_rows + tile_rows - 1) // tile_rows
 
     def place_of(tile: Value) -> tuple[Value, Value]:
-        """Its group and its first row."""
+        """A tile's group and its first row."""
         return tile // tiles_a_group, tile % tiles_a_group * tile_rows
 
     def partial_at(buffer: Value) -> Partial:

@@ -20,7 +20,7 @@ RUN = 16  # columns that are decoded at once
 
 
 class Storage(NamedTuple):
-    """How a key is stored. This is compiled in."""
+    """How a key is stored, which is fixed at compile time."""
 
     dtype: torch.dtype
     width: int
@@ -29,17 +29,17 @@ class Storage(NamedTuple):
 
     @property
     def pitch(self) -> int:
-        """Of decoded keys: an odd number of lines, so that a column spreads over the cache's sets."""
+        """The distance between decoded keys: an odd number of lines, so that a column spreads over the cache's sets."""
         return cdiv(self.width, 32) * 32 + 16
 
     @property
     def step(self) -> float:
-        """A key is decoded to its value over this."""
+        """The factor by which a decoded key is smaller than its real value."""
         return E4M3_STEP if self.dtype == FP8 else 1.0
 
     @property
     def nbytes(self) -> int:
-        """Of the memory that starts at a key's address."""
+        """The bytes to prefetch from a key's address."""
         if self.packing is None:
             return self.width * self.dtype.itemsize
         return self.packing.token_bytes - self.packing.scale_bytes * self.packing.split_by_page
@@ -69,7 +69,7 @@ class KeyList:
         self.count.value += 1
 
     def __getitem__(self, index: Value) -> Key:
-        """Past the end, the last key."""
+        """An index past the end gives the last key."""
         entry = self.memory + minimum(index, self.count.value - 1) * KEY_WORDS
         return Key._make(entry[i] for i in range(KEY_WORDS))
 
@@ -107,7 +107,7 @@ class KeySource(NamedTuple):
                 found.append(Key(row.address, scales.address, alike(self.cache.strides[-1])[0], position))
 
     def _places(self, page: Value, offset: Value, packing: Format | None) -> tuple[Pointer, Pointer]:
-        """Of a token, and of its scales where they lie apart."""
+        """The addresses of a token and, where they lie apart, of its scales."""
         start = self.cache.at(page).pointer
         if packing is None or not packing.split_by_page:
             row = self.cache.at(page, offset).pointer if len(self.cache.shape) == 3 else start
@@ -187,7 +187,7 @@ def _token_of(key: Key, storage: Storage) -> Pointer:
 
 
 def _scales_of(job: Decoding, token: Pointer, packing: Format) -> Pointer:
-    """In FP32."""
+    """A packed key's scales, in FP32."""
     stored = token + packing.places(1, 0).scales.start
     if packing.split_by_page:
         stored = Pointer.at(job.key.scales, "i8")

@@ -22,7 +22,7 @@ ROW_UNIT = 16  # tiles are padded to this, which suits every vector unit
 
 
 def _tile_vectors() -> int:
-    """A register tile has six times as many sums."""
+    """Vectors of rows in a register tile of logits, which holds a sum for each of them and each key of a bunch."""
     return unit().registers // 8
 
 
@@ -90,7 +90,7 @@ class QueryTile(NamedTuple):
         return cdiv(self.storage.width, RUN) * RUN
 
     def pack_queries(self, query: Callable[[Value], Array], scale: Value) -> None:
-        """The last row fills the rest of its register tile."""
+        """Copy the queries into register-tile order. Copies of the last row pad its tile."""
         together = _scored_rows()
         for row in loop(round_up(self.rows, together)):
             source = query(minimum(row, self.rows - 1))
@@ -128,7 +128,7 @@ class QueryTile(NamedTuple):
                     block.add_floats(partial.sums, partial.pitch)
 
     def _logits_of(self, row: Value) -> Pointer:
-        """Of the quad that starts at this row."""
+        """The logits of the four rows from this one on."""
         return self.logits + row * self.ring.block
 
     def _hide(self, key: Value, rows: Value) -> None:
@@ -139,13 +139,13 @@ class QueryTile(NamedTuple):
         return Decoding(found[i + first], bunch + i * self.storage.pitch, found[i + first + self.lead])
 
     def _decode_alone(self, found: KeyList, first: Index, count: Index, bunch: Pointer) -> None:
-        """The last `count` keys of the bunch that starts at `first`."""
+        """Decode the last `count` keys of the bunch that starts at `first`, with no scoring to hide the work in."""
         for i in loop(BUNCH - count, BUNCH):
             for _ in decode([self._job(found, first, i, bunch)], self.storage):
                 pass
 
     def _score_bunch(self, bunch: Pointer, key: Value, found: KeyList, following: Value, target: Pointer) -> None:
-        """The first register tiles also decode the following bunch, a few keys each."""
+        """Score a bunch against all rows. The first register tiles also decode the next bunch, a few keys each."""
         each, left = min(_scored_rows() // 2, BUNCH), Var(BUNCH)
         for row in loop(0, self.rows, _scored_rows()):
             for decodes in branch(left.value > 0):

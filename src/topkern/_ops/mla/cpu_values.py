@@ -45,7 +45,7 @@ def _power_of_two_below(x: Value) -> Value:
 
 
 def _paired(low: Value, high: Value, factor: Value) -> Value:
-    """Both times the factor, rounded, as the halves of an i32."""
+    """Multiply both values by the factor, round them, and pack them into the halves of an i32."""
     first, second = (fma(x, factor, ROUNDER).view("i32") for x in (low, high))
     halves = range(2 * low.lanes)
     return first.view("i16").shuffle((i + i % 2 * len(halves) for i in halves), (second << 16).view("i16")).view("i32")
@@ -83,14 +83,14 @@ class KeyBlock(NamedTuple):
         return round_up(self.d_v, COLUMN_UNIT)
 
     def make_finite(self) -> None:
-        """A weight of zero would not hide a NaN or an infinity. The logits keep them for the rows that see them."""
+        """Zero the NaNs and infinities, which a weight of zero would not hide. Rows that see them have NaN logits."""
         for _, bunch in self.bunches():
             for i in loop(0, BUNCH * self.ring.pitch, RUN):
                 x = (bunch + i).load(RUN)
                 (bunch + i).store(where(absolute(x) < math.inf, x, 0.0))
 
     def add_floats(self, sums: Pointer, pitch: Value) -> None:
-        """A narrower register tile takes the columns that the wide one leaves."""
+        """Add the weighted values in FP32. A narrower register tile takes the columns that the wide one leaves."""
         lanes, wide = unit().lanes, unit().registers * 3 // 4 // QUAD
         whole = self.columns // (6 * lanes) * (6 * lanes)
         for width, start, stop in ((wide, 0, whole), (2, whole, self.columns)):
@@ -110,7 +110,7 @@ class KeyBlock(NamedTuple):
             place.store(total.value)
 
     def suits_integers(self) -> Value:
-        """By keys' largest values, and by their sums, since a sink may be small in all but a few columns."""
+        """Whether the keys are alike in their largest values, and in their sums: a sink may be large in few columns."""
         least, most = Var(const(math.inf, "f32", 2)), Var(const(0, "f32", 2))
         for _, bunch in self.bunches():
             sizes = [(Var(zeros()), Var(zeros())) for _ in range(BUNCH)]
@@ -126,7 +126,7 @@ class KeyBlock(NamedTuple):
         return is_even.lane(0) & is_even.lane(1)
 
     def add_integers(self, sums: Pointer, pitch: Value, strip: Pointer) -> None:
-        """`strip` takes some columns of the values at a time, as [pair of keys][column]."""
+        """Add the weighted values in integers. `strip` holds some of their columns as [pair of keys][column]."""
         lanes, pairs = unit().lanes, round_up(self.count, BUNCH) // 2
         width = min(unit().registers // 8, COLUMN_UNIT // lanes)
         column_units = stack("f32", width * lanes)
@@ -148,7 +148,7 @@ class KeyBlock(NamedTuple):
                     places[r][v].store(fma(total, (column_units + v * lanes).load(lanes), places[r][v].load(lanes)))
 
     def _round_weights(self, weights: Pointer) -> None:
-        """A quad's, in place, to [pair of keys][row]. Each row's unit takes the place of the block's last key."""
+        """Round a quad's weights in place, to [pair of keys][row]. Each row's unit replaces the block's last key."""
         size, tiny = round_up(self.count, 2 * BUNCH) * QUAD, const(2.0**-100, "f32", RUN)
         top, mass = Var(tiny), Var(tiny)
         for i in loop(0, size, RUN):
@@ -163,7 +163,7 @@ class KeyBlock(NamedTuple):
         (weights + (self.ring.block - 1) * QUAD).store(1.0 / factor)
 
     def _round_values(self, column: Value, width: int, strip: Pointer) -> Value:
-        """Returns each column's unit."""
+        """Round some columns of the values to 16-bit integers, and return each column's unit."""
         top = Var(const(2.0**-112, "f32", width))
         for _, bunch in self.bunches():
             sizes = [absolute((bunch + column + i * self.ring.pitch).load(width)) for i in range(BUNCH)]

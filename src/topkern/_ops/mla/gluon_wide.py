@@ -7,14 +7,14 @@ Each processor runs one program, which loops over its items with three warpgroup
 * Two value roles each hold half of the 64 x 512 accumulator and compute O += P V. As soon as a role has finished with
   its half of a stage, it gathers the next rows into that half itself.
 
-Q in registers leaves room for a ring of three 64 x 576 stages. For each item the ring carries one entry for Q, which has
-the shape of a block, and then the blocks, so loads run ahead across items. A Q entry also closes the item before it;
-an empty one closes the last.
+Q in registers leaves room for a ring of three 64 x 576 stages. For each item the ring carries one entry for Q, which
+has the shape of a block, and then the blocks, so loads run ahead across items. A Q entry also closes the item before
+it; an empty one closes the last.
 
     value roles: gather --full--> scorer: S, P --done--> value roles: O += P V, gather again
 
-Shared memory is full, so two parts of a stage are used twice. `tail` holds the last 64 columns, then P. `note` holds the
-mask, then a factor for each row of the accumulator: the softmax's rescale, or on a Q entry the normalisation.
+Shared memory is full, so two parts of a stage are used twice. `tail` holds the last 64 columns, then P. `note` holds
+the mask, then a factor for each row of the accumulator: the softmax's rescale, or on a Q entry the normalisation.
 """
 
 from typing import NamedTuple
@@ -215,7 +215,7 @@ def _cursor_at(call: MlaCall, share: Share, item: gl.tensor, block: gl.tensor, l
 
 @gluon.jit
 def _rows_at(call: MlaCall, share: Share, cursor: Cursor):
-    """Chosen field by field: a branch would hold both sets of addresses in registers."""
+    """The cursor's rows, of Q or of keys, chosen field by field: a branch would hold both in registers."""
     iota, is_q = gl.arange(0, 64, gl.SliceLayout(1, COPY)), cursor.block == Q_ENTRY
     q, keys = query_rows(call, cursor.item, iota), key_rows(call, cursor.entries, cursor.block, iota, cursor.length)
     return RowSet(

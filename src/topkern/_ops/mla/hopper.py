@@ -43,7 +43,7 @@ def why_not_sizes(problem: MlaProblem) -> str | None:
 
 
 def why_not_copying(problem: MlaProblem) -> str | None:
-    """For the kernels that copy rows to shared memory as they are."""
+    """Why a kernel that copies rows to shared memory undecoded cannot serve the problem, or None."""
     if problem.q_dtype != problem.kv_dtype or problem.q_dtype.itemsize > 2 or problem.packing:
         return "takes a q and a plain cache of one dtype, 16-bit or FP8"
     if {"kv", "kv_cache", "extra_cache"} & set(problem.unaligned):
@@ -53,7 +53,7 @@ def why_not_copying(problem: MlaProblem) -> str | None:
 
 @gluon.jit
 def all_equal(vector: gl.shared_memory_descriptor, BITS: gl.constexpr):
-    """Test 64 shared floats. Each warp reads all of them, so the reduction needs no barrier."""
+    """Whether 64 shared floats all equal a value. Each warp reads all of them, so the reduction needs no barrier."""
     values = vector.load(gl.BlockedLayout([2], [32], [4], [0]))
     return gl.reduce_or(values.to(gl.int32, bitcast=True) ^ BITS, 0) == 0
 

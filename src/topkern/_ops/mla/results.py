@@ -74,7 +74,7 @@ def finish_softmax(
 
 @triton.jit
 def is_partial(call: MlaCall, share: Share, item: tl.tensor):
-    """For a balanced schedule only."""
+    """Whether an item's group is split between workers. Only a balanced schedule splits."""
     return part_of(call, share, item)[1] > 1
 
 

@@ -31,7 +31,7 @@ class Share(NamedTuple):
 
 @triton.jit
 def blocks_in(call: MlaCall, length: tl.tensor):
-    """At least one, so that a group with no key still passes through the pipeline and gets its zeros."""
+    """The blocks of a length: at least one, so that a group with no key passes the pipeline and gets its zeros."""
     return (tl.maximum(length - 1, 0).to(tl.uint32) // call.spec.block_keys + 1).to(tl.int32)
 
 
@@ -42,7 +42,7 @@ def _costs(call: MlaCall, group: tl.tensor):
 
 @triton.jit
 def _locate_by_sums(call: MlaCall, offsets: tl.tensor, low: tl.tensor, high: tl.tensor):
-    """For two places along the line, the group that holds each and the distance into it."""
+    """For two places among the blocks laid end to end, the group that holds each and the distance into it."""
     low_group, low_start, high_group, high_start, passed = 0, 0, 0, 0, 0
     for first in range(0, call.groups, offsets.shape[0]):
         cost = _costs(call, first + offsets)
@@ -132,7 +132,7 @@ def part_of(call: MlaCall, share: Share, item: tl.tensor):
 
 @triton.jit
 def first_row_to_see(call: MlaCall, position: tl.tensor, length: tl.tensor):
-    """Rows run query by query, so under a causal mask a key is seen by all rows from this one on."""
+    """The first row that sees a key under a causal mask. Rows run query by query, so all later ones see it too."""
     return tl.maximum(position - length + call.spec.rows // call.spec.heads, 0) * call.spec.heads
 
 

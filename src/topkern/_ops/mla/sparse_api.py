@@ -29,7 +29,7 @@ class SparseDecodeArgs(NamedTuple):
     d_v: int
     out: Tensor | None
     lse: Tensor | None = None
-    base2: bool = False  # these two are for the shims: see `MlaArgs`
+    base2: bool = False  # this and `empty_is_inf` serve the shims: see `MlaArgs`
     empty_is_inf: bool = False
 
     def operands(self) -> Operands:

@@ -68,7 +68,7 @@ def _dot_spec(problem: MlaProblem, rows: int) -> DotSpec:
 
 
 def _shared_bytes(problem: MlaProblem, rows: int, keys: int, warps: int, buffers: int) -> int:
-    """An estimate: the queries, the stored rows, a decoded block, and the weights."""
+    """An estimate of shared memory: the queries, the stored rows, a decoded block, and the weights."""
     dot, operand, stored = _dot_spec(problem, rows), max(problem.q_dtype.itemsize, 2), problem.kv_dtype.itemsize
     width, asynchronous = dot.first + dot.rest, _uses_warpgroups(problem, rows)
     ring = (buffers + asynchronous) * keys * width * stored
@@ -188,7 +188,7 @@ def _steps(call: MlaCall, length: tl.tensor, begin: tl.tensor, end: tl.tensor, D
 
 @triton.jit
 def _keys_of_step(call: MlaCall, step: tl.tensor, DRAFTS: tl.constexpr):
-    """A block, and places within it."""
+    """The block of a loop's step, and the places of the step's keys within it."""
     KEYS: tl.constexpr = call.spec.block_keys
     if DRAFTS:
         first = tl.cast(step, tl.int32) * DRAFT_KEYS
@@ -199,7 +199,7 @@ def _keys_of_step(call: MlaCall, step: tl.tensor, DRAFTS: tl.constexpr):
 
 @triton.jit
 def _finite(values: tl.tensor):
-    """A weight of zero would not hide a NaN or an infinity. The logits keep them for the rows that see them."""
+    """Zero the NaNs and infinities, which a weight of zero would not hide. Rows that see them have NaN logits."""
     return tl.where(tl.abs(values) < -NEG_INF, values, tl.zeros_like(values))
 
 

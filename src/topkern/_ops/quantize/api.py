@@ -35,7 +35,7 @@ class QuantizeProblem(Problem):
 
     @property
     def rows(self) -> int:
-        """Of all its matrices together."""
+        """The rows of all the tensor's matrices together."""
         return math.prod(self.shape[:-1])
 
     @property

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def next_power_of_two(x: Tensor) -> Tensor:
-    """The least at or above each FP64 value. A GPU's `log2` and `exp2` are not exact at powers of two."""
+    """The least power of two at or above each value. A GPU's `log2` and `exp2` are not exact at powers of two."""
     mantissa, _ = torch.frexp(x)
     return torch.where(mantissa == 0.5, x, x / mantissa)
 

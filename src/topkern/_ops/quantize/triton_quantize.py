@@ -30,7 +30,7 @@ class Tactic(NamedTuple):
 
 
 def _block(problem: QuantizeProblem) -> tuple[int, int] | None:
-    """A block is cut down to the tensor's size, but only in steps, so that few sizes compile."""
+    """The block's shape, cut down to the tensor's size, but only in steps, so that few sizes compile."""
     if problem.block is None:
         return None
     rows, cols = (1, *problem.shape)[-2:]

@@ -15,7 +15,7 @@ def _case(name: str, dtype: torch.dtype, page_size: int, h_kv: int, group: int, 
     """One request is empty and one is full. Two name a page outside the cache for their token."""
 
     def written(device: torch.device) -> Inputs:
-        """The same at every call, so that the judge knows what they held."""
+        """The tensors that the call writes, alike each time, so that the judge knows what they held."""
         sample, last = Sampler(device), (WIDTH - 1) * page_size
         shapes = {"k_cache": (page_size, h_kv, d), "v_cache": (page_size, h_kv, d_v)}
         caches = {key: sample.normal(REQUESTS * WIDTH, *shape, dtype=dtype) for key, shape in shapes.items()}

@@ -36,7 +36,7 @@ _LISTED = MOST_CHUNK + 16  # room for a chunk's addresses or logits, and one mor
 
 
 class AttentionSpec(NamedTuple):
-    """What is compiled in."""
+    """The attention's compile-time constants."""
 
     heads: Heads
     d_v: int
@@ -137,7 +137,7 @@ class Attention:
         return _Chunk(keys, keys + _LISTED, count)
 
     def _list(self, turn: Value, head: Value, tokens: Runs) -> _Chunk:
-        """The last key is repeated to fill a tile."""
+        """List the addresses of a chunk's keys and values. The last key is repeated to fill a tile."""
         count, last = Var(0), Var(0)
         keys, values, _ = self._chunk(turn, count.value)
         for page, start, stop in tokens:
@@ -190,7 +190,7 @@ class Attention:
         return shrinks
 
     def _add_values(self, now: _Chunk, soon: _Chunk, states: list[Pointer], shrinks: list[Value]) -> None:
-        """In several passes over the chunk, each for as many channels as the registers hold."""
+        """Add the weighted values in several passes over the chunk, each for as many channels as the registers hold."""
         lanes, d_v = unit().lanes, self.spec.d_v
         width = 2 * lanes * max(unit().registers // 4 // len(states), 1)
         unroll, fetched = min(1 << cdiv(d_v, width).bit_length() - 1, 8), Var(0)

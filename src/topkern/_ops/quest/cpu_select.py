@@ -56,7 +56,7 @@ class Chooser:
         self.h_kv, self.row_size = summaries.shape[2], (width + MOST_ROWS - 1) // MOST_ROWS * MOST_ROWS
 
     def score(self, first: Value, count: Value) -> None:
-        """The wave of `count` requests from `first`. Every thread must come here."""
+        """Score the pages of `count` requests from `first`. Every thread must call this."""
         threads = thread()[1]
         parts = where(threads > 1, 2 * threads, 1)  # a page's score does not depend on its part
         for item in claim(count * parts):
@@ -83,7 +83,7 @@ class Chooser:
         return self.weights + ((head * 2 + side) * self.heads.padded + g) * pitch(self.heads.d)
 
     def _pack(self, q: Array) -> None:
-        """A score is linear in a page's minima and maxima. These are their weights."""
+        """Store the weights of a page's minima and maxima, in which its score is linear."""
         group, d = self.heads
         for head in loop(self.h_kv):
             for g in loop(self.heads.padded):

@@ -40,7 +40,7 @@ class Heads(NamedTuple):
 
     @property
     def rows(self) -> int:
-        """Of a tile, whose sums take half of the registers."""
+        """The rows of a tile, whose sums take half of the registers."""
         return min(1 << (unit().registers // 2 // self.tile).bit_length() - 1, MOST_ROWS)
 
 

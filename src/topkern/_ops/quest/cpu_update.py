@@ -35,7 +35,7 @@ class Request:
 
 
 def summarise(k_cache: Array, summaries: Array, page: Value, head: Value, filled: Value) -> None:
-    """NaN reaches both bounds of its channel."""
+    """Write a page's minimum and maximum of each channel. A NaN gives NaN for both."""
     lanes = 2 * unit().lanes
     for start, count in vectors(k_cache.shape[3], lanes):
         low, high = (Var(const(x, "f32", lanes)) for x in (math.inf, -math.inf))

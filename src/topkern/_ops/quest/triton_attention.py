@@ -24,7 +24,7 @@ MOST_SPLITS = 16
 
 
 def fits(problem: "DecodeProblem | GqaProblem", tokens: int, stages: int, is_fp8: bool = False) -> bool:
-    """FP8 tiles wait as bytes, and one passes through shared memory again once it is decoded."""
+    """Whether the tiles fit shared memory. FP8 tiles wait as bytes, and one passes through again once decoded."""
     d, d_v, heads = padded(problem.d), padded(problem.d_v), head_tile(problem)
     size, waiting = problem.dtype.itemsize, max(stages - 1, 1)
     tiles = (waiting + size if is_fp8 else waiting * size) * tokens * (d + d_v)
@@ -36,7 +36,7 @@ def load_tokens(
     cache_ptr, channel_stride: tl.tensor, page: tl.tensor, offset: tl.tensor, live: tl.tensor,
     PAGE_STRIDE: tl.constexpr, TOKEN_STRIDE: tl.constexpr, D: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
-    """The two strides do not follow a cache's size. As constants they shorten the attending loop."""
+    """Load a tile of keys or values. Two strides are constants, which shortens the attending loop."""
     channel = tl.arange(0, CHANNELS).to(tl.int64)
     within_page = cache_ptr + offset.to(tl.int64)[:, None] * TOKEN_STRIDE + channel[None, :] * channel_stride
     at = within_page + page.to(tl.int64)[:, None] * PAGE_STRIDE

@@ -30,7 +30,7 @@ MOST_FUSED = 8192  # table entries that an attending program ranks by itself
 
 
 class Tactic(NamedTuple):
-    block: int  # these three are the scoring kernel's
+    block: int  # this and the next two: as in `triton_select.Tactic`
     steps: int
     score_stages: int
     splits: int

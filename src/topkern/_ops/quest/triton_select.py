@@ -35,7 +35,7 @@ class Tactic(NamedTuple):
 
 
 def padded(size: int) -> int:
-    """A size that a dot takes."""
+    """The next size that `tl.dot` takes."""
     return max(next_power_of_2(size), 16)
 
 
@@ -67,7 +67,7 @@ def tactics(problem: SelectProblem) -> list[Tactic]:
 
 @triton.jit
 def pick(values: tl.tensor, index: tl.tensor):
-    """A pipelined loop runs its gathers for steps past the end, unmasked, so the index must wrap."""
+    """Gather from registers. A pipelined loop does so unmasked for steps past its end, so the index wraps."""
     return tl.gather(values, index & (values.shape[0] - 1), 0)
 
 
@@ -172,7 +172,7 @@ def query_strides(problem: SelectProblem, q: Tensor) -> tuple[int, ...]:
 
 
 def scores_stride(problem: SelectProblem) -> int:
-    """A row of scores is written up to the request's last page, rounded up to 16."""
+    """The stride of the scores, whose rows are written up to the request's last page, rounded up to 16."""
     return cdiv(max(problem.width, 1), 16) * 16
 
 

@@ -31,12 +31,3 @@ def ranks_of(
 def weights_of(logits: Tensor, ids: Tensor, scoring: str, renormalize: bool, scale: float) -> Tensor:
     weights = scores_of(logits, scoring).gather(1, ids.long())
     return weights / (weights.sum(-1, keepdim=True) + 1e-20 if renormalize else 1) * scale
-
-
-def moe_route(
-    logits: Tensor, *, top_k: int, scoring: str = "softmax", bias: Tensor | None = None, n_groups: int = 1,
-    topk_groups: int = 1, renormalize: bool = True, scale: float = 1.0,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    # Every scoring keeps the logits' order, so without a bias they stand for the scores.
-    ids = best(ranks_of(logits, scoring, bias, n_groups, topk_groups, rank_scores=bias is not None)[1], top_k)
-    return weights_of(logits, ids, scoring, renormalize, scale), ids.int()

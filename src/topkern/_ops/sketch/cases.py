@@ -24,7 +24,7 @@ PAGES_AT_ONCE = 256
 
 
 def sketch_of(k_cache: Tensor) -> Tensor:
-    """Of a cache whose unused tokens hold NaN."""
+    """The sketch of a cache whose unused tokens hold NaN."""
     sketch = new_sketch(k_cache)
     layout = SketchLayout(k_cache.shape[1], k_cache.shape[3])
     for first in range(0, 0 if k_cache.is_meta else len(k_cache), PAGES_AT_ONCE):

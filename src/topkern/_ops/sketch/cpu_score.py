@@ -38,7 +38,7 @@ _PACKED = 2 * WORD + STEPS  # floats for a word of a query: its parts, their mag
 
 
 class SketchSpec(NamedTuple):
-    """What is compiled in."""
+    """The scoring's compile-time constants."""
 
     group: int
     d: int
@@ -58,13 +58,13 @@ class SketchSpec(NamedTuple):
 
 
 class _Scores(NamedTuple):
-    """A page's, as one head or tile after another raises them."""
+    """A page's scores: the running maximum over heads, or over tiles of heads."""
 
     at: Pointer
     is_new: Value  # they hold nothing yet
 
     def raise_to(self, token: Index, logits: Value, count: int) -> None:
-        """NaN raises nothing."""
+        """Take the maximum with these scores, passing over NaN."""
         before = where(self.is_new, -math.inf, (self.at + token).load(count))
         (self.at + token).store(maximum(logits.shuffle(range(count)), before))
 
@@ -78,7 +78,7 @@ class Scorer:
         self.queries = (self.weights + self.words * self.tile * STEPS).view("f32")  # [tiles, words, tile, _PACKED]
 
     def pack(self, q: Array, head: Value) -> None:
-        """Before this KV head is scored. `q` is [h_q, d]."""
+        """Pack one KV head's queries, before it is scored. `q` is [h_q, d]."""
         for g in loop(self.heads.padded):
             query = q.at(head * self.heads.group + minimum(g, self.heads.group - 1))
             for start, count in vectors(self.heads.d, WORD):
@@ -171,7 +171,7 @@ class Scorer:
                 scores.raise_to(token, functools.reduce(maximum, logits), filled)
 
     def _sums(self, sketch: Array, soon: Pointer, pieces: list[tuple[Index, int]]) -> list[list[Value]]:
-        """Of the weights, as f32: for each piece, which is a first token and a count, a vector for each head."""
+        """The sums of the set bits' weights, as f32: a vector for each piece (first token, count) and each head."""
         lanes, most = unit().lanes, MOST_STEPS // STEPS
         totals = [[Var(const(0, "i32", lanes)) for _ in range(self.tile)] for _ in pieces]
         for first in loop(0, self.words, most):

@@ -41,7 +41,7 @@ def encode(k_cache: Array, sketch: Array, page: Value, head: Value, filled: Valu
 
 
 def _finite_extremes(keys: Array, start: Index, count: Index | None) -> tuple[Value, Value]:
-    """Of one word's channels; zeros for a channel with no finite key."""
+    """The least and greatest finite key of one word's channels; zeros for a channel with no finite key."""
     least, most = (Var(const(x, "f32", WORD)) for x in (math.inf, -math.inf))
     for t in loop(keys.shape[0]):
         x = keys.at(t).read(start, count, WORD)

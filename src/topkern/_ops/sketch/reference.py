@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def _slots(table: Tensor, length: Tensor, page_size: int, pool: int) -> Tensor:
-    """Of each of one request's positions; -1 on a page outside the cache."""
+    """The slot of each of one request's positions; -1 on a page outside the cache."""
     position = torch.arange(min(max(int(length), 0), len(table) * page_size), device=table.device)
     page = table[position // page_size].long()
     return torch.where((page >= 0) & (page < pool), page * page_size + position % page_size, -1)

@@ -38,7 +38,7 @@ class Tactic(NamedTuple):
 
 
 def _tiles(problem: GqaProblem) -> int:
-    """Of one query's heads."""
+    """How many tiles of heads one query has."""
     return problem.h_kv * cdiv(problem.group, head_tile(problem))
 
 

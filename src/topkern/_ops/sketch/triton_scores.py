@@ -108,7 +108,7 @@ def _query_terms(
 
 @triton.jit
 def _best_head(keys: tl.tensor, terms: tl.tuple):
-    """`tl.max` passes over NaN, unless every head gives it."""
+    """Each token's greatest score over the heads. `tl.max` passes over NaN, unless every head gives it."""
     logits = tl.dot(keys, terms[0])
     for i in tl.static_range(1, len(terms)):
         logits = tl.dot(keys, terms[i], logits)

@@ -2,7 +2,7 @@
 
 A row is one KV head of one request. A ranking program owns one; `_lang/topk_row.py` has its steps and barriers. The
 tokens that are always kept stay out of the ranking, where they would mislead its sample. After one more barrier the
-program reads its positions back and names their slots. For rows too long for registers, a launch in between spreads
+program reads its positions back and writes their slots. For rows too long for registers, a launch in between spreads
 the pass that marks candidates over the GPU.
 
 Scratch is about 4.3 bytes for each token that the table can hold and each row of a pass, which takes at most 128 MiB
@@ -30,14 +30,14 @@ from topkern._ops.topk.api import TopkProblem
 
 WARPS = 4
 KEPT = tl.constexpr(1024)  # positions in one step of listing the kept tokens
-MAPPED = tl.constexpr(2048)  # and of naming the chosen ones
+MAPPED = tl.constexpr(2048)  # positions in one step of turning the chosen ones into slots
 
 
 class Tactic(NamedTuple):
     tokens: int  # scored in one step
     stages: int
     programs: int  # that score, for each processor
-    resident: bool  # the top-k's way
+    resident: bool  # a row stays in registers; otherwise it is sampled
 
 
 def _words(problem: SelectProblem) -> int:

@@ -1,7 +1,7 @@
 """Sketches in Triton.
 
-A program owns a range of one head's channels in every `workers`-th touched page of one request, as for Quest's summaries.
-It reads a page twice: for its extremes, and then for its bits. There are no barriers and no scratch.
+A program owns a range of one head's channels in every `workers`-th touched page of one request, as for Quest's
+summaries. It reads a page twice: for its extremes, and then for its bits. There are no barriers and no scratch.
 """
 
 from typing import NamedTuple
@@ -50,7 +50,7 @@ def _load_keys(keys_ptr, token_stride: tl.tensor, token: tl.tensor, filled: tl.t
 
 @triton.jit
 def _finite_extremes(keys_ptr, token_stride: tl.tensor, filled: tl.tensor, is_channel: tl.tensor, TOKENS: tl.constexpr):
-    """Both are 0 in a channel with no finite key."""
+    """Each channel's least and greatest finite key. Both are 0 in a channel with none."""
     least, most = tl.full(is_channel.shape, INF, tl.float32), tl.full(is_channel.shape, -INF, tl.float32)
     for first in range(0, filled, TOKENS):
         keys = _load_keys(keys_ptr, token_stride, first + tl.arange(0, TOKENS), filled, is_channel)

@@ -93,7 +93,7 @@ class _Bounds:
         return self.high.value - self.low.value > 1
 
     def narrow(self, row: Array, until: int = 0, guesses: Sequence[Value] = (), outside: Index = 0) -> None:
-        """Until so few scores lie between. `outside` scores that reach `high` are not in this row."""
+        """Shrink the range to at most `until` scores. `outside` more reach `high`, but are not in this row."""
         turn = Var(0)
         for _ in repeat(lambda: self.is_open & (self.reached.value - self.above.value > until)):
             probe = (self.low.value + self.high.value) >> 1

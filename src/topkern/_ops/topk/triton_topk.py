@@ -64,7 +64,7 @@ def _topk(
 
 
 def _room(k: int, n: int) -> int:
-    """A sample's estimate must land between k and the room. It errs more on longer rows, so those get more."""
+    """Room for candidates. A sample's estimate must land between k and this, and errs more on longer rows."""
     k, spacing = next_power_of_2(k), next_power_of_2(n) / SAMPLES.value
     room = max(2 * k, 1024)
     while room < MOST_ROOM and 0.35 * (room - k) < DEVIATIONS * math.sqrt((0.65 * k + 0.35 * room) * spacing):
