@@ -30,7 +30,7 @@ CASES = [
     ("gluon_wide_fp8", Decode(lengths=(900, 3), heads=40, q_dtype=FP8, hostile=True).named("fp8")),
     ("gluon_decoding", SparseDecode(batch=1, topk=600, heads=8, cache_format="dsv32", hostile=True).named("dsv32")),
     ("triton_attend", Decode(lengths=(400, 3), heads=8, d_qk=96, d_v=64, hostile=True).named("bf16")),
-    ("triton_decode", quest._decode("bf16", quest.Workload([500], h_kv=1), budget=256)),
+    ("triton_decode", quest._decode("bf16", quest.PagedBatch([500], h_kv=1), budget=256)),
 ]
 
 

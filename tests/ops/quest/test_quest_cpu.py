@@ -11,7 +11,7 @@ from topkern._core.checks import FP8
 from topkern._core.operation import OPERATIONS
 from topkern._ops.quest import cases
 from topkern._ops.quest.append_api import _append_token
-from topkern._ops.quest.cases import Workload, for_select, for_update, paged_inputs
+from topkern._ops.quest.cases import PagedBatch, for_select, for_update, paged_inputs
 from topkern._testing.case import Sampler, verify_attention
 
 pytest.importorskip("llvmlite")
@@ -29,7 +29,7 @@ extreme = st.sampled_from(EXTREMES)
 
 
 def ragged(**options):
-    return paged_inputs(Sampler("cpu"), Workload([3000, 0, 150, 1100, 700])) | {"budget": 600} | options
+    return paged_inputs(Sampler("cpu"), PagedBatch([3000, 0, 150, 1100, 700])) | {"budget": 600} | options
 
 
 @given(
@@ -44,7 +44,7 @@ def test_garbage_pages_and_lengths_are_skipped_or_clamped(wild, lengths, new, bu
         return torch.tensor(values).clamp(torch.iinfo(index_dtype).min, torch.iinfo(index_dtype).max).to(index_dtype)
 
     def fresh():
-        inputs = paged_inputs(Sampler("cpu"), Workload([16 * WIDTH] * 2, padding=0, ragged=False))
+        inputs = paged_inputs(Sampler("cpu"), PagedBatch([16 * WIDTH] * 2, padding=0, ragged=False))
         table = [wild.get(i, page) for i, page in enumerate(inputs["block_table"].flatten().tolist())]
         return inputs | {"block_table": indices(table).view(2, WIDTH), "seq_lens": indices(lengths), "budget": budget}
 
@@ -102,7 +102,7 @@ def test_waves_do_not_change_a_bit(monkeypatch, wave_bytes):
 def test_scratch_is_as_stated_for_many_requests_of_a_million_tokens(monkeypatch, budget):
     pieces = []
     monkeypatch.setattr(cpu_decode, "Launch", lambda *args, **bound: pieces.extend(bound.values()) or (lambda *_: None))
-    inputs = paged_inputs(Sampler("meta"), Workload([2**20] * 500, 8, d=128, d_v=128, padding=0))
+    inputs = paged_inputs(Sampler("meta"), PagedBatch([2**20] * 500, 8, d=128, d_v=128, padding=0))
     quest_decode(**inputs, budget=budget)
     scratch = [piece for piece in pieces if isinstance(piece, Scratch)]
     assert 0 < sum(piece.nbytes for piece in scratch if not piece.each_thread) <= 8 << 20

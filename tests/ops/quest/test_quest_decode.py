@@ -10,7 +10,7 @@ from support.backends import DEVICE, backend_fixture, same_bits
 from topkern import batch_invariant, explain, quest_decode, quest_select, quest_update
 from topkern._core.settings import override
 from topkern._ops.quest import reference
-from topkern._ops.quest.cases import Workload, for_select, for_update, paged_inputs, verify_decode
+from topkern._ops.quest.cases import PagedBatch, for_select, for_update, paged_inputs, verify_decode
 from topkern._testing.case import Sampler, verify_attention
 
 backend = backend_fixture("torch", "cpu", "triton")
@@ -103,7 +103,7 @@ def test_a_request_with_no_key_gets_an_empty_state(backend, empty, splits):
 
 
 def test_no_requests_give_empty_tensors():
-    inputs = paged_inputs(Sampler(DEVICE), Workload([])) | {"budget": 64}
+    inputs = paged_inputs(Sampler(DEVICE), PagedBatch([])) | {"budget": 64}
     quest_update(**for_update(inputs))
     assert quest_select(**for_select(inputs)).shape == (0, 2, 4)
     assert [x.shape for x in quest_decode(**inputs)] == [(0, 8, 64), (0, 8)]
@@ -111,7 +111,7 @@ def test_no_requests_give_empty_tensors():
 
 @pytest.mark.parametrize(("page_size", "budget"), [(16, 700), (1, 2**62)])
 def test_a_budget_that_covers_the_request_is_dense_whatever_the_summaries(backend, page_size, budget):
-    layout = Workload([700], h_kv=1, page_size=page_size, dtype=torch.float32, ragged=False)
+    layout = PagedBatch([700], h_kv=1, page_size=page_size, dtype=torch.float32, ragged=False)
     inputs = paged_inputs(Sampler(DEVICE), layout) | {"budget": budget}
     inputs["summaries"].fill_(torch.nan)
     pages = inputs["block_table"][0, : -layout.padding]
@@ -125,7 +125,7 @@ def test_a_budget_that_covers_the_request_is_dense_whatever_the_summaries(backen
 @pytest.mark.parametrize("width", [3000, 9000])
 def test_attention_is_over_the_pages_that_select_returns(width):
     sample = Sampler(DEVICE)
-    inputs = paged_inputs(sample, Workload([width], h_kv=1, d=32, page_size=1, ragged=False)) | {"budget": 100}
+    inputs = paged_inputs(sample, PagedBatch([width], h_kv=1, d=32, page_size=1, ragged=False)) | {"budget": 100}
     q = inputs["q"] = sample.normal(1, 4, 32, dtype=torch.bfloat16)
     positions = quest_select(**for_select(inputs))
     want = reference.attend(q, *(inputs[name] for name in ("k_cache", "v_cache", "block_table", "seq_lens")), positions)
@@ -142,7 +142,7 @@ def test_strides_do_not_change_a_bit(dtype, axis):
         return torch.stack([junk, x], where).select(where, 1)
 
     sample = Sampler(DEVICE)
-    packed = paged_inputs(sample, Workload([300, 70], group=3, dtype=dtype)) | {"sink": sample.normal(6)}
+    packed = paged_inputs(sample, PagedBatch([300, 70], group=3, dtype=dtype)) | {"sink": sample.normal(6)}
     strided = {name: interleaved(x) for name, x in packed.items()}
     strided["summaries"].fill_(0)
     quest_update(*(strided[name] for name in ("k_cache", "summaries", "block_table", "seq_lens")))
@@ -151,7 +151,7 @@ def test_strides_do_not_change_a_bit(dtype, axis):
 
 
 def test_a_nan_request_harms_only_itself():
-    inputs = paged_inputs(Sampler(DEVICE), Workload([200, 200], h_kv=1)) | {"budget": 64}
+    inputs = paged_inputs(Sampler(DEVICE), PagedBatch([200, 200], h_kv=1)) | {"budget": 64}
     clean, _ = quest_decode(**inputs)
     inputs["q"][0] = torch.nan
     out, _ = quest_decode(**inputs)
@@ -160,7 +160,7 @@ def test_a_nan_request_harms_only_itself():
 
 def test_a_request_has_the_same_bits_in_any_batch_and_table():
     lengths = [900 if i == 7 else 3 * i for i in range(33)]
-    inputs = paged_inputs(Sampler(DEVICE), Workload(lengths, h_kv=1, d=16, d_v=16, dtype=torch.float32))
+    inputs = paged_inputs(Sampler(DEVICE), PagedBatch(lengths, h_kv=1, d=16, d_v=16, dtype=torch.float32))
     inputs["budget"] = 512
     alone = inputs | {name: inputs[name][7:8] for name in ("q", "block_table", "seq_lens")}
     wide = alone | {"block_table": torch.nn.functional.pad(alone["block_table"], (0, 9000))}
@@ -173,7 +173,7 @@ def test_a_request_has_the_same_bits_in_any_batch_and_table():
 
 @given(
     layout=st.builds(
-        lambda **fields: Workload(**fields),  # given the class, Hypothesis would draw its other fields too
+        lambda **fields: PagedBatch(**fields),  # given the class, Hypothesis would draw its other fields too
         lengths=st.lists(st.integers(0, 600), min_size=1, max_size=2),
         h_kv=st.integers(1, 2),
         group=st.sampled_from([1, 2, 3, 17]),

@@ -9,7 +9,7 @@ from topkern import batch_invariant, quest_decode, quest_select, quest_update, t
 from topkern._core.device import TARGETS
 from topkern._core.settings import override
 from topkern._ops.quest import cases
-from topkern._ops.quest.cases import Workload, for_select, for_update, paged_inputs
+from topkern._ops.quest.cases import PagedBatch, for_select, for_update, paged_inputs
 from topkern._ops.sglang_quest.api import _quest_pooled_bounds, _quest_pooled_scores
 from topkern._testing.case import Sampler
 
@@ -35,13 +35,13 @@ def effect(function, inputs):
 
 
 def test_an_update_without_syncs_leaves_page_zero_alone():
-    inputs = arguments(quest_update, Workload([40])) | {"seq_lens": torch.tensor([0], device=DEVICE)}
+    inputs = arguments(quest_update, PagedBatch([40])) | {"seq_lens": torch.tensor([0], device=DEVICE)}
     with override(backend="torch", device=TARGETS["sm90"]):
         assert (effect(quest_update, inputs) == cases.STALE).all()
 
 
 def test_a_table_s_width_stays_out_of_the_bits_without_reading_values():
-    inputs = arguments(quest_decode, Workload([300], dtype=torch.float32))
+    inputs = arguments(quest_decode, PagedBatch([300], dtype=torch.float32))
     wide = inputs | {"block_table": torch.nn.functional.pad(inputs["block_table"], (0, 500))}
     with override(backend="torch", device=TARGETS["sm90"]), batch_invariant():
         for budget in (128, 2048):
@@ -50,7 +50,7 @@ def test_a_table_s_width_stays_out_of_the_bits_without_reading_values():
 
 @for_each
 def test_pytorch_scratch_on_a_cpu_does_not_follow_the_cache(function):
-    layout = Workload(
+    layout = PagedBatch(
         [16384] * (128 if function is topk_indices else 1), 4, page_size=4, ragged=False, heads_first=True
     )
     inputs = arguments(function, layout, "cpu")
@@ -63,7 +63,7 @@ def test_pytorch_scratch_on_a_cpu_does_not_follow_the_cache(function):
 @on_both
 def test_triton_and_pytorch_scratch_is_as_stated_at_a_million_tokens(backend, monkeypatch):
     monkeypatch.setattr("topkern._core.launch.Launch.__call__", lambda *args: None)
-    inputs = arguments(quest_decode, Workload([2**20], 8, d=128, d_v=128, padding=0), "meta") | {"budget": 2048}
+    inputs = arguments(quest_decode, PagedBatch([2**20], 8, d=128, d_v=128, padding=0), "meta") | {"budget": 2048}
     with running_on(backend), override(device=TARGETS["sm90"]), allocations() as seen:
         quest_decode(**inputs)
     assert 0 < max(seen.sizes) <= (16 << 20 if backend == "torch" else 4 * (8 * 2**16 + 32 * 16 * 129))

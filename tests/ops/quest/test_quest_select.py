@@ -9,13 +9,13 @@ from support.backends import DEVICE, backend_fixture
 from topkern import quest_select, quest_update
 from topkern._core.settings import override
 from topkern._ops.quest import reference
-from topkern._ops.quest.cases import Workload, for_select, for_update, paged_inputs, verify_select, verify_update
+from topkern._ops.quest.cases import PagedBatch, for_select, for_update, paged_inputs, verify_select, verify_update
 from topkern._testing.case import Sampler
 
 backend = backend_fixture("torch", "cpu", "triton")
 
 layouts = st.builds(
-    lambda **fields: Workload(**fields),  # given the class, Hypothesis would draw its other fields too
+    lambda **fields: PagedBatch(**fields),  # given the class, Hypothesis would draw its other fields too
     lengths=st.lists(st.integers(0, 150), min_size=1, max_size=2),
     h_kv=st.integers(1, 2),
     group=st.sampled_from([1, 2, 3, 20]),
@@ -123,7 +123,7 @@ def test_equal_pages_tie_to_the_lower_position(dtype, group):
 
 
 def test_a_score_with_spread_one_bounds_every_logit():
-    inputs = paged_inputs(Sampler(DEVICE), Workload([160], dtype=torch.float32, ragged=False))
+    inputs = paged_inputs(Sampler(DEVICE), PagedBatch([160], dtype=torch.float32, ragged=False))
     fresh = for_update(inputs)
     quest_update(**fresh)
     logits = torch.einsum("hgd,pthd->hpgt", inputs["q"].view(2, 4, 64), inputs["k_cache"])
@@ -155,7 +155,7 @@ def test_any_choice_matches_the_reference(layout, first_pages, recent_pages, spa
     ],
 )
 def test_debugging_names_a_wild_value_but_not_padding(name, at, value, message):
-    inputs = for_select(paged_inputs(Sampler(DEVICE), Workload([40], ragged=False))) | {"budget": 64}
+    inputs = for_select(paged_inputs(Sampler(DEVICE), PagedBatch([40], ragged=False))) | {"budget": 64}
     inputs["block_table"][0, 3:] = 12345
     with override(debug=True):
         assert quest_select(**inputs)[0, 0].tolist() == [0, 1, 2, -1]

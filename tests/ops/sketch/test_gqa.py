@@ -11,7 +11,7 @@ from support.backends import DEVICE, assert_all, backend_fixture, same_bits
 from support.garbage import garbage
 from topkern import batch_invariant, sparse_gqa
 from topkern._core.checks import FLOATS, FP8
-from topkern._ops.quest.cases import Workload
+from topkern._ops.quest.cases import PagedBatch
 from topkern._ops.sketch import cases
 from topkern._ops.sketch.decode_api import _sketch_decode
 from topkern._testing.case import Sampler
@@ -98,7 +98,7 @@ def test_windows_of_a_prefill_equal_pytorch_s_attention():
 
 
 def test_a_query_s_bits_are_independent_of_its_batch():
-    inputs = cases.gqa("", Workload([90, 400, 250]), 300).inputs(Sampler(DEVICE))
+    inputs = cases.gqa("", PagedBatch([90, 400, 250]), 300).inputs(Sampler(DEVICE))
     with batch_invariant():
         out, lse = sparse_gqa(**inputs)
         assert same_bits(

@@ -11,7 +11,7 @@ from support.backends import DEVICE, backend_fixture, same_bits
 from support.garbage import garbage
 from topkern import batch_invariant, new_sketch, sketch_topk, sketch_update
 from topkern._core.checks import FLOATS, FP8
-from topkern._ops.quest.cases import Workload
+from topkern._ops.quest.cases import PagedBatch
 from topkern._ops.sketch import cases, reference
 from topkern._testing.case import Sampler
 
@@ -117,14 +117,14 @@ def test_token_by_token_gives_the_bytes_of_all_at_once():
 
 
 def test_a_sketch_moves_with_its_page():
-    inputs = cases.topk("", Workload([200], page_size=32, padding=0), topk=60).inputs(Sampler(DEVICE))
+    inputs = cases.topk("", PagedBatch([200], page_size=32, padding=0), topk=60).inputs(Sampler(DEVICE))
     before, last = sketch_topk(**inputs), len(inputs["sketch"]) - 1
     after = sketch_topk(**inputs | {"sketch": inputs["sketch"].flip(0), "block_table": last - inputs["block_table"]})
     assert torch.equal(after, (last - before // 32) * 32 + before % 32)
 
 
 def test_a_request_s_choice_is_independent_of_its_batch():
-    inputs = cases.topk("", Workload([90, 400, 250], page_size=32, padding=9), topk=70).inputs(Sampler(DEVICE))
+    inputs = cases.topk("", PagedBatch([90, 400, 250], page_size=32, padding=9), topk=70).inputs(Sampler(DEVICE))
     alone = {name: inputs[name][2:] for name in ("q", "seq_lens")} | {"block_table": inputs["block_table"][2:, :8]}
     with batch_invariant():
         assert same_bits(sketch_topk(**inputs)[2:], sketch_topk(**inputs | alone))
@@ -146,7 +146,7 @@ def test_garbage_pages_and_lengths(data, dtype, topk):
 
 
 def test_the_choice_is_the_reference_s_but_for_near_ties():
-    inputs = cases.topk("", Workload([900], page_size=32, padding=0), topk=200).inputs(Sampler(DEVICE))
+    inputs = cases.topk("", PagedBatch([900], page_size=32, padding=0), topk=200).inputs(Sampler(DEVICE))
     keys = cases.estimated_keys(inputs["sketch"], 32, 64)
     want = reference.sketch_topk(inputs["q"], keys, inputs["block_table"], inputs["seq_lens"], 200)
     for ours, theirs in zip(sketch_topk(**inputs)[0], want[0], strict=True):

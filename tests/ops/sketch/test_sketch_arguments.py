@@ -6,7 +6,7 @@ import torch
 from topkern import new_sketch, sketch_topk, sketch_update, sparse_gqa
 from topkern._core.checks import FP8
 from topkern._core.errors import WrongResult
-from topkern._ops.quest.cases import Workload
+from topkern._ops.quest.cases import PagedBatch
 from topkern._ops.sketch import cases
 from topkern._testing.case import Sampler
 
@@ -37,7 +37,7 @@ def test_a_wrong_call_names_its_cause(call, error, message):
 
 @pytest.mark.parametrize("fault", ["another query", "order", "no first token", "too few"])
 def test_the_judge_notices(fault):
-    inputs = cases.topk("", Workload([900], page_size=32), topk=200).inputs(sample := Sampler("cpu"))
+    inputs = cases.topk("", PagedBatch([900], page_size=32), topk=200).inputs(sample := Sampler("cpu"))
     noisy = inputs["q"] + sample.normal(*inputs["q"].shape, dtype=torch.bfloat16, std=0.15)
     wrong = {
         "another query": lambda: sketch_topk(**inputs | {"q": noisy}),

@@ -12,7 +12,7 @@ from topkern._core.memo import Memo
 from topkern._core.operation import OPERATIONS
 from topkern._core.processor import UNITS
 from topkern._core.settings import override
-from topkern._ops.quest.cases import Workload
+from topkern._ops.quest.cases import PagedBatch
 from topkern._ops.sketch import cases
 from topkern._ops.sketch.api import new_sketch, sketch_topk, sketch_update
 from topkern._ops.sketch.decode_api import _sketch_decode
@@ -27,7 +27,7 @@ from topkern._vector import Scratch, compiler
 backend = backend_fixture("cpu")
 every_unit = pytest.mark.parametrize("arch", ["avx2", "avx512", "neon"])
 
-RAGGED = Workload([1500, 0, 150, 700], h_kv=3, page_size=32)
+RAGGED = PagedBatch([1500, 0, 150, 700], h_kv=3, page_size=32)
 
 
 def paging(k_cache):
@@ -119,7 +119,7 @@ def test_padding_after_a_list_changes_no_bit():
 
 
 def test_pages_beyond_four_gigabytes():
-    inputs = cases.sketched_inputs(Sampler("cpu"), Workload([64], page_size=32, padding=0, ragged=False))
+    inputs = cases.sketched_inputs(Sampler("cpu"), PagedBatch([64], page_size=32, padding=0, ragged=False))
     want = _sketch_decode(**inputs, topk=50)
     for name in ("k_cache", "v_cache", "sketch"):
         x = inputs[name]
@@ -155,7 +155,7 @@ def test_scratch_is_as_stated_for_many_requests_of_a_million_tokens(monkeypatch,
     pieces = []
     monkeypatch.setattr(kernel, "Launch", lambda *args, **bound: pieces.extend(bound.values()) or (lambda *_: None))
     monkeypatch.setattr(OPERATIONS["_sketch_decode"], "plans", Memo())
-    layout = Workload([2**20] * 500, 8, d=128, d_v=128, page_size=32, padding=0)
+    layout = PagedBatch([2**20] * 500, 8, d=128, d_v=128, page_size=32, padding=0)
     _sketch_decode(**cases.sketched_inputs(Sampler("meta"), layout), topk=topk)
     scratch = [piece for piece in pieces if isinstance(piece, Scratch)]
     assert 0 < sum(piece.nbytes for piece in scratch if not piece.each_thread) <= shared

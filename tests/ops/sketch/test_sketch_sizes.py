@@ -8,7 +8,7 @@ from support.backends import DEVICE, running_on, same_bits
 from topkern import batch_invariant, sketch_topk, sketch_update, sparse_gqa
 from topkern._core.device import TARGETS
 from topkern._core.settings import override
-from topkern._ops.quest.cases import Workload
+from topkern._ops.quest.cases import PagedBatch
 from topkern._ops.sketch import cases
 from topkern._testing.case import Sampler
 
@@ -29,12 +29,12 @@ def largest_allocations(function, inputs, monkeypatch):
 
 @pytest.mark.parametrize(("b", "most_mib"), [(1, 8 * 4.3), (64, 128)])
 def test_triton_scratch_is_as_stated_at_a_million_tokens(b, most_mib, monkeypatch):
-    inputs = arguments(sketch_topk, Workload([2**20] * b, 8, d=128, page_size=32, padding=0), "meta", 2048)
+    inputs = arguments(sketch_topk, PagedBatch([2**20] * b, 8, d=128, page_size=32, padding=0), "meta", 2048)
     assert 32 << 20 <= sum(largest_allocations(sketch_topk, inputs, monkeypatch)[:2]) <= most_mib * 2**20
 
 
 def test_triton_scratch_does_not_follow_the_queries(monkeypatch):
-    inputs = arguments(sparse_gqa, Workload([64] * 4096, 8, d=128, d_v=128), "meta", 2048)
+    inputs = arguments(sparse_gqa, PagedBatch([64] * 4096, 8, d=128, d_v=128), "meta", 2048)
     with batch_invariant():
         assert 32 << 20 < largest_allocations(sparse_gqa, inputs, monkeypatch)[0] <= 64 << 20
 
@@ -42,8 +42,8 @@ def test_triton_scratch_does_not_follow_the_queries(monkeypatch):
 @pytest.mark.parametrize(
     ("function", "limit", "layout"),
     [
-        (sketch_topk, "topk.triton_topk.SCRATCH_BYTES", Workload([300, 40, 200], h_kv=2)),
-        (sparse_gqa, "sketch.triton_gqa.SCRATCH_BYTES", Workload([90, 0], h_kv=1)),
+        (sketch_topk, "topk.triton_topk.SCRATCH_BYTES", PagedBatch([300, 40, 200], h_kv=2)),
+        (sparse_gqa, "sketch.triton_gqa.SCRATCH_BYTES", PagedBatch([90, 0], h_kv=1)),
     ],
     ids=["passes", "waves"],
 )
@@ -61,7 +61,7 @@ def test_little_scratch_gives_the_same_bits(function, limit, layout, monkeypatch
 )
 def test_triton_ranks_a_row_that_is_too_long_for_registers(length, topk, equal):
     """Several programs mark it, or all its scores tie, or so many are wanted that nothing is sampled."""
-    layout = Workload([length], h_kv=1, group=1, d=8, page_size=256, padding=128, ragged=False)
+    layout = PagedBatch([length], h_kv=1, group=1, d=8, page_size=256, padding=128, ragged=False)
     inputs = arguments(sketch_topk, layout, tokens=topk)
     inputs["block_table"][0, [0, 5]] = -1
     inputs["q"] *= not equal

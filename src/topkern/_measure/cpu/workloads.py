@@ -78,7 +78,7 @@ def experts(name: str, title: str, layer: moe.Layer, tokens: int) -> Workload:
     return Workload(title, case, task, is_a_read=tokens == 1)
 
 
-def attention(name: str, title: str, shape: mla.Workload) -> Workload:
+def attention(name: str, title: str, shape: mla.AnyWorkload) -> Workload:
     def inputs(sample: Sampler) -> Inputs:
         made = shape.inputs(sample)
         return made | ({"indices": made["indices"].sort().values} if "indices" in made else {})  # as the indexer's
@@ -134,7 +134,7 @@ def workloads() -> list[Workload]:
         for name, (title, layer) in LAYERS.items()
         for n in TOKENS
     ]
-    shapes: dict[str, tuple[str, mla.Workload]] = {
+    shapes: dict[str, tuple[str, mla.AnyWorkload]] = {
         "mla": ("MLA decode", mla.Decode(lengths=(8192,), heads=0)),
         "sparse-decode": (
             "Sparse MLA decode", mla.SparseDecode(batch=1, topk=TOPK, heads=0, context=65536, cache_format="dsv32"),

@@ -32,7 +32,7 @@ CUT_LIMIT = 2e-3  # how far a key that is left out may lie above a chosen one, i
 
 
 @dataclass(frozen=True, kw_only=True)
-class Indexer:
+class IndexerWorkload:
     """What prefill and decode cases share."""
 
     heads: int = 64
@@ -87,7 +87,7 @@ class Indexer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prefill(Indexer):
+class Prefill(IndexerWorkload):
     """The last `t` queries over `n` keys, unless it is hostile."""
 
     t: int
@@ -119,7 +119,7 @@ class Prefill(Indexer):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Decode(Indexer):
+class Decode(IndexerWorkload):
     lengths: Sequence[int]
     s_q: int = 1
     page_size: int = 64
@@ -251,7 +251,7 @@ def _indexer_like(outline: Outline, ragged: bool) -> dict[str, Any]:
     return {"heads": problem.heads, "d": problem.d, "dtype": problem.dtype, "exact": exact, "hostile": ragged}
 
 
-def _made_up_case(shape: Indexer, outline: Outline, **options: Any) -> Case:
+def _made_up_case(shape: IndexerWorkload, outline: Outline, **options: Any) -> Case:
     problem = outline.problem
     if problem.topk is not None:
         return shape.choosing("indexer-tuned", problem.topk, problem.scratch_bytes)

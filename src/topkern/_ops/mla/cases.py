@@ -232,14 +232,14 @@ def _verify(inputs: Inputs, result: Any) -> float:
     return verify_attention(tuple(x[some] for x in result), getattr(reference, name)(**given), inputs["q"].dtype)
 
 
-Workload = Prefill | Decode | SparseDecode
+AnyWorkload = Prefill | Decode | SparseDecode
 
 
 def checks() -> list[Case]:
-    shapes: dict[str, Workload] = {}
+    shapes: dict[str, AnyWorkload] = {}
     for dtype in (BF16, FP8):
         hostile: dict[str, Any] = {"q_dtype": dtype, "hostile": True}
-        variants: dict[str, Workload] = {
+        variants: dict[str, AnyWorkload] = {
             "prefill-wide": Prefill(queries=8, heads=64, topk=128, q_dtype=dtype),
             "prefill-narrow": Prefill(queries=3, heads=16, topk=192, q_dtype=dtype),
             "prefill-wide-options": Prefill(
@@ -291,12 +291,12 @@ def _short(dtype: torch.dtype) -> str:
     return {BF16: "bf16", FP8: "fp8"}.get(dtype) or dtype_name(dtype)
 
 
-def _benchmark_shapes(full: bool) -> dict[str, Workload]:
+def _benchmark_shapes(full: bool) -> dict[str, AnyWorkload]:
     queries, rows = (4096, 32768) if full else (8, 4096)
     batch, length = (128, 4096) if full else (4, 1024)
     sparse = Prefill(queries=queries, heads=128, topk=2048, rows=rows)
     ragged = tuple(16 * length if i % 16 == 0 else length // 16 for i in range(max(batch // 2, 16)))
-    shapes: dict[str, Workload] = {
+    shapes: dict[str, AnyWorkload] = {
         "SP1": sparse,
         "SP2": replace(sparse, heads=64),
         "SP3": replace(sparse, heads=16),
@@ -309,7 +309,7 @@ def _benchmark_shapes(full: bool) -> dict[str, Workload]:
         "DD4": Decode(lengths=(16 * length,), heads=16),
         "DD5": Decode(lengths=ragged, heads=16),
     }
-    named: dict[str, Workload] = {}
+    named: dict[str, AnyWorkload] = {}
     for label, shape in shapes.items():
         for dtype in (BF16, FP8):
             named[f"{label}-{_short(dtype)}"] = typed = replace(shape, q_dtype=dtype)

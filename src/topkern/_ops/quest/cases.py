@@ -19,7 +19,7 @@ VERIFIED_REQUESTS = 4
 STALE = 7.0  # what summaries hold before an update
 
 
-class Workload(NamedTuple):
+class PagedBatch(NamedTuple):
     lengths: Sequence[int]
     h_kv: int = 2
     group: int = 4
@@ -37,7 +37,7 @@ def on_a_grid(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.mul_(64).round_().div_(64).to(dtype)
 
 
-def paged_inputs(sample: Sampler, layout: Workload) -> Inputs:
+def paged_inputs(sample: Sampler, layout: PagedBatch) -> Inputs:
     """The tensors that `quest_decode` takes, with summaries up to date."""
     b, page_size, h_kv, dtype = len(layout.lengths), layout.page_size, layout.h_kv, layout.dtype
     used = -(-max(layout.lengths, default=0) // page_size)
@@ -97,7 +97,7 @@ def verify_decode(inputs: Inputs, result: Any) -> float:
     return verify_attention((result[0][rows], result[1][rows]), want, q.dtype)
 
 
-def _update(name: str, layout: Workload, new_lens: int | list[int] | None) -> Case:
+def _update(name: str, layout: PagedBatch, new_lens: int | list[int] | None) -> Case:
     def inputs(sample: Sampler) -> Inputs:
         new = sample.tensor(new_lens, layout.index_dtype) if isinstance(new_lens, list) else new_lens
         return {**for_update(paged_inputs(sample, layout)), "new_lens": new}
@@ -105,14 +105,14 @@ def _update(name: str, layout: Workload, new_lens: int | list[int] | None) -> Ca
     return Case(f"quest-update-{name}", quest_update, inputs, verify_update)
 
 
-def _select(name: str, layout: Workload, **options: Any) -> Case:
+def _select(name: str, layout: PagedBatch, **options: Any) -> Case:
     def inputs(sample: Sampler) -> Inputs:
         return for_select(paged_inputs(sample, layout)) | options
 
     return Case(f"quest-select-{name}", quest_select, inputs, verify_select)
 
 
-def _decode(name: str, layout: Workload, sink: bool = False, flops: int = 0, nbytes: int = 0, **options: Any) -> Case:
+def _decode(name: str, layout: PagedBatch, sink: bool = False, flops: int = 0, nbytes: int = 0, **options: Any) -> Case:
     def inputs(sample: Sampler) -> Inputs:
         heads = layout.h_kv * layout.group
         return paged_inputs(sample, layout) | options | ({"sink": sample.normal(heads, std=3)} if sink else {})
@@ -121,17 +121,17 @@ def _decode(name: str, layout: Workload, sink: bool = False, flops: int = 0, nby
 
 
 def _benchmark(label: str, b: int, h_kv: int, length: int, budget: int) -> Case:
-    layout = Workload([length] * b, h_kv, 32 // h_kv, 128, 128, padding=0, ragged=False)
+    layout = PagedBatch([length] * b, h_kv, 32 // h_kv, 128, 128, padding=0, ragged=False)
     rows = 2 * (length // layout.page_size + budget)  # two summaries a page, and the chosen keys and values
     flops, nbytes = 2 * b * 32 * 128 * rows, 2 * b * h_kv * 128 * rows
     return _decode(f"{label}-bf16", layout, flops=flops, nbytes=nbytes, budget=budget)
 
 
 def checks() -> list[Case]:
-    ragged = Workload([700, 0, 37])
-    views = Workload([500, 90], group=3, dtype=torch.float32, index_dtype=torch.int64, heads_first=True)
-    odd = Workload([1500], h_kv=1, group=1, d=80, d_v=96, page_size=48, dtype=torch.float16)
-    wide = Workload([3000], h_kv=1, d=32, d_v=32, padding=65536)
+    ragged = PagedBatch([700, 0, 37])
+    views = PagedBatch([500, 90], group=3, dtype=torch.float32, index_dtype=torch.int64, heads_first=True)
+    odd = PagedBatch([1500], h_kv=1, group=1, d=80, d_v=96, page_size=48, dtype=torch.float16)
+    wide = PagedBatch([3000], h_kv=1, d=32, d_v=32, padding=65536)
     return [
         _update("all", ragged._replace(lengths=[100, 0, 37]), None),
         _update("one-token", odd, 1),
@@ -143,9 +143,9 @@ def checks() -> list[Case]:
         _decode("quest-decode-views", views, budget=96, softmax_scale=-0.2),
         _decode("quest-decode-odd-sizes", odd, sink=True, budget=600, first_pages=0),
         _decode("quest-decode-wide-table", wide, budget=512),
-        _decode("quest-decode-large-group", Workload([300], h_kv=1, group=40, page_size=1), budget=50),
-        _decode("quest-decode-large-heads", Workload([600], h_kv=1, d=256, d_v=256, page_size=64), budget=320),
-        _decode("quest-decode-dense", Workload([300], h_kv=1), budget=4096),
+        _decode("quest-decode-large-group", PagedBatch([300], h_kv=1, group=40, page_size=1), budget=50),
+        _decode("quest-decode-large-heads", PagedBatch([600], h_kv=1, d=256, d_v=256, page_size=64), budget=320),
+        _decode("quest-decode-dense", PagedBatch([300], h_kv=1), budget=4096),
         *append_cases.checks(),
     ]
 
@@ -161,16 +161,16 @@ def benchmarks(full: bool) -> list[Case]:
 
 
 def compiled() -> list[Case]:
-    step = Workload([32768] * 16, 8, d=128, d_v=128, padding=0, ragged=False)
+    step = PagedBatch([32768] * 16, 8, d=128, d_v=128, padding=0, ragged=False)
     return [*benchmarks(full=True)[1:], _update("full", step, 1), _select("full", step, budget=2048)]
 
 
-def layout_like(outline: Outline, ragged: bool) -> Workload:
+def layout_like(outline: Outline, ragged: bool) -> PagedBatch:
     problem = outline.problem
     group, d_v = getattr(problem, "group", 1), getattr(problem, "d_v", 1)
     tokens = min(problem.pool * problem.page_size, most_tokens(outline, problem.h_kv * (problem.d + d_v)))
     lengths = lengths_for(problem.b, problem.capacity, tokens, ragged)
-    return Workload(
+    return PagedBatch(
         lengths, problem.h_kv, group, problem.d, d_v, problem.page_size, problem.dtype, padding=0, ragged=ragged
     )
 
@@ -180,7 +180,7 @@ def _rule_like(outline: Outline) -> dict[str, Any]:
     return {name: outline.arguments[name] for name in ("budget", "first_pages", "recent_pages")}
 
 
-def new_lens_like(outline: Outline, layout: Workload) -> int | list[int] | None:
+def new_lens_like(outline: Outline, layout: PagedBatch) -> int | list[int] | None:
     new_lens = outline.arguments["new_lens"]
     return new_lens if new_lens is None or isinstance(new_lens, int) else [(n + 1) // 2 for n in layout.lengths]
 

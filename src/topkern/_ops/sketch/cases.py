@@ -9,7 +9,7 @@ from torch import Tensor
 from topkern._core.checks import FP8
 from topkern._core.errors import WrongResult
 from topkern._ops.fp8 import narrow
-from topkern._ops.quest.cases import VERIFIED_REQUESTS, Workload, layout_like, new_lens_like, paged_inputs
+from topkern._ops.quest.cases import VERIFIED_REQUESTS, PagedBatch, layout_like, new_lens_like, paged_inputs
 from topkern._ops.sketch import reference
 from topkern._ops.sketch.api import new_sketch, sketch_topk, sketch_update
 from topkern._ops.sketch.decode_api import _sketch_decode
@@ -34,7 +34,7 @@ def sketch_of(k_cache: Tensor) -> Tensor:
     return sketch
 
 
-def sketched_inputs(sample: Sampler, layout: Workload) -> Inputs:
+def sketched_inputs(sample: Sampler, layout: PagedBatch) -> Inputs:
     """The tensors that `_sketch_decode` takes, with the sketch up to date."""
     inputs = paged_inputs(sample, layout)
     del inputs["summaries"]
@@ -116,7 +116,7 @@ def verify_decode(inputs: Inputs, result: Any) -> float:
     return verify_gqa(attending | {"indices": result[2]}, result)
 
 
-def update(name: str, layout: Workload, new_lens: int | list[int] | None, fp8: bool = False) -> Case:
+def update(name: str, layout: PagedBatch, new_lens: int | list[int] | None, fp8: bool = False) -> Case:
     def inputs(sample: Sampler) -> Inputs:
         made = paged_inputs(sample, layout)
         keys = narrow(made["k_cache"], FP8) if fp8 else made["k_cache"]
@@ -127,7 +127,7 @@ def update(name: str, layout: Workload, new_lens: int | list[int] | None, fp8: b
     return Case(f"sketch-update-{name}", sketch_update, inputs, verify_update)
 
 
-def topk(name: str, layout: Workload, **options: Any) -> Case:
+def topk(name: str, layout: PagedBatch, **options: Any) -> Case:
     def inputs(sample: Sampler) -> Inputs:
         made = sketched_inputs(sample, layout._replace(d_v=1))
         kept = {name: made[name] for name in ("q", "sketch", "block_table", "seq_lens")}
@@ -137,7 +137,7 @@ def topk(name: str, layout: Workload, **options: Any) -> Case:
 
 
 def gqa(
-    name: str, layout: Workload, n: int, fp8: bool = False, shared: bool = False, sink: bool = False, **options: Any
+    name: str, layout: PagedBatch, n: int, fp8: bool = False, shared: bool = False, sink: bool = False, **options: Any
 ) -> Case:
     """Each request has one query, which lists `n` of its own tokens. If ragged, some slots are outside the cache."""
 
@@ -159,23 +159,23 @@ def gqa(
     return Case(f"gqa-{name}", sparse_gqa, inputs, verify_gqa)
 
 
-def decode(name: str, layout: Workload, budget: int) -> Case:
+def decode(name: str, layout: PagedBatch, budget: int) -> Case:
     return Case(name, _sketch_decode, lambda sample: sketched_inputs(sample, layout) | {"topk": budget}, verify_decode)
 
 
 def benchmark(label: str, b: int, h_kv: int, length: int, budget: int) -> Case:
-    layout = Workload([length] * b, h_kv, 32 // h_kv, 128, 128, page_size=32, padding=0, ragged=False)
+    layout = PagedBatch([length] * b, h_kv, 32 // h_kv, 128, 128, page_size=32, padding=0, ragged=False)
     sketch_bytes = length // 32 * SketchLayout(32, 128).nbytes
     flops, nbytes = 2 * b * 32 * 128 * (length + 2 * budget), b * h_kv * (sketch_bytes + 4 * 128 * budget)
     return replace(decode(f"{label}-bf16", layout, budget), flops=flops, nbytes=nbytes)
 
 
 def checks() -> list[Case]:
-    ragged = Workload([700, 0, 37], page_size=32)
-    views = Workload([500, 90], group=3, dtype=torch.float32, index_dtype=torch.int64, heads_first=True)
-    odd = Workload([1500], h_kv=1, group=1, d=80, d_v=96, page_size=48, dtype=torch.float16)
-    single = Workload([300], h_kv=1, group=40, d=32, page_size=1)
-    large = Workload([600], h_kv=1, d=256, d_v=256, page_size=128)
+    ragged = PagedBatch([700, 0, 37], page_size=32)
+    views = PagedBatch([500, 90], group=3, dtype=torch.float32, index_dtype=torch.int64, heads_first=True)
+    odd = PagedBatch([1500], h_kv=1, group=1, d=80, d_v=96, page_size=48, dtype=torch.float16)
+    single = PagedBatch([300], h_kv=1, group=40, d=32, page_size=1)
+    large = PagedBatch([600], h_kv=1, d=256, d_v=256, page_size=128)
     return [
         update("all", ragged._replace(lengths=[100, 0, 37]), None),
         update("one-token", odd, 1),
@@ -186,7 +186,7 @@ def checks() -> list[Case]:
         topk("odd-sizes", odd, topk=333, first_tokens=3),
         topk("large-group", single, topk=50),
         topk("large-heads", large, topk=200),
-        topk("wide-table", Workload([3000], h_kv=1, d=32, page_size=32, padding=4096), topk=256),
+        topk("wide-table", PagedBatch([3000], h_kv=1, d=32, page_size=32, padding=4096), topk=256),
         gqa("ragged", ragged, 200, sink=True),
         gqa("views", views, 96, shared=True, softmax_scale=-0.2),
         gqa("odd-sizes", odd, 601, sink=True),
@@ -208,14 +208,14 @@ def benchmarks(full: bool) -> list[Case]:
 
 
 def compiled() -> list[Case]:
-    step = Workload([32768] * 16, 8, d=128, d_v=128, page_size=32, padding=0, ragged=False)
+    step = PagedBatch([32768] * 16, 8, d=128, d_v=128, page_size=32, padding=0, ragged=False)
     parts = update("full", step, 1), topk("full", step, topk=2048), gqa("full-fp8", step, 2048, fp8=True)
     return [benchmarks(full=True)[1], *parts]
 
 
 def _made_up_update(outline: Outline, ragged: bool) -> Case:
     layout, fp8 = layout_like(outline, ragged), outline.problem.dtype == FP8
-    layout = layout._replace(dtype=Workload._field_defaults["dtype"]) if fp8 else layout
+    layout = layout._replace(dtype=PagedBatch._field_defaults["dtype"]) if fp8 else layout
     return with_table_of(outline, update("tuned", layout, new_lens_like(outline, layout), fp8))
 
 
@@ -228,7 +228,7 @@ def _made_up_gqa(outline: Outline, ragged: bool) -> Case:
     problem = outline.problem
     tokens = min(problem.pool * problem.page_size, most_tokens(outline, problem.h_kv * (problem.d + problem.d_v)))
     sizes = problem.h_kv, problem.group, problem.d, problem.d_v, problem.page_size, problem.dtype
-    layout = Workload([max(tokens // problem.t, 1)] * problem.t, *sizes, padding=0, ragged=ragged)
+    layout = PagedBatch([max(tokens // problem.t, 1)] * problem.t, *sizes, padding=0, ragged=ragged)
     return gqa("tuned", layout, problem.n, problem.cache_dtype == FP8, problem.shares_list, sink=True)
 
 
