@@ -17,7 +17,7 @@ from topkern._ops.dsa import cpu_indexer
 from topkern._ops.dsa.api import SCRATCH_BYTES
 from topkern._ops.dsa.cases import Decode, Prefill
 from topkern._ops.dsa.cpu_keys import PANEL, Keys, depth_of
-from topkern._ops.dsa.cpu_scores import Query, Shape
+from topkern._ops.dsa.cpu_scores import Query, ScoreSpec
 from topkern._ops.dsa.logits_api import _dsa_decode_logits, _dsa_prefill_logits
 from topkern._ops.dsa.problem import least_scratch
 from topkern._ops.topk.reference import topk_indices
@@ -75,8 +75,8 @@ FACTORS = {
 
 @Kernel
 def bounds_and_scores(
-    q: Rows, k: Rows, scales: Rows, weights: Array, out: Array, *, shape: Shape, packed: Pointer, addresses: Pointer,
-    factors: Pointer, panel: Pointer,
+    q: Rows, k: Rows, scales: Rows, weights: Array, out: Array, *, shape: ScoreSpec, packed: Pointer,
+    addresses: Pointer, factors: Pointer, panel: Pointer,
 ):  # fmt: skip
     with when(thread()[0] == 0):
         keys, query = Keys(k, scales, None, FP8, shape.d, addresses, factors), Query(packed, shape, q.shape[0])
@@ -90,7 +90,7 @@ def bounds_and_scores(
 def bounded(heads, d, crossed, arch):
     """A function from q, k, scales and weights to lows, scores and highs."""
     device, out = device_for("cpu", arch), torch.empty(3, PANEL)
-    shape = Shape.of(heads, d, device.vector_unit, True, crossed)
+    shape = ScoreSpec.of(heads, d, device.vector_unit, True, crossed)
     example = codes(0, 1, heads, d), codes(0, 1, PANEL, d), torch.ones(PANEL), torch.ones(heads), out
     launch = Launch(
         bounds_and_scores, device, example, work=0, shape=shape, packed=Scratch("f32", shape.query_size(heads)),

@@ -93,7 +93,7 @@ def test_the_pytorch_kernel_s_blocks_do_not_grow_with_the_call():
     """So what the first test measures at a small limit holds at any size."""
     sizes = {"requests": 1, "heads": 64, "d": 128, "dtype": FP8, "topk": 2048, "scratch_bytes": SCRATCH_BYTES}
     small, large = (
-        torch_indexer._sizes(IndexerProblem(s_q=t, n=n, device=TARGETS["sm90"], **sizes))
+        torch_indexer._blocking(IndexerProblem(s_q=t, n=n, device=TARGETS["sm90"], **sizes))
         for t, n in ((256, 32768), (4096, 1 << 20))
     )
     assert small == large

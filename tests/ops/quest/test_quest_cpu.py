@@ -17,7 +17,7 @@ from topkern._testing.case import Sampler, verify_attention
 pytest.importorskip("llvmlite")
 
 from topkern._ops.quest import cpu_decode, cpu_select
-from topkern._ops.quest.cpu_attend import Attention, Sizes
+from topkern._ops.quest.cpu_attend import Attention, AttentionSpec
 from topkern._ops.quest.cpu_tiles import Heads
 from topkern._vector import Array, Float, Indices, Kernel, Launch, Pointer, Rows, Scratch, claim, const, loop, when
 
@@ -112,7 +112,7 @@ def test_scratch_is_as_stated_for_many_requests_of_a_million_tokens(monkeypatch,
 @Kernel
 def attend_to_slots(
     q: Rows, k_cache: Rows, v_cache: Rows, slots: Indices, scale: Float, descale: Float, out: Rows, lse: Array, *,
-    state: Pointer, workspace: Pointer, sizes: Sizes,
+    state: Pointer, workspace: Pointer, sizes: AttentionSpec,
 ):  # fmt: skip
     def tokens(start, stop):
         for i in loop(start, stop):
@@ -127,7 +127,7 @@ def attend_to_slots(
 
 
 def test_the_attention_body_takes_single_tokens_of_an_fp8_cache():
-    sample, sizes = Sampler("cpu"), Sizes(Heads(5, 40), 24)
+    sample, sizes = Sampler("cpu"), AttentionSpec(Heads(5, 40), 24)
     q, k, v = sample.normal(5, 40), sample.normal(50, 4, 1, 40, dtype=FP8), sample.normal(50, 4, 1, 24, dtype=FP8)
     slots = sample.permutation(200)[:90]
     slots[10:50] = -1  # more than a chunk
