@@ -10,9 +10,11 @@ from hypothesis import strategies as st
 from support.backends import DEVICE, IN_EXECUTOR, running_on, same_bits
 from topkern import batch_invariant, fused_moe
 from topkern._core.checks import FP8
+from topkern._core.settings import current
 from topkern._ops.moe import cases, reference
 from topkern._ops.moe.cases import BF16, FP16, FP32, Layer
 from topkern._ops.moe.formats import E8M0, PACKED
+from topkern._ops.moe.problem import MoeArgs
 from topkern._testing.case import Sampler, worst_row_error
 
 SMALL = Layer(tokens=3, experts=2, hidden=160, inter=64, top_k=2, packed="mxfp4")
@@ -99,6 +101,37 @@ def test_scales_beyond_the_range_of_an_fp16_x(size):
     inputs["w2_scale"] = (inputs["w2_scale"].view(E8M0).float() * size).to(E8M0)
     inputs["topk_weights"] /= size
     assert cases.judge(fused_moe(**inputs), reference.fused_moe(**inputs), cases.LIMITS[FP16]) > 0
+
+
+@only("triton_few")
+def test_a_down_product_of_several_steps_waits_for_its_sums():
+    assert replace(SMALL, inter=160).named("").run(DEVICE) > 0
+
+
+@slow_to_compile
+def test_every_tactic(kernel):
+    case = replace(SMALL, hidden=512, inter=160, packed="nvfp4", has_bias=True, interleaved=True).named("")
+    module = next(listed for listed in case.operation.kernels if listed.name == kernel).module
+    _, problem = case.operation.check(MoeArgs(**case.inputs(Sampler("meta"))))
+    for tactic in module.tactics(replace(problem, device=current().device)):
+        with running_on(kernel, tactic):
+            assert case.run(DEVICE) > 0
+
+
+@slow_to_compile
+@pytest.mark.parametrize("dtype", [FP16, FP32])
+def test_int4_takes_scales_of_any_float(dtype):
+    inputs = made(packed="int4")
+    inputs |= {name: inputs[name].to(dtype) * 1.37 for name in ("w13_scale", "w2_scale")}
+    assert SMALL.verify(inputs, fused_moe(**inputs)) > 0
+
+
+@only("cpu_moe")
+def test_one_graph_serves_every_option():
+    compiled = torch.compile(fused_moe, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens in (5, 9):
+        inputs = made(tokens=tokens, packed="nvfp4", has_bias=True, interleaved=True, activation="situ")
+        assert same_bits(compiled(**inputs, gate_cap=2.0), fused_moe(**inputs, gate_cap=2.0))
 
 
 @only("cpu_moe")

@@ -94,7 +94,7 @@ class Inputs(NamedTuple):
         sizes = [absolute((self.row(i, block) + c).load(lanes)) for c in range(0, BLOCK, lanes)]
         peak, total = (fold(functools.reduce(combine, sizes), combine) for combine in (maximum, operator.add))
         step = maximum(1e-30, maximum(peak * (1 / MOST_STEPS), total * (1 / (2**31 / largest_weight - 2 * BLOCK))))
-        self.step(i, block).store(step)
+        self.step(i, block).store(where(total == 0.0, 0.0, step))  # zeros make no noise
         with when(step < math.inf):
             for c in loop(0, BLOCK, lanes):
                 column = (block * BLOCK + c).to("i32") + const(range(lanes), "i32")

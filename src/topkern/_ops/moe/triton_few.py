@@ -95,7 +95,7 @@ def tactics(problem: MoeProblem) -> list[Tactic]:
         default,
         *([default._replace(slots=8, widen=True)] if problem.dot_dtype == FP8 else []),
         *(default._replace(splits=splits) for splits in (2, 4) if problem.hidden >= 2 * splits * up.step),
-        Tactic(up, down._replace(rows=64), down_steps=4),
+        Tactic(up, down._replace(rows=128 if problem.packed else 64), down_steps=4),
         Tactic(up._replace(rows=32, warps=2), down._replace(rows=64)),
         Tactic(up._replace(stages=up.stages + 1), down._replace(stages=down.stages + 1)),
     ]
@@ -200,13 +200,25 @@ def _join_splits(
     tl.store(out_ptr + slot * out_strides[0] + channel.to(tl.int64) * out_strides[1], result, wanted)
 
 
+@triton.jit
+def _store_tile(
+    y, total: tl.tensor, expert: tl.tensor, channel: tl.tensor, rows: tl.tensor, live: tl.tensor, factor_ptr, bias_ptr,
+    P: tl.constexpr,
+):  # fmt: skip
+    total = finish(total, total, expert, channel + rows, None, None, None, factor_ptr, bias_ptr, P)
+    tl.store(y + channel, total, live[None, :] & within(channel + rows, P.n, rows.shape[0]))
+
+
 @triton.jit(do_not_specialize=["slots", "expert_offset"])
 def _few_down(
     act_ptr, w_ptr, scale_ptr, ids_ptr, factor_ptr, bias_ptr, y_ptr, slots: tl.tensor, expert_offset: tl.tensor,
     P: tl.constexpr, SLOTS: tl.constexpr, TILES: tl.constexpr, ROWS: tl.constexpr, AT_ONCE: tl.constexpr,
     STEP: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """TILES tiles of channels in one flat loop, so that the pipeline survives a short k."""
+    """TILES tiles of channels in one flat loop, so that the pipeline survives a short k.
+
+    Four-bit weights take one tile, and store it after the loop: within it, Triton 3.6 would not wait for their `wgmma`.
+    """
     release_dependents(P.dependent)
     STEPS: tl.constexpr = (P.k + STEP - 1) // STEP
     expert = tl.program_id(1)
@@ -229,10 +241,11 @@ def _few_down(
             scales = scale_rows(expert, channel, rows, P, 0, ROWS)
             w, scale = load_weights(pointers, 0, scale_ptr, scales, step, w_lane, P, STEP)
             total = accumulate(total, w, narrow, factor * scale, P)
-            if step == STEPS - 1:
-                total = finish(total, total, expert, channel + rows, None, None, None, factor_ptr, bias_ptr, P)
-                tl.store(y + channel, total, live[None, :] & within(channel + rows, P.n, ROWS))
+            if P.weights.nibble is None and step == STEPS - 1:
+                _store_tile(y, total, expert, channel, rows, live, factor_ptr, bias_ptr, P)
                 total = tl.zeros([ROWS, AT_ONCE], tl.float32)
+        if P.weights.nibble is not None:
+            _store_tile(y, total, expert, tl.program_id(0) * ROWS, rows, live, factor_ptr, bias_ptr, P)
     if tl.program_id(0) + expert == 0:  # with no local slot too: what follows takes this kernel's end for both
         wait_for_producer(P.dependent)
 
@@ -279,7 +292,8 @@ def prepare(problem: MoeProblem, tactic: Tactic, example: MoeArgs) -> Run:
             expert_offset=example.expert_offset, out_strides=(padded(problem.inter), 1),
             x_scale_strides=scale_strides(example.x_scale), TOP_K=problem.top_k,
         )  # fmt: skip
-        all_tiles, most = cdiv(problem.hidden, tile.rows), max(tactic.down_steps * tile.step // problem.inter, 1)
+        all_tiles = cdiv(problem.hidden, tile.rows)
+        most = 1 if problem.packed else max(tactic.down_steps * tile.step // problem.inter, 1)
         tiles = max(count for count in range(1, min(most, all_tiles) + 1) if all_tiles % count == 0)
         down = Launch(
             _few_down, (all_tiles // tiles, problem.experts), slots=slots, expert_offset=example.expert_offset,
