@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from support.backends import DEVICE, IN_EXECUTOR, running_on, same_bits
 from topkern import batch_invariant, fused_moe
 from topkern._core.checks import FP8
-from topkern._core.settings import current
+from topkern._core.device import TARGETS
+from topkern._core.settings import current, override
 from topkern._ops.moe import cases, reference
 from topkern._ops.moe.cases import BF16, FP16, FP32, Layer
 from topkern._ops.moe.formats import E8M0, PACKED
@@ -219,6 +220,14 @@ def test_a_wrong_argument_is_named(name, change, error, message):
     inputs = made()
     with pytest.raises(error, match=message):
         fused_moe(**inputs | {name: change(inputs.get(name))})
+
+
+@only("torch_moe")
+@each_format
+@pytest.mark.parametrize("experts", [2, 8], ids=["every-expert", "each-slot"])
+def test_pytorch_without_reading_the_ids(name, experts):
+    with override(device=TARGETS["sm90"]):
+        assert replace(SMALL, packed=name, experts=experts, has_bias=True, hostile=True).named("").run(DEVICE) > 0
 
 
 @only("torch_moe")

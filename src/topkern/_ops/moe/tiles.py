@@ -142,10 +142,12 @@ def load_weights(
     else:
         GROUP: tl.constexpr = P.weights.block_columns
         group = tl.minimum(step * (STEP // GROUP) + tl.arange(0, STEP // GROUP)[None, :], P.k // GROUP - 1)
-        scales = load_block_scale(scale_ptr, scale_row, group, P.scale_column_stride, P).to(P.operand)
-        values = _unpack(tl.load(w, inside, other=0), P).to(P.operand)
+        scales = load_block_scale(scale_ptr, scale_row, group, P.scale_column_stride, P)
+        if scale_ptr.dtype.element_ty != tl.float16 and scale_ptr.dtype.element_ty != tl.float32:
+            scales = scales.to(P.operand)  # exactly; finer scales multiply in FP32, so that a weight is rounded once
+        values = _unpack(tl.load(w, inside, other=0), P).to(scales.dtype)
         values = values.reshape(w.shape[0], STEP // GROUP, GROUP) * scales[:, :, None]
-        return values.reshape(w.shape[0], STEP), 1.0
+        return values.to(P.operand).reshape(w.shape[0], STEP), 1.0
 
 
 @triton.jit
