@@ -44,10 +44,10 @@ def test_anything_that_a_kernel_may_bake_in_makes_a_new_plan(kernels, change):
 
 
 @pytest.mark.parametrize("name", ["scale", "decay"])
-def test_a_number_that_kernels_read_at_each_call_needs_one_plan_for_each_sign(kernels, name):
-    values = [0.5, 3.0, np.float32(1.5), np.float64(7), -2.0, -0.25]
+def test_a_number_that_kernels_read_at_each_call_needs_one_plan_for_each_sign_and_type(kernels, name):
+    values = [0.5, 3.0, np.float32(1.5), np.float32(7), -2.0, -0.25]
     assert [toy(X, **{name: value})[0, 0].item() for value in values] == values
-    assert len(kernels.torch.prepared) == 2
+    assert len(kernels.torch.prepared) == 3
     for value in (float("inf"), float("nan"), -1e39):
         with pytest.raises(ValueError, match=f"^{name} must be finite"):
             toy(X, **{name: value})
