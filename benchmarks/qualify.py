@@ -137,6 +137,8 @@ def target_of(case: str) -> dict[str, Any]:
 
 def verdict(row: dict[str, Any]) -> str:
     target, ratio = target_of(row["case"]), row["ratio"]
+    if target and "least" not in target:  # no peer takes the case
+        return _against_a_read(row, target)
     if not target or ratio is None:
         return ""
     if named := [peer for peer in row.get("peers", ()) if peer["name"] == target.get("against") and peer["us"]]:
@@ -145,15 +147,19 @@ def verdict(row: dict[str, Any]) -> str:
     least = f"{against}least {target['least']} {'met' if ratio >= target['least'] else 'MISSED'}"
     if target["goal"] != "read":
         return f"{least}; goal {target['goal']} {'met' if ratio >= target['goal'] else 'missed'}"
+    return f"{least}; {_against_a_read(row, target)}" if row["read_us"] else least
+
+
+def _against_a_read(row: dict[str, Any], target: dict[str, Any]) -> str:
     if not row["read_us"]:
-        return least
+        return ""
     reads, goal, most = (
         row["ours"]["us"] / row["read_us"],
         target.get("goal_reads", NEAR_A_READ),
         target.get("most_reads"),
     )
     bound = f"most {most} {'met' if reads <= most else 'MISSED'}, " if most else ""
-    return f"{least}; {reads:.2f} plain reads, {bound}goal {goal} {'met' if reads <= goal else 'missed'}"
+    return f"{reads:.2f} plain reads, {bound}goal {goal} {'met' if reads <= goal else 'missed'}"
 
 
 def print_rows(rows: list[dict[str, Any]]) -> None:

@@ -96,6 +96,7 @@ def test_verdicts(script):
     assert verdict("SP1-fp8", 1.5) == "least 1.45 met; goal 1.8 missed"
     assert verdict("MB-1-fp8", 1.8) == "least 1.85 MISSED; 1.05 plain reads, goal 1.1 met"
     assert verdict("moe-large-1", 2) == "least 1.15 met; 1.05 plain reads, most 1.3 met, goal 1.05 met"
+    assert verdict("MD-1-mxfp4", None) == "1.05 plain reads, goal 1.1 met"
     assert verdict("SP1-fp8", None) == verdict("TK1-fp32", 2) == ""
     row = {"case": "sketch", "ratio": 3, "ours": {"us": 10}, "peers": [{"name": "PyTorch", "us": 60}]}
     assert script["verdict"](row) == "6.00x PyTorch, least 5 met; goal 8 missed"
@@ -118,7 +119,8 @@ def test_a_result_of_bench_is_judged(script, tmp_path, capsys, read_us, status):
 def test_on_hopper_every_target_has_a_case_with_a_peer(script, tmp_path):
     entries = script["ordered_entries"](functools.partial(_ops.benchmarks, full=True), TARGETS["sm90"], tmp_path)
     cases = [entry.case for entry in entries if entry.peer] + [workload.case.name for workload in workloads()]
-    assert all(matching(cases, pattern) for pattern in script["TARGETS"])
+    alone = [entry.case for entry in entries if not entry.peer]
+    assert all(matching(cases if "least" in goal else alone, pattern) for pattern, goal in script["TARGETS"].items())
     assert entries[0].case == "SP1-fp8"
     families = [family for family, _ in itertools.groupby(entry.case[:2].rstrip("123") for entry in entries)]
     assert families[:4] == ["SP", "DD", "Q", "MA"]
