@@ -9,7 +9,7 @@
     native.py      building the C++             program.py      statements as the machine's instructions
     machine/       the GPU; machine.cpp lists its parts
 
-docs/architecture.md says what it checks and what it cannot see.
+CONTRIBUTING.md says what it checks and what it cannot see.
 """
 
 from support.executor.driver import Executor, executing
