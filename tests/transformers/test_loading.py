@@ -12,6 +12,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from torch.nn.utils import prune
 
 import topkern
 from support import tiny_checkpoints as checkpoints
@@ -167,12 +168,13 @@ def test_coarser_and_shorter_scales_stay_packed(tmp_path, encoder, declared, cha
 @pytest.mark.parametrize(
     ("encoder", "changes", "module", "reason"),
     [
-        (fp8, {"moe_intermediate_size": 32}, EXPERTS, "from FP8 to floats, since its experts are 32 wide"),
+        (fp8, {"moe_intermediate_size": 32}, EXPERTS, "from FP8 to floats, since its FP8 experts are 32 wide"),
         (fp8, {"hidden_act": "gelu"}, EXPERTS, "lacks its activation"),
         (functools.partial(fp8, block=(32, 32)), {}, O_PROJ, "blocks of 32 x 32"),
         (functools.partial(fp8, block=(1, 32), rounded=checkpoints.exponents), {}, EXPERTS, "blocks of 1 x 32"),
         (lambda key, weight: None if ".2.up" in key else fp8(key, weight), {"num_experts": 11}, EXPERTS, "differ"),
         (functools.partial(packed, kind="nvfp4", pattern="proj"), {}, O_PROJ, "from NVFP4 to floats"),
+        (functools.partial(packed, kind="nvfp4"), {"moe_intermediate_size": 48}, EXPERTS, "no multiples of 32"),
         (functools.partial(packed, kind="int4", pattern="down_proj"), {}, EXPERTS, "differ in format"),
     ],
 )
@@ -273,6 +275,15 @@ def test_a_parametrisation_of_codes_is_refused(tmp_path, parameter):
     for prepare in (patch, unpatch):
         with pytest.raises(TypeError, match="cannot take a parametrisation"):
             prepare(model)(IDS)
+
+
+def test_a_bias_that_is_no_longer_a_parameter_counts(tmp_path):
+    twin, model = checkpoints.save_gpt_oss(tmp_path), loaded(tmp_path)
+    floats = patch(copy.deepcopy(twin))
+    for each in (twin, model, floats):
+        prune.l1_unstructured(each.get_submodule(EXPERTS), "down_proj_bias", 0.1)
+    assert_same(model, twin)
+    assert_same(floats, twin)
 
 
 def test_transformers_reads_a_saved_fp8_model(tmp_path):

@@ -29,7 +29,8 @@ class Absorbed:
     """The layer's present weights, as floats.
 
     FP8 ones are decoded at each step, except on a CPU, where comparing them with a copy is a hundred times quicker.
-    No cheaper sign is safe: a write through `.data` leaves a tensor's address and version as they were.
+    No cheaper sign is safe: a write through `.data` leaves a tensor's address and version as they were, and the replay
+    of a CUDA graph checks nothing.
     """
 
     def __init__(self) -> None:

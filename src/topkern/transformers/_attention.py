@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import warnings
 from typing import Any
 
 import torch
@@ -57,9 +58,9 @@ class NewAttention(NewForward):
     def why_idle(self) -> str | None:
         return super().why_idle() or why_other_attention(self.module, self.config)
 
-    def remove(self, module: nn.Module) -> None:
-        super().remove(module)
-        module.config = self.config
+    def remove(self) -> None:
+        super().remove()
+        self.module.config = self.config
 
 
 def why_other_attention(module: Any, config: Any) -> str | None:
@@ -95,6 +96,12 @@ def why_unusual(module: Any, dtype: torch.dtype, mask: Any, columns: int, kwargs
     if not isinstance(mask, Tensor) or mask.shape[-1] != columns or (mask.dim() == 4 and mask.shape[1] != 1):
         return "the attention mask is not one row a request"
     return None
+
+
+def warn_unserved(text: str) -> None:
+    """Of a step that is left to transformers. A warning would break torch.compile's graph."""
+    if not torch.compiler.is_compiling():
+        warnings.warn(f"topkern {text}", stacklevel=1)
 
 
 def only_hides(mask: Tensor | None, may_sync: bool = False) -> bool:

@@ -1,5 +1,6 @@
 """A checkpoint's quantised matrices, told from the names, dtypes and shapes in its safetensors headers."""
 
+import math
 import os
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -12,30 +13,29 @@ from topkern._core.checks import FP8, dtype_name
 from topkern._ops.moe.formats import E8M0, typed_scale
 from topkern.transformers._formats import BLOCK_FP8, MXFP4, NVFP4, blocks_in, dequantise, format_of
 
-# What follows a matrix's name in the key of each tensor that belongs to it. One that starts with a dot follows its
-# module's name.
+# The suffixes that make a matrix's name into the key of each tensor that belongs to it. One that starts with a dot
+# takes the place of ".weight".
+_UNNEEDED = "_shape _activation_scale .activation_scale .input_scale .input_global_scale .k_scale .v_scale"
+_REFUSED = {
+    "zero points": ["_zero_point"],
+    "reordered groups": ["_g_idx"],
+    "scales for its inputs' channels": [".pre_quant_scale"],
+}
 _ROLES = {
-    "codes": ("", "_packed", "_blocks"),
-    "scales": ("_scale_inv", "_scale", "_scales", ".scale"),
-    "factor": ("_scale_2", "_factor"),
-    "divisor": ("_global_scale",),
-    "zero points": ("_zero_point",),
-    "reordered groups": ("_g_idx",),
-    "scales for its inputs' channels": (".pre_quant_scale",),
-    # Activations and the cache are not quantised by these, and the shape is the model's.
-    "unneeded": (
-        *("_shape", "_activation_scale", ".activation_scale", ".input_scale", ".input_global_scale"),
-        *(".k_scale", ".v_scale"),
-    ),
+    "codes": ["", "_packed", "_blocks"],
+    "scales": ["_scale_inv", "_scale", "_scales", ".scale"],
+    "factor": ["_scale_2", "_factor"],
+    "divisor": ["_global_scale"],
+    "unneeded": _UNNEEDED.split(),  # activations and the cache are not quantised by these, and the shape is the model's
+    **_REFUSED,
 }
-_SUFFIXES = sorted(((suffix, role) for role, each in _ROLES.items() for suffix in each), key=lambda x: -len(x[0]))
+_ROLE_OF = {suffix: role for role, suffixes in _ROLES.items() for suffix in suffixes}
 SCALING_ROLES = ("scales", "factor", "divisor")
-_REFUSED = ("zero points", "reordered groups", "scales for its inputs' channels")
 _DTYPES = {
-    **{"F8_E4M3": FP8, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": E8M0},
-    **{"U8": torch.uint8, "I8": torch.int8, "I32": torch.int32},
-    **{"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64},
-}
+    "F8_E4M3": FP8, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": E8M0,
+    "U8": torch.uint8, "I8": torch.int8, "I32": torch.int32,
+    "BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64,
+}  # fmt: skip
 _USUAL_BLOCKS = ((128, 128), (32, 32), (1, 16), (1, 32), (1, 64), (1, 128))
 
 
@@ -43,8 +43,9 @@ def by_matrix(keys: Iterable[str]) -> dict[str, dict[str, str]]:
     """For each name that a float checkpoint would use: the keys that belong to it, each with its role."""
     groups: dict[str, dict[str, str]] = {}
     for key in keys:
-        suffix, role = next((suffix, role) for suffix, role in _SUFFIXES if key.endswith(suffix))
-        groups.setdefault(key.removesuffix(suffix) + ".weight" * suffix.startswith("."), {})[key] = role
+        suffix = max(filter(key.endswith, _ROLE_OF), key=len)
+        name = key.removesuffix(suffix) + (".weight" if suffix.startswith(".") else "")
+        groups.setdefault(name, {})[key] = _ROLE_OF[suffix]
     return groups
 
 
@@ -93,6 +94,7 @@ class Matrix:
             )
         self.format, self.codes_dtype, self.scales_dtype = stored, codes.dtype, typed_scale(scales).dtype
         self.shape = (*codes.shape[:-1], stored.columns(codes))
+        self.count = math.prod(self.shape[:-2])
         self.block = self._find_block(scales, blocks)
         self.has_factor = "factor" in self.keys or "divisor" in self.keys
         if stored == NVFP4 and not self.has_factor:
@@ -109,7 +111,7 @@ class Matrix:
         return self._shaped(self.checkpoint.read(self.keys["codes"]))
 
     def scales(self) -> Tensor:
-        """For the kernels' blocks, each of which must lie within one of the checkpoint's."""
+        """Repeated to one for each of the kernels' blocks, each of which must lie within one of the checkpoint's."""
         scales, counts = self._stored_scales().to(self.scales_dtype), blocks_in(self.shape, self.format.block)
         for dim, own, wanted in zip((-2, -1), self.block, self.format.block, strict=True):
             if own != wanted:
@@ -118,13 +120,14 @@ class Matrix:
 
     def factor(self) -> Tensor:
         """[matrices, parts], where a matrix's rows are split evenly among the parts."""
-        count = self.shape[0] if len(self.shape) == 3 else 1
         if not self.has_factor:
-            return torch.ones(count, 1)
-        factor = self.checkpoint.read(key := self.keys.get("factor") or self.keys["divisor"]).float()
-        if factor.numel() not in (1, count, 2 * count if len(self.shape) == 3 else 1):
+            return torch.ones(self.count, 1)
+        key = self.keys.get("factor") or self.keys["divisor"]
+        factor = self.checkpoint.read(key).float()
+        has_gate_and_up = len(self.shape) == 3 and factor.numel() == 2 * self.count
+        if factor.numel() not in (1, self.count) and not has_gate_and_up:
             raise ValueError(f"{key} must hold one value for each matrix, got shape {list(factor.shape)}")
-        factor = factor.view(1, 1).expand(count, 1) if factor.numel() == 1 else factor.view(count, -1)
+        factor = factor.view(-1, 2 if has_gate_and_up else 1).expand(self.count, -1)
         return factor if "factor" in self.keys else 1 / factor
 
     def decode(self, dtype: torch.dtype) -> Tensor:
@@ -149,9 +152,10 @@ class Matrix:
         return typed_scale(self.checkpoint.read(self.keys["scales"])).view(blocks_in(self.shape, self.block))
 
     def _find_block(self, scales: Tensor, declared: Collection[Any]) -> tuple[int, int]:
-        *stack, rows, columns = self.shape
-        if self.format == BLOCK_FP8 and scales.dim() < len(self.shape) and scales.numel() == (stack or [1])[0]:
-            return rows, columns
+        """The first of the likely blocks for which the scales have the right shape."""
+        rows, columns = self.shape[-2:]
+        if self.format == BLOCK_FP8 and scales.dim() < len(self.shape) and scales.numel() == self.count:
+            return rows, columns  # one scale a matrix
         whole = [] if declared else [(rows, columns)]
         for block in (*declared, self.format.block, (1, columns), *whole, *_USUAL_BLOCKS):
             counts = blocks_in(self.shape, block)
@@ -169,8 +173,8 @@ def _keys_by_role(name: str, roles: dict[str, str]) -> dict[str, str]:
     for key, role in roles.items():
         if role in _REFUSED:
             raise ValueError(f"topkern cannot load weights with {role}, such as {key}")
-        rivals = ("factor", "divisor") if role in ("factor", "divisor") else (role,)
-        if role != "unneeded" and (other := next((keys[each] for each in rivals if each in keys), None)):
+        other = keys.get("factor", keys.get("divisor")) if role in ("factor", "divisor") else keys.get(role)
+        if other and role != "unneeded":
             raise ValueError(f"the checkpoint holds both {other} and {key}, of which only one can apply")
         keys[role] = key
     if "codes" not in keys:

@@ -6,7 +6,6 @@ and RoPE stay the model's own code, and the cache keeps its own layers, so any s
 
 import inspect
 import sys
-import warnings
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache
 
 import topkern
-from topkern.transformers._attention import CACHE_NAMES, only_hides, shown
+from topkern.transformers._attention import CACHE_NAMES, only_hides, shown, warn_unserved
 from topkern.transformers._cache import needs_gradient
 from topkern.transformers._entries import compress
 from topkern.transformers._pages import holds
@@ -64,9 +63,8 @@ class Compressed(NewForward):
             cache = DynamicCache(config=module.config) if cache is None else cache
             angles = kwargs["position_embeddings"][module.rope_layer_type]
             return _attend(module, hidden, angles, kwargs["position_ids"], mask, columns, counts, cache), None
-        if not torch.compiler.is_compiling():
-            reason = reason or "the attention mask shows more than a window"
-            warnings.warn(f"topkern leaves compressed attention to transformers, since {reason}", stacklevel=1)
+        reason = reason or "the attention mask shows more than a window"
+        warn_unserved(f"leaves compressed attention to transformers, since {reason}")
         return self.stock(**kwargs)
 
 

@@ -11,7 +11,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 import topkern
 from topkern._core.checks import FLOATS, FP8, dtype_name
 from topkern._ops.moe.formats import typed_scale
-from topkern.transformers._formats import BLOCK_FP8, check_codes, dequantise, format_of, why_not_scaled
+from topkern.transformers._formats import BLOCK_FP8, check_codes, dequantise, why_not_scaled
 from topkern.transformers._gates import find_gate, gate_settings
 from topkern.transformers._halves import most_tokens
 from topkern.transformers._packed import (
@@ -41,7 +41,7 @@ def concerns(module: nn.Module) -> bool:
 
 def why_not(module: Any, options: Options) -> str | None:
     reason = None if type(module) is PackedExperts else why_not_computed(module)
-    if reason := reason or why_not_plain(module) or _why_not_weights(module):
+    if reason := reason or why_not_plain(module) or why_not_weights(module):
         return reason
     if options.fp8_experts and _holds_floats(module) and (is_offloaded(module) or module.down_proj.is_meta):
         return "its weights are not in memory, so they cannot be quantised"
@@ -66,6 +66,23 @@ def why_not_computed(module: Any) -> str | None:
     return _why_other_code(module) or (None if find_gate(module) else "fused_moe lacks its activation")
 
 
+def why_not_weights(module: Any) -> str | None:
+    weights = weights_of(module)
+    w13, w2, packing = weights.w13, weights.w2, 2 if weights.weight_format else 1
+    hidden, inter = w2.shape[-2], packing * w2.shape[-1]
+    if w2.dtype == FP8 and inter % BLOCK_FP8.block[0]:  # a checkpoint starts new blocks at the up rows
+        return f"its FP8 experts are {inter} wide, which is no multiple of 128"
+    if weights.weight_format and (hidden % 32 or inter % 32):
+        return "its sizes are no multiples of 32"
+    if not _holds_floats(module) or w2.dtype not in FLOATS or w13.dtype != w2.dtype:
+        for name in MATRICES:
+            if reason := why_not_scaled(module, getattr(module, name), getattr(module, name + SCALES, None)):
+                return reason
+    if w2.dim() != 3 or w13.shape != (len(w2), 2 * inter, hidden // packing):
+        return "its weights are not [experts, 2 * inter, hidden] and [experts, hidden, inter]"
+    return None
+
+
 def install(module: Any, options: Options) -> "Experts":
     if options.fp8_experts and _holds_floats(module):
         return QuantisedExperts(module)
@@ -78,8 +95,7 @@ class Experts(NewForward):
         gate, down = find_gate(module), module.down_proj
         assert gate is not None
         self.gate, self.settings, self.most_tokens = gate, gate_settings(module), most_tokens(down)
-        stored = None if _holds_floats(module) else format_of(down, module.down_proj_scale_inv)
-        storage = storage or (stored.name if stored and stored.is_four_bit else dtype_name(down.dtype))
+        storage = storage or (weights_of(module).weight_format or "").upper() or dtype_name(down.dtype)
         self.description = ", ".join(["fused MoE", storage, *gate.describe()])
 
     def why_idle(self) -> str | None:
@@ -120,9 +136,9 @@ class TransposedExperts(Experts):
         super().__init__(module)
         _lay_out(module, lambda weight: weight.mT.contiguous().mT)
 
-    def remove(self, module: Any) -> None:
-        _lay_out(module, Tensor.contiguous)
-        super().remove(module)
+    def remove(self) -> None:
+        _lay_out(self.module, Tensor.contiguous)
+        super().remove()
 
 
 class QuantisedExperts(Experts):
@@ -154,11 +170,11 @@ class QuantisedExperts(Experts):
             raise RuntimeError("experts that patch quantised to FP8 cannot be trained; call eval() or unpatch")
         return self.run_quantised(hidden_states, top_k_index, top_k_weights, self._stored())
 
-    def remove(self, module: Any) -> None:
+    def remove(self) -> None:
         warnings.warn("the experts keep their FP8 rounding, since patch freed the originals", stacklevel=3)
-        dtype, held = module.topkern_dtype.dtype, self._stored()
+        module, held = self.module, self._stored()
         restored = [
-            torch.stack([dequantise(*expert, dtype) for expert in zip(codes, scales, strict=True)])
+            torch.stack([dequantise(*expert, module.topkern_dtype.dtype) for expert in zip(codes, scales, strict=True)])
             for codes, scales in ((held.w13, held.w13_scale), (held.w2, held.w2_scale))
         ]
         for name, weight, trainable in zip(MATRICES, restored, self.trainable, strict=True):
@@ -168,7 +184,7 @@ class QuantisedExperts(Experts):
         del module.topkern_dtype
         for hook in self.hooks:
             hook.remove()
-        super().remove(module)
+        super().remove()
 
     def _stored(self) -> ExpertWeights:
         module = self.module
@@ -204,19 +220,4 @@ def _why_other_code(module: Any) -> str | None:
     for part in module._modules.values():  # its forward may be anyone's, since `find_gate` has tried it
         if reason := why_hooked(part):
             return f"its activation {reason}"
-    return None
-
-
-def _why_not_weights(module: Any) -> str | None:
-    weights, packing = weights_of(module), 1
-    w13, w2 = weights.w13, weights.w2
-    if not _holds_floats(module) or w2.dtype not in FLOATS or w13.dtype != w2.dtype:
-        if w2.dtype == FP8 and w2.shape[-1] % BLOCK_FP8.block[0]:  # a checkpoint starts new blocks at the up rows
-            return f"its FP8 experts are {w2.shape[-1]} wide, which is no multiple of 128"
-        for name in MATRICES:
-            if reason := why_not_scaled(module, getattr(module, name), getattr(module, name + SCALES, None)):
-                return reason
-        packing = 2 if weights.weight_format else 1
-    if w2.dim() != 3 or w13.shape != (len(w2), 2 * packing * w2.shape[2], w2.shape[1] // packing):
-        return "its weights are not [experts, 2 * inter, hidden] and [experts, hidden, inter]"
     return None

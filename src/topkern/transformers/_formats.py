@@ -28,7 +28,9 @@ NVFP4 = Format("NVFP4", (1, 16))
 INT4 = Format("INT4", (1, 32))
 
 
-def format_of(codes: Tensor, scales: Tensor) -> Format | None:
+def format_of(codes: Tensor, scales: Tensor | None) -> Format | None:
+    if scales is None:
+        return None
     if codes.dtype in (torch.uint8, torch.int8):
         return NVFP4 if scales.dtype == FP8 else MXFP4
     return {FP8: BLOCK_FP8, torch.int32: INT4}.get(codes.dtype)
@@ -46,8 +48,8 @@ def dequantise(codes: Tensor, scales: Tensor, dtype: torch.dtype, block: tuple[i
     if stored.is_four_bit:
         values = decode(codes.view(torch.uint8), None, stored=PACKED[stored.name.lower()]).to(dtype)
     else:
-        is_looked_up = codes.is_cpu and not torch.compiler.is_compiling()
-        values = (widen(codes.detach()) if is_looked_up else codes.detach()).to(dtype)
+        is_cast_slow = codes.is_cpu and not torch.compiler.is_compiling()
+        values = (widen(codes.detach()) if is_cast_slow else codes.detach()).to(dtype)
     (rows, columns), (height, width) = values.shape, block or stored.block
     by_row = typed_scale(scales.detach()).float().repeat_interleave(height, 0)[:rows]
     if columns % width:

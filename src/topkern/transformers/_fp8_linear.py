@@ -20,11 +20,15 @@ def concerns(module: nn.Module) -> bool:
 def why_not(module: Any, options: Options) -> str | None:
     if not is_known(module):
         return f"{type(module).__name__} is not an FP8 linear layer that topkern serves"
+    return why_not_plain(module) or why_not_weights(module)
+
+
+def why_not_weights(module: Any) -> str | None:
     if module.weight.dtype != FP8:
         return f"its weights are {dtype_name(module.weight.dtype)}, not float8_e4m3fn"
     if (groups := getattr(module, "n_groups", None)) and module.out_features // groups % BLOCK_FP8.block[0]:
         return "its groups share blocks"
-    return why_not_plain(module) or why_not_scaled(module, module.weight, module.weight_scale_inv)
+    return why_not_scaled(module, module.weight, module.weight_scale_inv)
 
 
 def is_known(module: nn.Module) -> bool:

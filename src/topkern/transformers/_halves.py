@@ -26,7 +26,7 @@ def most_tokens(weight: Tensor) -> float:
 
 
 def concerns(module: Any) -> bool:
-    if type(module) is not nn.Linear and not is_llama_s_norm(type(module).forward):
+    if type(module) is not nn.Linear and not is_llama_norm(type(module).forward):
         return False
     weight = getattr(module, "weight", None)  # a packed layer may have none
     return weight is not None and weight.is_cpu and weight.dtype in HALVES
@@ -81,7 +81,7 @@ def _is_served(layer: NewForward, x: Tensor) -> bool:
     return not (layer.why_idle() or is_differentiated(x, layer.module) or torch.is_autocast_enabled("cpu"))
 
 
-def is_llama_s_norm(forward: Any) -> bool:
+def is_llama_norm(forward: Any) -> bool:
     """Each model has its own copy of the class, and some differ by a rounding or an offset. So the code is compared."""
     ours, theirs = LlamaRMSNorm.forward.__code__, getattr(forward, "__code__", None)
     return all(getattr(ours, part) == getattr(theirs, part, None) for part in ("co_code", "co_consts", "co_names"))

@@ -72,12 +72,12 @@ class Latent(NewAttention):
     def why_idle(self) -> str | None:
         return self._why_no_step() or why_not_absorbed(self.module.kv_b_proj)
 
-    def remove(self, module: Any) -> None:
-        super().remove(module)
+    def remove(self) -> None:
+        super().remove()
         if self.indexer is not None:
-            self.indexer.remove(self.indexer.module)
-        if module.expand_kv is _keep_latent:
-            del module.expand_kv
+            self.indexer.remove()
+        if self.module.expand_kv is _keep_latent:
+            del self.module.expand_kv
 
     def _why_no_step(self) -> str | None:
         return super().why_idle() or _why_other_code(self.module)

@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from topkern.transformers import _experts, _fp8_linear
 from topkern.transformers._checkpoint import Checkpoint, Matrix, by_matrix
-from topkern.transformers._experts import why_not_computed
 from topkern.transformers._formats import BLOCK_FP8, NVFP4, blocks_in
-from topkern.transformers._gates import find_gate
 from topkern.transformers._packed import FACTOR, MATRICES, SCALES, PackedExperts, PackedLinear
 
 Reader = Callable[[], dict[str, Tensor]]  # gives tensors by their names in the model
@@ -50,7 +49,8 @@ class Target:
 
     @property
     def sides(self) -> int:
-        return len(self.converter.source_patterns) if self.joins_experts else 1
+        """The matrices that it joins for each expert: a gate and an up, or just a down."""
+        return len(self.converter.source_patterns)
 
     def place(self, part: Part) -> tuple[int, int]:
         """The expert and the side."""
@@ -64,12 +64,12 @@ class Layout:
         self, model: Any, checkpoint: Checkpoint, conversions: list[Any], blocks: Collection[Any], decode_all: bool
     ) -> None:
         self.model, self.checkpoint, self.decode_all = model, checkpoint, decode_all
-        self.readers: list[tuple[str, Reader]] = []  # each with a parameter that it gives
-        self.reader_of: dict[str, int] = {}  # for the keys that transformers must not read itself
+        self.readers: dict[str, Reader] = {}  # by the float model's parameter
+        self.claimed: dict[str, str] = {}  # that parameter, for each key that transformers must not read itself
         self.decoded: dict[str, str] = {}  # by module, why
         for owner, targets in self._find_targets(conversions, blocks).items():
-            if any(target.matrices for target in targets.values()):
-                self._lay_out(owner, targets)
+            if quantised := {attribute: target for attribute, target in targets.items() if target.matrices}:
+                self._lay_out(owner, quantised)
 
     def _find_targets(self, conversions: list[Any], blocks: Collection[Any]) -> dict[str, dict[str, Target]]:
         """By module, then by attribute."""
@@ -103,43 +103,46 @@ class Layout:
 
     def _lay_out(self, owner: str, targets: dict[str, Target]) -> None:
         module = self.model.get_submodule(owner)
-        quantised = {attribute: target for attribute, target in targets.items() if target.matrices}
-        for target in quantised.values():
+        for target in targets.values():
             _check_parts(target, module)
-        is_linear = isinstance(module, nn.Linear)
-        reason = "dequantize=True was asked for" if self.decode_all else _why_mixed(list(quantised.values()))
-        reason = reason or (
-            self._why_not_linear(owner, module, quantised) if is_linear else _why_not_experts(module, quantised)
-        )
-        if reason is not None:
-            names = dict.fromkeys(m.format.name for each in quantised.values() for m in each.matrices.values())
+        reason = self._why_not_packed(owner, module, targets)
+        if reason is None:
+            packed, kind = _pack(module, targets), _fp8_linear if isinstance(module, nn.Linear) else _experts
+            reason = kind.why_not_weights(packed)
+        if reason is None:
+            self.model.set_submodule(owner, packed)
+        else:
+            names = dict.fromkeys(m.format.name for each in targets.values() for m in each.matrices.values())
             self.decoded[owner] = f"from {' and '.join(names)} to floats, since {reason}"
-            for target in quantised.values():
-                self._claim(target, functools.partial(self._read_decoded, target, module))
-            return
-        packed = PackedLinear(module) if is_linear else PackedExperts(module, find_gate(module))  # type: ignore[arg-type]
-        self.model.set_submodule(owner, packed)
-        for attribute, target in quantised.items():
-            for suffix, tensor in _allocate(target, "meta").items():
-                packed.register_parameter(attribute + suffix, nn.Parameter(tensor, requires_grad=False))
-            self._claim(target, functools.partial(_read_packed, target))
+        for target in targets.values():
+            self.claimed |= {key: target.name for part in target.parts for key in part.roles}
+            self.readers[target.name] = (
+                functools.partial(self._read_decoded, target, module)
+                if reason
+                else functools.partial(_read_packed, target)
+            )
 
-    def _claim(self, target: Target, reader: Reader) -> None:
-        self.reader_of |= {key: len(self.readers) for part in target.parts for key in part.roles}
-        self.readers.append((target.name, reader))
-
-    def _why_not_linear(self, owner: str, module: Any, targets: dict[str, Target]) -> str | None:
-        is_grouped = type(module).__name__ == "DeepseekV4GroupedLinear"
-        if (type(module) is not nn.Linear and not is_grouped) or list(targets) != ["weight"]:
+    def _why_not_packed(self, owner: str, module: Any, targets: dict[str, Target]) -> str | None:
+        if self.decode_all:
+            return "dequantize=True was asked for"
+        is_linear = type(module) is nn.Linear or type(module).__name__ == "DeepseekV4GroupedLinear"
+        if not (list(targets) == ["weight"] if is_linear else hasattr(module, "is_concatenated")):
             return f"no kernel serves {type(module).__name__}"
-        target, tied = targets["weight"], self.model.all_tied_weights_keys
-        if target.converter is not None:
+        if any(target.converter is not None and not target.joins_experts for target in targets.values()):
             return "transformers rearranges its weights"
-        if next(iter(target.matrices.values())).format != BLOCK_FP8:
+        if reason := _why_no_kernel(list(targets.values())):
+            return reason
+        matrix = next(matrix for target in targets.values() for matrix in target.matrices.values())
+        if not is_linear:
+            if set(targets) != set(MATRICES):
+                return "its matrices differ in format"
+            if module.is_transposed and not _is_transposed(matrix, module):
+                return "its weights are stored transposed"
+            return _experts.why_not_computed(module)
+        if matrix.format != BLOCK_FP8:
             return "only experts have a four-bit kernel"
-        if is_grouped and module.out_features // module.n_groups % BLOCK_FP8.block[0]:
-            return "its groups share blocks"
-        is_tied = target.name in (*tied, *tied.values())
+        tied = self.model.all_tied_weights_keys
+        is_tied = f"{owner}.weight" in (*tied, *tied.values())
         return "other code reads its weight" if is_tied or _is_read_directly(self.model, owner) else None
 
     def _read_decoded(self, target: Target, module: nn.Module) -> dict[str, Tensor]:
@@ -147,7 +150,7 @@ class Layout:
             if (matrix := target.matrices.get(part.name)) is None:
                 return self.checkpoint.read(part.name).to(dtype)
             values = matrix.decode(dtype)
-            return values.mT.contiguous() if _is_turned(matrix, module) else values
+            return values.mT.contiguous() if _is_transposed(matrix, module) else values
 
         dtype = target.like.dtype
         if target.converter is None:
@@ -163,30 +166,31 @@ def _check_parts(target: Target, module: nn.Module) -> None:
     wanted = tuple(target.like.shape)
     if target.joins_experts:
         places = [target.place(part) for part in target.parts]
-        everyone = [(expert, side) for expert in range(wanted[0]) for side in range(target.sides)]
-        if sorted(places) != everyone:
-            odd = min(set(places) ^ set(everyone), default=places[0])[0]
+        expected = [(expert, side) for expert in range(wanted[0]) for side in range(target.sides)]
+        if sorted(places) != expected:
+            odd = min(set(places) ^ set(expected), default=places[0])[0]
             raise ValueError(
-                f"{target.name} is joined from {len(everyone)} matrices, and the checkpoint holds {len(places)}: those "
+                f"{target.name} is joined from {len(expected)} matrices, and the checkpoint holds {len(places)}: those "
                 f"of expert {odd} are missing or extra"
             )
         wanted = (wanted[1] // target.sides, wanted[2])
     elif target.converter is not None:
         return
     for matrix in target.matrices.values():
-        if matrix.shape != (shape := (*wanted[:-2], *wanted[:-3:-1]) if _is_turned(matrix, module) else wanted):
+        shape = (*wanted[:-2], wanted[-1], wanted[-2]) if _is_transposed(matrix, module) else wanted
+        if matrix.shape != shape:
             raise ValueError(
                 f"{matrix.keys['codes']} holds {list(matrix.shape)} {matrix.format.name} weights, and the model takes "
                 f"{list(shape)}"
             )
 
 
-def _is_turned(matrix: Matrix, module: nn.Module) -> bool:
+def _is_transposed(matrix: Matrix, module: nn.Module) -> bool:
     """Four-bit codes always run along the inputs, but some modules hold their floats as [inputs, outputs]."""
     return bool(matrix.format.is_four_bit and len(matrix.shape) == 3 and getattr(module, "is_transposed", False))
 
 
-def _why_mixed(targets: list[Target]) -> str | None:
+def _why_no_kernel(targets: list[Target]) -> str | None:
     matrices = [matrix for target in targets for matrix in target.matrices.values()]
     if len(matrices) < sum(len(target.parts) for target in targets) or len({each.format for each in matrices}) > 1:
         return "its matrices differ in format"
@@ -195,23 +199,13 @@ def _why_mixed(targets: list[Target]) -> str | None:
     return next(filter(None, (matrix.why_no_kernel() for matrix in matrices)), None)
 
 
-def _why_not_experts(module: Any, targets: dict[str, Target]) -> str | None:
-    if not hasattr(module, "is_concatenated"):
-        return f"no kernel serves {type(module).__name__}"
-    if reason := why_not_computed(module):
-        return reason
-    if set(targets) != set(MATRICES):
-        return "its matrices differ in format"
-    if any(target.converter is not None and not target.joins_experts for target in targets.values()):
-        return "transformers rearranges its weights"
-    down = next(iter(targets["down_proj"].matrices.values()))
-    hidden, inter = down.shape[-2:]
-    if module.is_transposed and not _is_turned(down, module):
-        return "its weights are stored transposed"
-    if down.format.is_four_bit:
-        return "its sizes are no multiples of 32" if hidden % 32 or inter % 32 else None
-    # A checkpoint starts new blocks at the up rows, and fused_moe does not.
-    return f"its experts are {inter} wide, which is no multiple of 128" if inter % BLOCK_FP8.block[0] else None
+def _pack(module: Any, targets: dict[str, Target]) -> nn.Module:
+    """On the meta device."""
+    packed = PackedLinear(module) if isinstance(module, nn.Linear) else PackedExperts(module)
+    for attribute, target in targets.items():
+        for suffix, tensor in _allocate(target, "meta").items():
+            packed.register_parameter(attribute + suffix, nn.Parameter(tensor, requires_grad=False))
+    return packed
 
 
 def _allocate(target: Target, device: str) -> dict[str, Tensor]:

@@ -21,10 +21,10 @@ from transformers import (
     PreTrainedConfig,
 )
 from transformers.models.auto import modeling_auto
-from transformers.utils import cached_file
+from transformers.utils import cached_file, is_peft_available
 
 from topkern.transformers._checkpoint import SCALING_ROLES, by_matrix, has_scaled_matrices
-from topkern.transformers._halves import is_llama_s_norm
+from topkern.transformers._halves import is_llama_norm
 from topkern.transformers._packed import MATRICES
 from topkern.transformers._patch import check_options, patch
 from topkern.transformers._quantizer import METHOD, PackedConfig
@@ -60,12 +60,17 @@ def load(
 def load_unpatched(name: Any, **options: Any) -> Any:
     """`load` without `patch`."""
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
-    stored = PreTrainedConfig.get_config_dict(name, **hub)[0]
     adapter_hub = hub | (options.get("adapter_kwargs") or {})
-    if not stored and (adapter_config := _find_file(name, "adapter_config.json", adapter_hub)):
-        return _load_adapter(name, adapter_config, adapter_hub, options)
-    if isinstance(options.get("config"), PreTrainedConfig):
-        stored = options["config"].to_dict()
+    if base := _base_of_adapter(name, adapter_hub):
+        adapter_options = ("adapter_kwargs", "adapter_name", "revision", "subfolder")
+        model = load_unpatched(base, **{key: value for key, value in options.items() if key not in adapter_options})
+        outcome = model.load_adapter(os.fspath(name), options.get("adapter_name"), adapter_kwargs=adapter_hub)
+        _check_none_missing(name, outcome.missing_keys)
+        return model
+    given = options.get("config")
+    stored = (
+        given.to_dict() if isinstance(given, PreTrainedConfig) else PreTrainedConfig.get_config_dict(name, **hub)[0]
+    )
     if stored and not options.get("gguf_file"):
         options = _with_own_configs(name, stored, hub, options)
     try:
@@ -82,20 +87,20 @@ def load_unpatched(name: Any, **options: Any) -> Any:
     return model
 
 
-def _load_adapter(name: Any, config_file: str, hub: dict[str, Any], options: dict[str, Any]) -> Any:
-    base = json.loads(Path(config_file).read_text())["base_model_name_or_path"]
-    adapter_options = ("adapter_kwargs", "adapter_name", "revision", "subfolder")
-    model = load_unpatched(base, **{key: value for key, value in options.items() if key not in adapter_options})
-    outcome = model.load_adapter(os.fspath(name), options.get("adapter_name"), adapter_kwargs=hub)
-    _check_none_missing(name, outcome.missing_keys)
-    return model
+def _base_of_adapter(name: Any, hub: dict[str, Any]) -> str | None:
+    """The other checkpoint from which transformers would take the weights, if `name` holds a PEFT adapter."""
+    if not is_peft_available() or Path(name, "config.json").exists():
+        return None
+    file = _find_file(name, "adapter_config.json", hub)
+    base = json.loads(Path(file).read_text())["base_model_name_or_path"] if file else None
+    return None if base == os.fspath(name) else base
 
 
 def _with_own_configs(name: Any, stored: dict[str, Any], hub: dict[str, Any], options: dict[str, Any]) -> Any:
     """The options, with a config for the model and one for the quantizer where transformers' own would not do."""
     declared = stored.get("quantization_config") or (stored.get("text_config") or {}).get("quantization_config") or {}
     is_packed = _is_known(declared) if declared else has_scaled_matrices(_stored_keys(name, hub, options))
-    if not is_packed and not _is_renamed_deepseek(stored, options):
+    if not is_packed and not _is_kimi_k2(stored, options):
         return options
     config, options = _read_config(name, stored, hub, options)
     if not is_packed:
@@ -143,7 +148,7 @@ def _asks_to_decode(name: Any, options: dict[str, Any]) -> bool:
 def _narrow_norms(model: Any) -> None:
     """transformers 5.17 keeps DeepSeek-V4's norms in FP32, and then fails on their FP32 results in a 16-bit model."""
     for module in model.modules():
-        if type(module).__name__ == "DeepseekV4RMSNorm" and is_llama_s_norm(type(module).forward):
+        if type(module).__name__ == "DeepseekV4RMSNorm" and is_llama_norm(type(module).forward):
             module.to(model.config.dtype)
 
 
@@ -157,15 +162,13 @@ def _auto_class(stored: dict[str, Any]) -> Any:
 
 def _is_known(declared: dict[str, Any]) -> bool:
     """compressed-tensors also has 8-bit integers, sparsity and rotations, which are left to its own loader."""
-    if declared.get("quant_method", "modelopt" if "quant_algo" in declared else None) not in _METHODS:
+    method = declared.get("quant_method", "modelopt" if "quant_algo" in declared else None)
+    if method not in _METHODS or declared.get("transform_config") or declared.get("sparsity_config"):
         return False
-    if declared.get("transform_config") or declared.get("sparsity_config"):
-        return False
-    return all(
-        (each.get("num_bits"), each.get("type")) in ((4, "float"), (8, "float"))
-        or (each.get("num_bits") == 4 and declared.get("format") != "int-quantized")
-        for each in _schemes(declared)
-    )
+    known: list[tuple[int, str | None]] = [(4, "float"), (8, "float")]
+    if declared.get("format") != "int-quantized":  # which gives each integer a byte
+        known += [(4, "int"), (4, None)]
+    return all((each.get("num_bits"), each.get("type")) in known for each in _schemes(declared))
 
 
 def _schemes(declared: dict[str, Any]) -> list[dict[str, Any]]:
@@ -194,7 +197,7 @@ def _find_file(name: Any, file: str, hub: dict[str, Any]) -> str | None:
     return cached_file(name, file, **hub, _raise_exceptions_for_missing_entries=False)
 
 
-def _is_renamed_deepseek(stored: dict[str, Any], options: dict[str, Any]) -> bool:
+def _is_kimi_k2(stored: dict[str, Any], options: dict[str, Any]) -> bool:
     """Kimi K2 is DeepSeek-V3 under a model type that transformers does not know."""
     return stored.get("model_type") == "kimi_k2" and not options.get("trust_remote_code")
 
@@ -206,7 +209,7 @@ def _read_config(name: Any, stored: dict[str, Any], hub: dict[str, Any], options
     names = (*hub, "trust_remote_code", "code_revision", "dtype", "torch_dtype", "quantization_config")
     kept = {key: options[key] for key in names if key in options}
     changes = {key: value for key, value in options.items() if key not in kept} | {"return_unused_kwargs": True}
-    if _is_renamed_deepseek(stored, options):
+    if _is_kimi_k2(stored, options):
         config, rest = DeepseekV3Config.from_dict(stored | {"model_type": "deepseek_v3"}, **changes)
     else:
         remote = {key: options.get(key) for key in ("trust_remote_code", "code_revision")}

@@ -40,12 +40,18 @@ class Loan:
         self.are_views = False
 
     def is_still_held(self) -> bool:
-        """Whether anyone else can reach either tensor, or a view of it. Until nobody can, steps are slower."""
-        watched, spares = [weakref.ref(x) for x in (self.keys, self.values)], (self.keys.detach(), self.values.detach())
-        self.keys, self.values = spares
-        survivors = [watch() for watch in watched]
-        self.keys, self.values = (spare if x is None else x for x, spare in zip(survivors, spares, strict=True))
-        return any(x is not None for x in survivors)
+        """Whether anyone else can reach either tensor, or a view of it. Until nobody can, steps are slower.
+
+        It lets go of each for an alias, and takes it back if it has outlived that.
+        """
+        is_held = False
+        for name in ("keys", "values"):
+            lent = weakref.ref(getattr(self, name))
+            setattr(self, name, getattr(self, name).detach())
+            if lent() is not None:
+                setattr(self, name, lent())
+                is_held = True
+        return is_held
 
 
 def _writing_to(tensor: Tensor) -> contextlib.AbstractContextManager[object]:

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from topkern._core.checks import dtype_name
 from topkern.transformers._formats import check_codes, dequantise, format_of
-from topkern.transformers._gates import Gate
+from topkern.transformers._gates import Gate, find_gate
 from topkern.transformers._replacement import is_transformed
 
 MATRICES = ("gate_up_proj", "down_proj")
@@ -82,9 +82,10 @@ class PackedLinear(Packed, nn.Linear):
 class PackedExperts(Packed):
     """Matrices are [experts, outputs, inputs], whatever the float module's layout."""
 
-    def __init__(self, experts: nn.Module, gate: Gate) -> None:
+    def __init__(self, experts: nn.Module) -> None:
         super().__init__()
-        self.gate_function, self.num_experts = gate, len(experts.get_parameter(MATRICES[0]))
+        self.gate_function: Any = find_gate(experts)
+        self.num_experts = len(experts.get_parameter(MATRICES[0]))
         for name in MATRICES:
             self.register_parameter(name + BIAS, getattr(experts, name + BIAS, None))
 
@@ -111,10 +112,11 @@ class ExpertWeights(NamedTuple):
 def weights_of(module: Any) -> ExpertWeights:
     """Views of what a module of experts holds now."""
     w13, w2 = module.gate_up_proj, module.down_proj
-    others = {OPTIONAL_TENSORS[name]: x for name, x in module._parameters.items() if name in OPTIONAL_TENSORS}
+    held = vars(module) | module._parameters  # pruning and sharding turn parameters into plain attributes
+    others = {argument: held[name] for name, argument in OPTIONAL_TENSORS.items() if name in held}
     if vars(module).get("is_transposed"):
         w13, w2 = w13.mT, w2.mT
-    if others.get("w2_scale") is not None and (stored := format_of(w2, others["w2_scale"])) and stored.is_four_bit:
+    if (stored := format_of(w2, others.get("w2_scale"))) and stored.is_four_bit:
         w13, w2, others["weight_format"] = w13.view(torch.uint8), w2.view(torch.uint8), stored.name.lower()
     return ExpertWeights(w13, w2, **others)
 
@@ -129,7 +131,9 @@ def decoded_linear(module: Any, x: Tensor) -> Tensor:
         return torch.einsum("...gk,gnk->...gn", x, weight.unflatten(0, (groups, -1)))
 
     out = _recomputed(product, x, module.weight, module.weight_scale_inv)
-    return out if module.bias is None else out + module.bias.view(out.shape[-2 if groups else -1 :]).to(out.dtype)
+    if (bias := module.bias) is None:
+        return out
+    return out + (bias if groups is None else bias.view(groups, -1)).to(out.dtype)
 
 
 def decoded_experts(x: Tensor, ids: Tensor, shares: Tensor, weights: ExpertWeights, gate: Gate) -> Tensor:

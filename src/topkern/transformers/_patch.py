@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from topkern.transformers import _compressed, _experts, _fp8_linear, _halves, _latent, _quest
 from topkern.transformers._attention import CACHE_NAMES
-from topkern.transformers._replacement import Options, Replacement, why_replaced
+from topkern.transformers._replacement import NewForward, Options, why_replaced
 from topkern.transformers._report import Report
 from topkern.transformers._selection import SELECTIONS
 
@@ -23,7 +23,7 @@ Model = TypeVar("Model", bound=nn.Module)
 class Outcome(NamedTuple):
     """Kept on each module that a kind concerns, as `_topkern`."""
 
-    replacement: Replacement | None
+    replacement: NewForward | None
     text: str
 
 
@@ -130,21 +130,20 @@ def _without_cache(model: nn.Module) -> set[nn.Module]:
 def _restore(module: nn.Module) -> None:
     outcome = vars(module).get("_topkern")
     if outcome is not None and outcome.replacement is not None:
-        outcome.replacement.remove(module)
+        outcome.replacement.remove()
     vars(module).pop("_topkern", None)
 
 
 def _offer(module: nn.Module, options: Options) -> Outcome | None:
     reasons = []
-    for kind in KINDS:
-        if kind.concerns(module):
-            reason = kind.why_not(module, options)
-            if reason is None and (replaced := why_replaced(module)):
-                reason = f"it {replaced}"
-            if reason is None:
-                replacement = kind.install(module, options)
-                return Outcome(replacement, replacement.description)
+    for kind in (kind for kind in KINDS if kind.concerns(module)):
+        if reason := kind.why_not(module, options):
             reasons.append(reason)
+        elif reason := why_replaced(module):
+            reasons.append(f"it {reason}")
+        else:
+            replacement = kind.install(module, options)
+            return Outcome(replacement, replacement.description)
     return Outcome(None, "; ".join(dict.fromkeys(reasons))) if reasons else None
 
 

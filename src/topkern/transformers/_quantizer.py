@@ -1,7 +1,8 @@
 """The quantizer through which `from_pretrained` loads a `Layout`.
 
 transformers still finds the files, renames and casts the float tensors, and places and offloads everything. The keys
-of quantised matrices are renamed to tickets, for which one converter hands back what the layout reads.
+of quantised matrices are renamed to numbers, which none of its own patterns match. One converter takes all those
+numbers, and hands back what the layout reads.
 """
 
 from typing import Any
@@ -15,11 +16,12 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from topkern._core.checks import FP8
 from topkern._ops.moe.formats import E8M0
 from topkern.transformers._checkpoint import Checkpoint
+from topkern.transformers._formats import BLOCK_FP8
 from topkern.transformers._layout import Layout
 from topkern.transformers._packed import FACTOR, MATRICES, SCALES, Packed, PackedExperts
 
 METHOD = "topkern"
-_TICKET = "topkern:"
+_CLAIMED = "topkern:"  # before such a number
 
 
 @register_quantization_config(METHOD)
@@ -43,7 +45,7 @@ class PackedQuantizer(HfQuantizer):
         self.shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any = None) -> list[Any]:
-        return [_Tickets(self.layout), _Reading(self.layout), *weight_conversions]
+        return [_Numbering(self.layout), _Reading(self.layout), *weight_conversions]
 
     def postprocess_model(self, model: Any, **_: Any) -> Any:
         """Leave an ordinary model, which is cast, copied and saved as any other."""
@@ -75,29 +77,29 @@ class PackedQuantizer(HfQuantizer):
         return False
 
 
-class _Tickets(WeightRenaming):
+class _Numbering(WeightRenaming):
     def __init__(self, layout: Layout) -> None:
-        super().__init__(_TICKET, _TICKET)
-        self.layout = layout
+        super().__init__(_CLAIMED, _CLAIMED)
+        numbers = {name: number for number, name in enumerate(layout.readers)}
+        self.new_keys = {key: f"{_CLAIMED}{numbers[name]}" for key, name in layout.claimed.items()}
 
     def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
-        number = self.layout.reader_of.get(source_key)
-        return (source_key, None) if number is None else (f"{_TICKET}{number}", _TICKET)
+        return (self.new_keys[source_key], _CLAIMED) if source_key in self.new_keys else (source_key, None)
 
 
 class _Reading(WeightConverter):
     def __init__(self, layout: Layout) -> None:
-        super().__init__(_TICKET, _TICKET, [ConversionOps], force_cpu=True)
-        self.names, self.readers = [name for name, _ in layout.readers], dict(layout.readers)
+        super().__init__(_CLAIMED, _CLAIMED, [ConversionOps], force_cpu=True)
+        self.names, self.readers = list(layout.readers), layout.readers
 
     def __deepcopy__(self, memo: Any) -> "_Reading":
         """transformers copies a converter for each key, but this one collects nothing."""
         return self
 
     def rename_source_key(self, source_key: str) -> tuple[str, str | None]:
-        if not source_key.startswith(_TICKET):
+        if not source_key.startswith(_CLAIMED):
             return source_key, None
-        return self.names[int(source_key.removeprefix(_TICKET))], _TICKET
+        return self.names[int(source_key.removeprefix(_CLAIMED))], _CLAIMED
 
     def add_tensor(self, *_: Any, **__: Any) -> None:
         pass
@@ -132,6 +134,9 @@ def _describe(model: nn.Module) -> dict[str, Any]:
         if (isinstance(module, nn.Linear) or name.endswith(".experts")) and not isinstance(module, Packed)
     ]
     return {
-        **{"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]},
-        **{"scale_fmt": "ue8m0" if are_exponents else "float", "modules_to_not_convert": floats},
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": list(BLOCK_FP8.block),
+        "scale_fmt": "ue8m0" if are_exponents else "float",
+        "modules_to_not_convert": floats,
     }

@@ -7,7 +7,6 @@ the shorter forward of `_short.py`.
 
 import math
 import numbers
-import warnings
 from typing import Any
 
 import torch
@@ -23,6 +22,7 @@ from topkern.transformers._attention import (
     live_columns,
     only_hides,
     stock_attention,
+    warn_unserved,
     why_other_attention,
     why_unusual,
 )
@@ -98,7 +98,7 @@ class Quest(NewAttention):
         if is_windowed and not _fits_window(layer, hidden.shape[1], self.window):
             return self.stock(**kwargs)
         if (layer := _paged_layer(cache, module.layer_idx, self.selection)) is None:
-            _warn_dense("this cache is offloaded, quantised or of a custom class")
+            warn_unserved("decodes densely, since this cache is offloaded, quantised or of a custom class")
             return self.stock(**kwargs)
         layer.take_edits()
         if not torch.compiler.is_compiling() and _short.serves(module, hidden, kwargs.get("position_embeddings")):
@@ -138,7 +138,7 @@ def attention(
                 query[:, :, 0].detach(), layer.most_columns(), topkern_budget, kwargs.get("scaling"), sink
             )
             return out[:, None], None
-        _warn_dense(unusual or "the attention mask adds a bias")
+        warn_unserved(f"decodes densely, since {unusual or 'the attention mask adds a bias'}")
     keys, values = layer.update(key, value)
     result = stock_attention(module, query, keys, values, attention_mask, kwargs)
     if unusual is None:
@@ -204,8 +204,3 @@ def _layer_type(module: Any) -> str:
     layer_types = getattr(getattr(module, "config", None), "layer_types", None) or ()
     index = getattr(module, "layer_idx", None)
     return layer_types[index] if index is not None and index < len(layer_types) else ""
-
-
-def _warn_dense(reason: str) -> None:
-    if not torch.compiler.is_compiling():
-        warnings.warn(f"topkern decodes densely, since {reason}", stacklevel=1)

@@ -4,7 +4,7 @@ A kind is a Python module with three functions, listed in `_patch.KINDS`:
 
     concerns(module) -> bool                   whether the report should speak of this nn.Module at all
     why_not(module, options) -> str | None     a reason to leave it as it is
-    install(module, options) -> Replacement
+    install(module, options) -> NewForward
 
 A replacement changes its own nn.Module only, never a config or a class, which other models may share.
 
@@ -15,7 +15,7 @@ model's own code runs.
 
 import functools
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,21 +36,13 @@ class Options:
     gets_cache: bool = True  # whether the model that holds this module takes one
 
 
-class Replacement(Protocol):
-    """Lives on the module that it changed, so it is copied and pickled with the model."""
+class NewForward:
+    """Puts a subclass's `serve` in place of one module's forward, inside any hook that moves its inputs or weights.
+
+    It lives on that module, so it is copied and pickled with the model.
+    """
 
     description: str
-
-    def why_idle(self) -> str | None:
-        """What has happened since `patch` that makes the model's own code run."""
-
-    def remove(self, module: nn.Module) -> None:
-        """Put the module back as it was."""
-
-
-class NewForward:
-    """Puts a subclass's `serve` in place of one module's forward, inside any hook that moves its inputs or weights."""
-
     serve: Any
 
     def __init__(self, module: nn.Module) -> None:
@@ -68,14 +60,16 @@ class NewForward:
         return type(self.module).forward(self.module, *args, **kwargs)
 
     def why_idle(self) -> str | None:
+        """What has happened since `patch` that makes the model's own code run."""
         if self.is_removed:
             return "it has been unpatched"
         if type(self.module).forward is not self.class_forward:
             return "other code has replaced its class's forward"
         return None
 
-    def remove(self, module: nn.Module) -> None:
-        self.is_removed = True
+    def remove(self) -> None:
+        """Put the module back as it was."""
+        module, self.is_removed = self.module, True
         for name in _FORWARDS:
             if vars(module).get(name) == self.forward:
                 if self.displaced is None and name == "forward":
@@ -90,9 +84,9 @@ def own_forward(module: nn.Module) -> Any:
     forward = own.get("forward")
     if "_hf_hook" in own and isinstance(forward, functools.partial):
         forward = own.get("_old_forward")
-    if forward is None or getattr(forward, "__func__", None) is not type(module).forward:
-        return forward
-    return None if forward.__self__ is module else forward
+    if forward is None or (getattr(forward, "__func__", None) is type(module).forward and forward.__self__ is module):
+        return None
+    return forward
 
 
 def why_replaced(module: nn.Module) -> str | None:
@@ -111,7 +105,8 @@ def why_hooked(module: nn.Module) -> str | None:
         return "has hooks, as every module now does"
     if is_offloaded(module):
         return "is offloaded"
-    return "has hooks" if any(type(hook).__name__ != "AlignDevicesHook" for hook in _accelerate_hooks(module)) else None
+    only_move_inputs = all(type(hook).__name__ == "AlignDevicesHook" for hook in _accelerate_hooks(module))
+    return None if only_move_inputs else "has hooks"
 
 
 def why_wrapped(module: nn.Module) -> str | None:
@@ -126,11 +121,7 @@ def is_stock(function: Any) -> bool:
 
 def is_differentiated(*sources: Any) -> bool:
     """Whether a gradient is needed for any of these tensors and modules' parameters. The kernels compute none."""
-    if is_transformed():
-        return True
-    if not torch.is_grad_enabled():
-        return False
-    return any(_requires_grad(source) for source in sources)
+    return is_transformed() or (torch.is_grad_enabled() and _requires_grad(sources))
 
 
 def is_transformed() -> bool:

@@ -1,13 +1,12 @@
 """One call of a latent attention module. It stands in for the cache, and so reaches the indexer too."""
 
-import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from topkern.transformers._absorbed import Absorbed, why_not_absorbed
-from topkern.transformers._attention import only_hides, why_unusual
+from topkern.transformers._attention import only_hides, warn_unserved, why_unusual
 from topkern.transformers._cache import needs_gradient
 from topkern.transformers._replacement import is_differentiated
 from topkern.transformers._rows import append_latents, storage_layer
@@ -25,8 +24,8 @@ class Step:
             return
         reason = self._why_not(hidden.dtype, kwargs)
         self.served = reason is None
-        if reason is not None and not torch.compiler.is_compiling():
-            warnings.warn(f"topkern leaves latent attention to transformers, since {reason}", stacklevel=1)
+        if reason is not None:
+            warn_unserved(f"leaves latent attention to transformers, since {reason}")
 
     def update(self, latent: Tensor, rotary: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """`Cache.update`."""
