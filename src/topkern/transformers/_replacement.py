@@ -103,6 +103,8 @@ def why_hooked(module: nn.Module) -> str | None:
         return "has hooks"
     if unstable.global_forward_hooks or unstable.global_forward_pre_hooks:
         return "has hooks, as every module now does"
+    if "_hf_hook" not in vars(module):
+        return None
     if is_offloaded(module):
         return "is offloaded"
     only_move_inputs = all(type(hook).__name__ == "AlignDevicesHook" for hook in _accelerate_hooks(module))
