@@ -95,7 +95,6 @@ def test_answers_and_figures_match_plain_quest(run, folder):
     assert float(rows["KL from dense"].split()[0]) == pytest.approx(kl, abs=1e-4)
     assert re.fullmatch(r"Quest [\d.]+, dense [\d.]+", rows["Tokens a second"])
     assert re.search(r"((cpu|torch)_sketch|triton_gqa).* on ", rows["Kernel"])
-    assert err.count("Prefill:   0%") == 1
     place = next(
         i for i, pair in enumerate(zip(tokens, greedy(stock, prompt, 6)[0], strict=True)) if len(set(pair)) > 1
     )
@@ -220,6 +219,12 @@ def test_role_markers_that_are_not_flagged_special_are_text_too(folder, normaliz
     prompt = models.build_prompt(tokenizer, "a[A]b", "Why?", 1024)
     assert prompt.count(marker) == (template is not None) and "a[A]b" in tokenizer.decode(prompt)
     assert tokenizer("[A]").input_ids == [marker]
+
+
+def test_a_terminal_gets_one_bar_for_the_prefill(run, folder, monkeypatch):
+    transformers.utils.logging.enable_progress_bar()
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert run(folder, "--max-new-tokens", 1, "--compare")[2].count("Prefill:   0%") == 1
 
 
 def test_control_characters_in_an_answer_are_spelt_out(run, folder, monkeypatch):

@@ -260,6 +260,15 @@ def test_an_adapter_s_folder_loads_its_base_by_the_tensors(tmp_path):
         load(tmp_path / "adapter")
 
 
+def test_a_model_that_shares_its_folder_with_an_adapter_is_checked_too(tmp_path):
+    twin = with_adapter(saved(tmp_path), tmp_path, target_modules=["o_proj"])
+    twin.save_pretrained(tmp_path)
+    assert_same(loaded(tmp_path), twin.get_base_model())
+    rewrite(tmp_path, dropping("model.norm"))
+    with pytest.raises(ValueError, match=r"missing weights: model\.norm"):
+        load(tmp_path)
+
+
 def test_an_adapter_that_reads_packed_weights_gets_their_values(tmp_path):
     twin = with_adapter(saved(tmp_path), tmp_path, target_modules=["o_proj"], use_dora=True)
     model = type(twin).from_pretrained(loaded(tmp_path), tmp_path / "adapter")

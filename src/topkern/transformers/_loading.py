@@ -8,6 +8,7 @@ through its own quantizer, which goes by the tensors.
 import copy
 import json
 import os
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -67,6 +68,8 @@ def load_unpatched(name: Any, **options: Any) -> Any:
         outcome = model.load_adapter(os.fspath(name), options.get("adapter_name"), adapter_kwargs=adapter_hub)
         _check_none_missing(name, outcome.missing_keys)
         return model
+    if Path(name, "adapter_config.json").exists() and Path(name, "config.json").exists():
+        _check_model_beside_adapter(Path(name), options)
     given = options.get("config")
     stored = (
         given.to_dict() if isinstance(given, PreTrainedConfig) else PreTrainedConfig.get_config_dict(name, **hub)[0]
@@ -94,6 +97,15 @@ def _base_of_adapter(name: Any, hub: dict[str, Any]) -> str | None:
     file = _find_file(name, "adapter_config.json", hub)
     base = json.loads(Path(file).read_text())["base_model_name_or_path"] if file else None
     return None if base == os.fspath(name) else base
+
+
+def _check_model_beside_adapter(folder: Path, options: dict[str, Any]) -> None:
+    """transformers reports only the adapter's missing weights, so the model is first loaded alone, with no memory."""
+    with tempfile.TemporaryDirectory(prefix=f"{folder.name}-") as alone:
+        for file in folder.iterdir():
+            if not file.name.startswith("adapter_"):
+                Path(alone, file.name).symlink_to(file.absolute())
+        load_unpatched(alone, **options | {"device_map": "meta", "use_kernels": False})
 
 
 def _with_own_configs(name: Any, stored: dict[str, Any], hub: dict[str, Any], options: dict[str, Any]) -> Any:
