@@ -107,6 +107,28 @@ def test_not_text(read, name):
         read(NOT_TEXT[name])
 
 
+PROSE = "The committee met on Tuesday to review the budget for the coming year.\n" * 60
+AMID_PROSE = {
+    "utf-8 that is cut short": "It is José.\n".encode() + PROSE.encode() + "é".encode()[:1],
+    "utf-8 with a stray byte": "José. ".encode() + PROSE.encode() + "café".encode("cp1252"),
+    "windows-1251": "Комитет собрался во вторник.".encode("cp1251"),
+}
+
+
+@pytest.mark.parametrize("name", AMID_PROSE)
+@pytest.mark.parametrize("mark", [b"", codecs.BOM_UTF8])
+def test_much_ascii_does_not_let_the_rest_be_garbled(read, name, mark):
+    with pytest.raises(ValueError, match=r"doc\.txt is not text in UTF-8, UTF-16 or Windows-1252"):
+        read(mark + PROSE.encode() + AMID_PROSE[name])
+
+
+@pytest.mark.parametrize("named", ["utf-8", "windows-1252", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_an_encoding_that_the_text_names_is_only_text(read, named, encoding):
+    text = f'Write charset="{named}" in the page.\n{PROSE}It is José.'
+    assert read(text.encode(encoding)) == text
+
+
 def test_a_stray_control_byte_is_located(read):
     with pytest.raises(ValueError, match="byte 9 is 0x00"):
         read(b"Some text\0 and more.\n")

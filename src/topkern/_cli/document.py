@@ -63,8 +63,18 @@ def _normalise(text: str) -> str:
 def _decode(data: bytes) -> str | None:
     # Any bytes spell something in unmarked UTF-16, but real text in it has a NUL in every space and line end.
     encodings = ["utf_16", "utf_32", *(("utf_16_le", "utf_16_be") if b"\0" in data else ("utf_8", "cp1252"))]
-    readings = charset_normalizer.from_bytes(data, cp_isolation=encodings, threshold=math.inf)
+    readings = charset_normalizer.from_bytes(
+        data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False
+    )
     # Valid UTF-8 and a byte-order mark are proof however odd the text looks. Any other reading must look like text.
     proven = [found for found in readings if found.bom or "utf_8" in found.could_be_from_charset]
     best = next(iter(proven or [found for found in readings if found.chaos < 0.2]), None)
-    return None if best is None or _CONTROL.search(str(best)) else str(best)
+    if best is None or _CONTROL.search(str(best)) or (best.encoding == "cp1252" and not proven and _is_garbled(data)):
+        return None
+    return str(best)
+
+
+def _is_garbled(data: bytes) -> bool:
+    """Whether Windows-1252 would misread damaged UTF-8, or another alphabet's words. Amid English they score well."""
+    in_ascii, in_utf8 = (len(data.decode(encoding, "ignore").encode()) for encoding in ("ascii", "utf-8"))
+    return in_utf8 - in_ascii > len(data) - in_utf8 or re.search(rb"[\xc0-\xff]{5}", data) is not None
