@@ -5,6 +5,7 @@ from pydoc_data.topics import topics
 
 import pytest
 import safetensors.torch
+import tokenizers
 import torch
 import transformers
 from hypothesis import example, given, settings
@@ -359,3 +360,24 @@ def test_granite_finds_a_planted_number(run, depth, number, extra):
     status, out, _ = run(DEFAULT_MODEL, *options, text=". ".join(sentences), ask="What is the archive's access code?")
     print(out)
     assert status == 0 and number in rows_of(out)["Quest answer"]
+
+
+def _with_merged_tokens(template):
+    """As in Gemma's, runs of spaces and HTML tags are added tokens that ordinary merges also make."""
+    vocab = {piece: i for i, piece in enumerate([*"<b>a▁\n?U:", "▁▁", "<b", "<b>"])}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, [("▁", "▁"), ("<", "b"), ("<b", ">")]))
+    inner.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    inner.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in ("▁▁", "<b>")])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=template)
+
+
+@pytest.mark.parametrize("text", ["a  a", "a<b>a"])
+def test_added_tokens_that_are_ordinary_text_are_no_reason_to_refuse(text):
+    tokenizer = _with_merged_tokens("U:{{ messages[0].content }}")
+    assert models.build_prompt(tokenizer, text, "?", 99) == tokenizer(f"U:{text}\n\n?").input_ids
+
+
+@pytest.mark.parametrize("marker", ["<b>", "{{ '<' + 'b>' }}", "{% if messages[1] is defined %}<b>{% endif %}"])
+def test_a_role_marker_that_cannot_be_spelt_as_text_is_refused(marker):
+    with pytest.raises(ValueError, match="holds '<b>', which this tokenizer can only read as a control"):
+        models.build_prompt(_with_merged_tokens(marker + "{{ messages[0].content }}"), "a<b>a", "?", 99)

@@ -115,18 +115,24 @@ def _encode_chat(tokenizer: Any, message: str) -> list[int]:
     def encode(text: str, by: Any = tokenizer, add_special_tokens: bool = False, **options: bool) -> list[int]:
         return by(text, add_special_tokens=add_special_tokens, verbose=False, **options).input_ids
 
-    controls = _control_tokens(tokenizer)
-    plain = tokenizer
+    rendered = ""
+    if tokenizer.chat_template is not None:
+        chat = [{"role": "user", "content": _MESSAGE}]
+        rendered = tokenizer.apply_chat_template(
+            chat, tokenize=False, add_generation_prompt=True, enable_thinking=False
+        )
+    controls, plain = _control_tokens(tokenizer), tokenizer
     if spells_a_control := not controls.keys().isdisjoint(encode(message)):
         # A document that spells a control token, such as the end of a turn, only speaks of it.
         plain = copy.deepcopy(tokenizer)
         plain.add_tokens([AddedToken(text, special=True, normalized=False) for text in controls.values()], True)
-        if left := controls.keys() & encode(message, plain, split_special_tokens=True):
-            raise ValueError(f"the text holds {controls[min(left)]!r}, which this tokenizer can only read as a control")
+        # One that ordinary merges make too, such as an HTML tag, is text unless it is flagged or the template uses it.
+        for number in sorted(controls.keys() & encode(message, plain, split_special_tokens=True)):
+            text = controls[number]
+            if tokenizer.added_tokens_decoder[number].special or text in f"{tokenizer.chat_template}{rendered}":
+                raise ValueError(f"the text holds {text!r}, which this tokenizer can only read as a control")
     if tokenizer.chat_template is None:
         return encode(f"{message}\nAnswer:", plain, add_special_tokens=True, split_special_tokens=True)
-    chat = [{"role": "user", "content": _MESSAGE}]
-    rendered = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True, enable_thinking=False)
     before, _, after = rendered.partition(_MESSAGE)
     if not spells_a_control:
         return encode(before + message + after)
@@ -138,7 +144,7 @@ def _control_tokens(tokenizer: Any) -> dict[int, str]:
     return {
         number: token.content
         for number, token in tokenizer.added_tokens_decoder.items()
-        if (token.special or not (token.content.isspace() or token.content.isalnum()))
+        if (token.special or not (token.content.replace("▁", " ").isspace() or token.content.isalnum()))
         and (number != tokenizer.unk_token_id or number == tokenizer.eos_token_id)
     }
 
