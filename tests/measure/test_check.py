@@ -93,6 +93,13 @@ def test_the_plan_reaches_every_kernel_that_the_gpu_can_run(arch, left_out):
     assert {check[:2] for check in plan_checks(cases, TARGETS[arch])} == listed
 
 
+def test_a_case_with_bad_arguments_is_named():
+    case = next(case for case in _ops.checks() if case.operation.name == "topk_indices")
+    broken = replace(case, name="new", inputs=lambda sample: case.inputs(sample) | {"k": -1})
+    with pytest.raises(ValueError, match="case new of topk_indices: k must"):
+        plan_checks([broken], TARGETS["sm90"])
+
+
 def test_bits_tell_apart_what_equality_does_not():
     assert torch.equal(bits(torch.tensor(torch.nan)), bits(torch.tensor(torch.nan)))
     assert not torch.equal(bits(torch.tensor([0.0])), bits(torch.tensor([-0.0])))

@@ -69,7 +69,11 @@ def affordable_processes(device: torch.device, gib_each: int) -> int:
 def call_of(case: Case, device: Device, **settings: Any) -> Call:
     """On meta tensors, so it allocates nothing and leaves the device alone."""
     with override(device=device, **settings):
-        return calls_of(case.function, **case.inputs(Sampler("meta")))[0]
+        inputs = case.inputs(Sampler("meta"))
+        try:
+            return calls_of(case.function, **inputs)[0]
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"case {case.name} of {case.operation.name}: {error}") from error
 
 
 def explain_case(case: Case, device: Device, **settings: Any) -> Explanation:
