@@ -51,7 +51,7 @@ def _check_positions(scores: Tensor, positions: Tensor | None, check: bool) -> N
 def _audit(positions: Tensor, columns: Tensor) -> None:
     """Only the candidates count: the other columns may hold anything."""
     name, found = "positions of the candidates", positions.gather(1, columns.clamp_min(0)).masked_fill(columns < 0, 0)
-    audit_values(name, found, lambda p: (p < 0) | (p > INT32_MAX), f"in [0, {INT32_MAX}]")
+    audit_values(name, found, lambda p: (p < 0) | (p > INT32_MAX), f"-1 or in [0, {INT32_MAX}]")
     audit_values(name, found[:, 1:], lambda p: (p <= found[:, :-1]) & (columns[:, 1:] >= 0), "ascending")
 
 
@@ -121,7 +121,8 @@ def topk_across_ranks(
         _check_positions(scores, positions, check)
         if positions is not None:
             if settings.current().debug and scores.numel():
-                _audit(positions.expand(scores.shape), topk_indices(scores, k, starts=starts, ends=ends).long())
+                offered = topk_indices(scores.masked_fill(positions == -1, -torch.inf), k, starts=starts, ends=ends)
+                _audit(positions.expand(scores.shape), offered.long())
             # Or padding could take the place of a real candidate.
             scores = scores.masked_fill((positions.long() >> 31).bool(), -torch.inf)
         columns = topk_indices(scores, k, starts=starts, ends=ends).long()

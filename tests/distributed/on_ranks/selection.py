@@ -4,6 +4,7 @@ import torch
 
 import topkern
 from on_ranks.common import WAYS, backends, joining, strided
+from topkern._core.settings import override
 from topkern._ops.topk import reference
 from topkern.distributed import topk_across_ranks
 
@@ -76,7 +77,9 @@ def check_positions_up_to_the_end_of_int32(rank, size):
 
 def check_padding_takes_no_candidates_place(rank, size):
     positions, scores = torch.tensor([-1, rank, -1]), torch.tensor([[99.0, rank, 99.0]])
-    assert topk_across_ranks(scores, 1, positions=positions).positions.tolist() == [[size - 1]]
+    for debug in (False, True):
+        with override(debug=debug):
+            assert topk_across_ranks(scores, 1, positions=positions).positions.tolist() == [[size - 1]]
 
 
 def check_empty_selections(rank, size):
