@@ -3,8 +3,8 @@
 from topkern import _startup  # noqa: F401
 from topkern._core.dispatch import Explanation
 from topkern._core.errors import UnsupportedError
-from topkern._core.explain import explain
 from topkern._core.settings import batch_invariant, use_backend
+from topkern._explain import explain
 from topkern._ops.cache.api import dsa_cache_append, dsa_cache_gather, mla_cache_append, mla_cache_gather
 from topkern._ops.dsa.api import dsa_decode_topk, dsa_prefill_topk
 from topkern._ops.merge.api import merge_attention

@@ -65,11 +65,6 @@ def override(**changes: Any) -> Iterator[None]:
         _scoped.reset(token)
 
 
-def only(chosen: Settings) -> contextlib.AbstractContextManager[None]:
-    """These settings, whatever the enclosing blocks and the environment say."""
-    return override(**chosen._replace(ignores_environment=True)._asdict())
-
-
 def use_backend(backend: str) -> contextlib.AbstractContextManager[None]:
     """Run this thread's calls on "torch", "cpu", "triton" or "gluon" kernels only.
 

@@ -16,7 +16,7 @@ import torch
 from topkern._core import settings
 from topkern._core.device import Device
 from topkern._core.errors import WrongResult
-from topkern._core.explain import explain
+from topkern._explain import explain
 from topkern._measure import peers
 from topkern._measure.check import Source, call_watched
 from topkern._measure.machine import explain_case

@@ -11,9 +11,9 @@ import torch
 import topkern
 from topkern._core.device import Device, describe_device
 from topkern._core.dispatch import Explanation, Kernel, why_not
-from topkern._core.explain import calls_of
 from topkern._core.operation import Call
 from topkern._core.settings import override
+from topkern._explain import calls_of
 from topkern._testing.case import Case, Sampler
 
 

@@ -120,7 +120,7 @@ class Trial:
             kernel=self.choice.kernel.name, tactic=self.choice.tactic, device=self.outline.problem.device,
             interceptors=(poison_results,) if self.poisoned else (),
         )  # fmt: skip
-        with settings.only(forced):
+        with only_settings(forced):
             return self.case.function(**self.inputs)
 
 
@@ -141,6 +141,11 @@ def _inputs(outline: Outline, ragged: bool) -> tuple[Case, Inputs]:
     return made
 
 
+def only_settings(chosen: settings.Settings) -> contextlib.AbstractContextManager[None]:
+    """Whatever the enclosing blocks and the environment say."""
+    return settings.override(**chosen._replace(ignores_environment=True)._asdict())
+
+
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
@@ -148,7 +153,7 @@ def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 @contextlib.contextmanager
 def _plainly(device: torch.device) -> Iterator[None]:
     """Whatever state of PyTorch's or of topkern's the caller is in."""
-    with on_device(device), torch.no_grad(), unstable.without_autocast(), settings.only(settings.Settings()):
+    with on_device(device), torch.no_grad(), unstable.without_autocast(), only_settings(settings.Settings()):
         yield
 
 

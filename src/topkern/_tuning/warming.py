@@ -4,7 +4,6 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 
-from topkern._core import settings
 from topkern._core.backends import CPU
 from topkern._core.checks import check_int
 from topkern._core.dispatch import why_not
@@ -14,7 +13,7 @@ from topkern._core.operation import Call
 from topkern._testing.outline import Outline
 from topkern._tuning.keys import buckets_to, is_tunable, tuning_of
 from topkern._tuning.recording import recording
-from topkern._tuning.trials import on_device
+from topkern._tuning.trials import on_device, only_settings
 
 EVERY_SIZE_TO = 33
 
@@ -61,7 +60,7 @@ def _signature(outline: Outline, sizes: dict[str, int]) -> tuple[object, ...]:
 
 def _compile(outline: Outline, variants: list[dict[str, int]]) -> None:
     outline = outline._replace(settings=outline.settings._replace(compile_only=True, debug=False))
-    with on_device(outline.device), settings.only(outline.settings):
+    with on_device(outline.device), only_settings(outline.settings):
         for sizes in variants:
             with contextlib.suppress(ValueError, UnsupportedError):  # a size that is refused needs no kernel
                 outline.call_at(_axes(outline), sizes).run()

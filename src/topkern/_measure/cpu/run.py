@@ -11,7 +11,7 @@ import torch
 
 from topkern._core import settings
 from topkern._core.errors import WrongResult
-from topkern._core.explain import explain
+from topkern._explain import explain
 from topkern._measure.bench import Entry, Row, Side
 from topkern._measure.cpu.memory import memory
 from topkern._measure.cpu.tasks import Task
