@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from support.backends import DEVICE, running_on, same_bits
-from topkern import mla_cache_append, mla_decode
+from topkern import explain, mla_cache_append, mla_decode
 from topkern._core import settings
 from topkern._core.device import TARGETS
 from topkern._testing.case import Sampler
@@ -175,6 +175,23 @@ def test_each_kv_head_serves_its_own_query_heads():
     kv, given = torch.cat([rows(), 2 * rows()], 1), torch.empty(1, 2, 32, dtype=torch.bfloat16)
     call = prefill(q=torch.zeros(1, 2, 64, dtype=torch.bfloat16), kv=kv, indices=ints([[[4, 5], [5, -1]]]))
     assert vllm.flash_mla_sparse_fwd(**call, out=given)[0] is given
+    assert_rows(given[0], 2, 6)
+
+
+def test_several_kv_heads_write_out_as_a_kernel_would():
+    kv, indices = torch.cat([rows(), 2 * rows()], 1), ints([[[4, 5], [5, -1]]])
+    call = prefill(q=torch.zeros(1, 2, 64, dtype=torch.bfloat16), kv=kv, indices=indices)
+    with torch.inference_mode():
+        given = torch.full((1, 2, 32), 7, dtype=torch.bfloat16)
+    assert explain(vllm.flash_mla_sparse_fwd, **call, out=given).kernel
+    assert (given == 7).all()
+    vllm.flash_mla_sparse_fwd(**call, out=given)
+    assert_rows(given[0], 2, 6)
+    with pytest.raises(ValueError, match="out is written, so its elements must not share memory"):
+        vllm.flash_mla_sparse_fwd(**call, out=given[:, :1].expand(1, 2, 32))
+
+    compiled, given = torch.compile(vllm.flash_mla_sparse_fwd, backend="eager", fullgraph=True), torch.zeros_like(given)
+    compiled(**call, out=given)
     assert_rows(given[0], 2, 6)
 
 

@@ -12,6 +12,8 @@ from torch import Tensor
 from topkern._core.checks import FP8, INDICES, check_dense, check_dtype
 from topkern._core.device import describe_device
 from topkern._core.launch import cdiv
+from topkern._core.memory import check_written, write_back
+from topkern._core.settings import scoped
 from topkern._core.signature import Scale, descale_of
 from topkern._ops.cache.formats import FORMATS
 from topkern._ops.mla.api import DECODE, PREFILL, DecodeArgs, PrefillArgs
@@ -193,7 +195,16 @@ def _each_kv_head(
     for (name, given), x in zip(results.items(), joined, strict=True):
         if given is not None:
             _check_buffer(name, given, x)
-    return tuple(x if given is None else given.copy_(x) for given, x in zip(results.values(), joined, strict=True))
+    return tuple(x if given is None else _fill(given, x) for given, x in zip(results.values(), joined, strict=True))
+
+
+def _fill(given: Tensor, x: Tensor) -> Tensor:
+    """As a kernel would: not under `explain`, where `x` was never computed."""
+    if torch.compiler.is_compiling():
+        return given.copy_(x)
+    if not scoped().compile_only:
+        write_back(given, x)
+    return given
 
 
 def _check_buffer(name: str, given: Any, like: Tensor) -> None:
@@ -202,6 +213,8 @@ def _check_buffer(name: str, given: Any, like: Tensor) -> None:
     if given.shape != like.shape or given.device != like.device:
         wanted = f"{list(like.shape)} on {like.device}"
         raise ValueError(f"{name} must have shape {wanted}, got {list(given.shape)} on {given.device}")
+    if not torch.compiler.is_compiling():
+        check_written(name, given)
 
 
 def _check_tenth_argument(descale_q: Any, is_fp8_kvcache: Any) -> None:
