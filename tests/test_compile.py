@@ -15,8 +15,8 @@ import topkern
 from support.backends import needs_triton
 from support.processes import OTHER_TRITONS, printed_by
 from topkern import _ops
-from topkern._core.device import TARGETS
 from topkern._core.operation import OPERATIONS
+from topkern._testing.targets import TARGETS
 
 pytestmark = needs_triton
 

@@ -19,7 +19,7 @@ from support.backends import needs_triton, needs_vectors
 from topkern import _ops, explain, merge_attention, use_backend
 from topkern._cli import bench, info, main
 from topkern._cli.output import count
-from topkern._core.device import TARGETS, describe_device
+from topkern._core.device import describe_device
 from topkern._core.operation import OPERATIONS
 from topkern._core.processor import why_not_vectors
 from topkern._measure import machine
@@ -27,6 +27,7 @@ from topkern._measure.bench import Bench, Row, Runner, Side
 from topkern._measure.roofline import Ceilings
 from topkern._ops.merge import torch_merge
 from topkern._storage import files
+from topkern._testing.targets import TARGETS
 
 CPU = torch.device("cpu")
 

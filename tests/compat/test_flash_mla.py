@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from support.backends import DEVICE, running_on, same_bits
 from topkern import explain, mla_cache_append, mla_decode
 from topkern._core import settings
-from topkern._core.device import TARGETS
 from topkern._testing.case import Sampler
+from topkern._testing.targets import TARGETS
 from topkern.compat import _mla, flash_mla, sglang, vllm
 
 each_build = pytest.mark.parametrize("shim", [flash_mla, vllm, sglang], ids=["flash_mla", "vllm", "sglang"])

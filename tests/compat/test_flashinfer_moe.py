@@ -10,11 +10,11 @@ import torch
 from support.backends import DEVICE, running_on, same_bits
 from support.vectors import each_vector, load_vector
 from topkern import UnsupportedError, autotune, quantize_fp8
-from topkern._core.device import TARGETS
 from topkern._core.settings import override
 from topkern._ops.moe import reference
 from topkern._ops.moe.problem import MoeArgs
 from topkern._testing.case import Sampler, relative_error
+from topkern._testing.targets import TARGETS
 from topkern._tuning import store
 from topkern.compat import flashinfer
 from topkern.compat.flashinfer import _moe

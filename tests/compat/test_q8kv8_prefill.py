@@ -8,9 +8,9 @@ import torch
 
 from support.backends import DEVICE, backend_fixture, needs_gpu, same_bits
 from topkern._core.checks import FP8
-from topkern._core.device import TARGETS
 from topkern._core.settings import override
 from topkern._testing.case import Sampler
+from topkern._testing.targets import TARGETS
 from topkern.compat.sglang import sparse_mla_q8kv8_prefill_fwd as prefill
 
 backend = backend_fixture("torch", "cpu", "triton")

@@ -12,9 +12,9 @@ from support.backends import DEVICE, backend_fixture, needs_gpu, same_bits
 from support.sglang_pools import Batch, pages_of, quest_over, summarise
 from support.vectors import each_vector, load_vector
 from topkern import autotune
-from topkern._core.device import TARGETS
 from topkern._core.settings import override
 from topkern._testing.case import Sampler, largest_gap
+from topkern._testing.targets import TARGETS
 from topkern.compat.sglang import QuestAlgorithm
 
 backend = backend_fixture("torch", "triton")

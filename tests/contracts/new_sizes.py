@@ -8,9 +8,9 @@ import triton
 from contracts.calls import resized
 
 from topkern import UnsupportedError, _ops, use_backend
-from topkern._core.device import TARGETS
 from topkern._measure.offline import compile_only
 from topkern._testing.case import Sampler
+from topkern._testing.targets import TARGETS
 
 BATCHES = 1, 2, 3, 4, 6, 8, 15, 16, 31, 32, 63, 64, 127, 128, 255, 256, 1023, 4096, 8200
 WARM = [*itertools.product(BATCHES, [65536]), *itertools.product((1, 3, 8, 16, 127, 1023), [33000, 49153])]

@@ -10,7 +10,6 @@ from contracts.calls import FIRST_CASES, resized
 from support.backends import DEVICE, IN_EXECUTOR, device_for, needs_gpu, needs_triton, running_on, same_bits
 from support.processes import printed_by
 from topkern import _ops, explain
-from topkern._core.device import TARGETS
 from topkern._core.operation import OPERATIONS
 from topkern._core.settings import override
 from topkern._measure.machine import takers
@@ -18,6 +17,7 @@ from topkern._measure.soak import soak_case
 from topkern._measure.tensors import tensors_in
 from topkern._measure.timing import timer_for
 from topkern._testing.case import Sampler
+from topkern._testing.targets import TARGETS
 
 every_operation = pytest.mark.parametrize("name", sorted(OPERATIONS))
 every_case = pytest.mark.parametrize("case", _ops.checks(), ids=lambda case: case.name)

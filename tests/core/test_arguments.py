@@ -6,7 +6,7 @@ import torch
 from core.toy import TOY, toy
 
 from topkern._core.checks import FP8, Shapes, check_range
-from topkern._core.signature import descale_of, require_scale
+from topkern._fp8 import descale_of, require_scale
 
 pytestmark = pytest.mark.usefixtures("kernels")
 X = torch.ones(2, 4)

@@ -10,9 +10,10 @@ from core.toy import OutOfResources, Tactic, toy
 from support.backends import needs_triton, needs_vectors
 from topkern import UnsupportedError, _ops, explain, merge_attention, use_backend
 from topkern._core import backends, dispatch
-from topkern._core.device import TARGETS, Device, describe_device
+from topkern._core.device import Device, describe_device
 from topkern._core.settings import override
 from topkern._measure.machine import explain_case
+from topkern._testing.targets import TARGETS
 
 X = torch.ones(2, 4)
 MERGE_KERNELS = ["triton_merge", "cpu_merge", "torch_merge"]
@@ -209,7 +210,7 @@ sys.modules["triton"] = None
 import topkern
 from topkern import _ops
 from topkern._cli import main
-from topkern._core.device import TARGETS
+from topkern._testing.targets import TARGETS
 from topkern._core.settings import override
 
 for case in {case.operation.name: case for case in _ops.checks()}.values():

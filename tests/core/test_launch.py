@@ -4,10 +4,10 @@ import pytest
 
 from support.backends import needs_triton
 from topkern import _ops, explain
-from topkern._core.device import TARGETS
 from topkern._core.launch import Launch, cdiv, dependent, next_power_of_2, previous_power_of_2
 from topkern._core.settings import override
 from topkern._testing.case import Sampler
+from topkern._testing.targets import TARGETS
 
 
 class FakeJit:

@@ -6,7 +6,7 @@ from core.toy import toy
 
 from topkern import UnsupportedError, batch_invariant, use_backend
 from topkern._core import settings
-from topkern._core.device import TARGETS
+from topkern._testing.targets import TARGETS
 
 pytestmark = pytest.mark.usefixtures("kernels")
 X = torch.ones(2, 4)

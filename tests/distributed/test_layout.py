@@ -6,8 +6,8 @@ import torch
 import topkern
 from support.backends import needs_triton
 from topkern._core.checks import FP8
-from topkern._core.device import TARGETS
 from topkern._core.settings import override
+from topkern._testing.targets import TARGETS
 from topkern.distributed._records import Record
 
 

@@ -14,7 +14,7 @@ from support.backends import executor_only
 from support.executor import Executor, Finding, executing
 from support.vectors import load_vector
 from topkern._core.checks import FP8
-from topkern._core.device import TARGETS
+from topkern._testing.targets import TARGETS
 
 pytestmark = executor_only
 

@@ -29,8 +29,8 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from support.backends import executor_only
 from support.executor import Executor, Finding, executing
-from topkern._core.device import TARGETS
 from topkern._lang.hopper import barrier, copy_async, tma_load, tma_store
+from topkern._testing.targets import TARGETS
 
 pytestmark = executor_only
 

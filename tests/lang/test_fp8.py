@@ -6,7 +6,7 @@ import torch
 from support.backends import DEVICE, device_for, needs_triton
 from topkern._core.backends import why_not_triton
 from topkern._core.checks import FP8
-from topkern._ops.fp8 import narrow, widen
+from topkern._fp8 import narrow, widen
 
 BYTES = torch.arange(256, dtype=torch.uint8)
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import topkern
 from support.backends import needs_triton
 from topkern import _ops
-from topkern._core.device import TARGETS
 from topkern._core.launch import Launch
 from topkern._core.memo import Memo
 from topkern._core.settings import override
 from topkern._testing.case import Sampler
+from topkern._testing.targets import TARGETS
 
 WAITS = {"wait_for_producer", "gdc_wait"}
 

@@ -12,9 +12,9 @@ import torch
 import triton
 from triton.backends.nvidia import driver as nvidia
 
-from topkern._core.device import TARGETS
 from topkern._core.settings import override
 from topkern._testing.case import Sampler
+from topkern._testing.targets import TARGETS
 
 STREAM = 0x5EA0_0000_0040
 

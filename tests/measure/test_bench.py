@@ -8,11 +8,11 @@ from measure import troubles
 
 from support.backends import needs_triton
 from topkern import _ops, merge_attention
-from topkern._core.device import TARGETS
 from topkern._measure import plot
 from topkern._measure.bench import Bench, Entry, Row, Runner, Side, plan_entries, select
 from topkern._measure.peers import Rival
 from topkern._measure.roofline import Ceilings
+from topkern._testing.targets import TARGETS
 
 CEILINGS = Ceilings(matmul_tflops=1, fp8_tflops=None, read_gbps=1)  # 4 us for the 4000 bytes of a troubled case
 BENCH = Bench(troubles.cases, torch.device("cpu"), make_timer=troubles.FixedTimer)

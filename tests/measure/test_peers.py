@@ -21,7 +21,7 @@ from torch.nn.attention import SDPBackend
 from support.processes import printed_by
 from topkern import _ops
 from topkern._core.checks import FP8
-from topkern._core.device import TARGETS, describe_device
+from topkern._core.device import describe_device
 from topkern._core.errors import WrongResult
 from topkern._measure import cudnn, peers
 from topkern._measure.timing import Timing, WallTimer
@@ -31,6 +31,7 @@ from topkern._ops.mla.cases import Decode, Prefill, SparseDecode
 from topkern._ops.moe import reference as moe_reference
 from topkern._ops.moe.cases import MODELS, Layer
 from topkern._testing.case import Sampler
+from topkern._testing.targets import TARGETS
 from topkern.compat import deep_gemm as logits
 
 BF16, FP32, INT32 = torch.bfloat16, torch.float32, torch.int32

@@ -14,10 +14,10 @@ from measure import troubles
 
 from support.backends import needs_triton
 from topkern import _ops
-from topkern._core.device import TARGETS
 from topkern._measure.bench import Bench, Entry, Row, Side
 from topkern._measure.check import Check
 from topkern._measure.cpu.workloads import workloads
+from topkern._testing.targets import TARGETS
 
 CPU = torch.device("cpu")
 

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 from topkern._core.backends import BACKENDS, why_not_triton
-from topkern._core.device import TARGETS, describe_device, interpreter_is_on
+from topkern._core.device import describe_device, interpreter_is_on
 from topkern._core.processor import UNITS, host_unit, why_not_vectors
 from topkern._core.settings import override
+from topkern._testing.targets import TARGETS
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 ON_GPU = DEVICE.type == "cuda"

@@ -14,10 +14,10 @@ import torch
 from triton.runtime.jit import JITFunction
 
 from topkern import UnsupportedError, _ops, use_backend, warmup
-from topkern._core.device import TARGETS
 from topkern._measure.offline import compile_only
 from topkern._testing.case import Sampler
 from topkern._testing.outline import shape_at
+from topkern._testing.targets import TARGETS
 from topkern._tuning.keys import is_tunable, tuning_of
 
 asked = set()

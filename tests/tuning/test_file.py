@@ -16,8 +16,9 @@ from tuning.bump.api import bump
 
 from support.tuning import entries_in
 from topkern import autotune, explain, load_tuning, mla_decode
-from topkern._core.device import TARGETS, Device
+from topkern._core.device import Device
 from topkern._core.settings import override
+from topkern._testing.targets import TARGETS
 from topkern._tuning import file as tuning_file
 from topkern._tuning import keys, store
 from topkern._tuning.recording import from_record

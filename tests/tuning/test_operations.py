@@ -13,7 +13,7 @@ import topkern
 from support.backends import DEVICE, needs_triton, running_on
 from support.tuning import entries_in
 from topkern import UnsupportedError, _ops, autotune, explain, merge_attention, mla_decode
-from topkern._core.device import TARGETS, describe_device
+from topkern._core.device import describe_device
 from topkern._core.operation import OPERATIONS
 from topkern._core.settings import override
 from topkern._measure.machine import call_of
@@ -21,6 +21,7 @@ from topkern._measure.timing import Timing
 from topkern._ops.mla.cases import SparseDecode
 from topkern._testing.case import Sampler
 from topkern._testing.outline import Outline
+from topkern._testing.targets import TARGETS
 from topkern._tuning import search, trials
 from topkern._tuning.keys import key_of
 from topkern._tuning.recording import batch_of, from_record, recording, to_record, with_batch

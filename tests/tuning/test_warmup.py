@@ -11,12 +11,12 @@ from tuning.bump.api import BUMP, bump
 from support.backends import needs_triton, needs_vectors
 from support.processes import printed_by
 from topkern import _ops, explain, topk_indices, warmup
-from topkern._core.device import TARGETS
 from topkern._core.memo import Memo
 from topkern._core.operation import OPERATIONS, Call
 from topkern._core.settings import override
 from topkern._testing.case import Sampler
 from topkern._testing.outline import TensorSpec
+from topkern._testing.targets import TARGETS
 
 
 def reported_by(module, *args):

@@ -54,20 +54,6 @@ class Device(NamedTuple):
         return self.capability >= 90 and not self.interpreted
 
 
-TARGETS = {
-    device.arch: device
-    for device in (
-        Device("sm80", "A100", 108, 166_912),
-        Device("sm86", "A10", 72, 101_376),
-        Device("sm89", "L40S", 142, 101_376),
-        Device("sm90", "H100", 132, 232_448),
-        Device("sm100", "B200", 148, 232_448),
-        Device("sm120", "RTX 5090", 170, 101_376),
-        Device("gfx942", "MI300X", 304, 65_536),
-    )
-}
-
-
 def interpreter_is_on() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 

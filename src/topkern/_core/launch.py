@@ -57,14 +57,8 @@ class Launch:
             options: dict[str, Any] = {"enable_fp_fusion": True}
             options |= {name: _Constant(x) if dataclasses.is_dataclass(x) else x for name, x in self.fixed.items()}
             if scoped().compile_only:
-                return _load(self.kernel.run(*leading, grid=self.grid, warmup=True, **options), self.grid)
-            compiled = self.kernel[self.grid](*leading, **options)
-            if compiled is not None:  # the interpreter compiles nothing
+                if (compiled := self.kernel.run(*leading, grid=self.grid, warmup=True, **options)) is not None:
+                    compiled[self.grid]  # builds the launcher and loads the code, or raises if it does not fit
+            elif (compiled := self.kernel[self.grid](*leading, **options)) is not None:  # None from the interpreter
                 trailing = tuple(self.fixed[name] for name in self.kernel.arg_names[len(leading) :])
                 self.shortcut = direct_launcher(compiled, self.grid, trailing)
-
-
-def _load(compiled: Any, grid: Sequence[int]) -> None:
-    """Indexing builds the launcher and loads the code, or raises if it does not fit. It launches nothing."""
-    if compiled is not None:
-        compiled[grid]

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, FP8, FP32_MAX, check_dense, check_dtype, check_finite
+from topkern._core.checks import FLOATS, FP32_MAX, check_dense, check_dtype, check_finite
 
 Scale = float | Tensor | None
 """A descale. A kernel gets a Python float that FP32 holds exactly, or a one-element tensor on its own device."""
@@ -62,18 +62,6 @@ def fields_of(
 @functools.lru_cache
 def round_to_fp32(value: float) -> float:
     return value * math.inf if abs(float(value)) > FP32_MAX else struct.unpack("f", struct.pack("f", value))[0]
-
-
-def descale_of(x: Any, scale: Any) -> Any:
-    """A scale counts only beside an FP8 tensor. What is no scale at all is passed on, for the checks to refuse."""
-    if scale is None or getattr(x, "dtype", None) == FP8:
-        return scale
-    return None if isinstance(scale, (float, int, Tensor, np.number, np.ndarray)) else scale
-
-
-def require_scale(name: str, scale: Scale, owner: str, x: Tensor) -> None:
-    if x.dtype == FP8 and scale is None:
-        raise ValueError(f"{name} is required because {owner} is FP8 (real value = stored value x {name}), got None")
 
 
 def normalise(fields: Sequence[Field], values: Sequence[Any]) -> list[Any]:

@@ -30,7 +30,7 @@ def encode_fp8(x, dtype: tl.constexpr, DIRECT: tl.constexpr = False):
 
 @triton.jit
 def finite_or_nan(x):
-    """As `_ops.fp8.finite_or_nan`. Infinity times zero is NaN."""
+    """As `_fp8.finite_or_nan`. Infinity times zero is NaN."""
     wide = x.to(tl.float32)
     return tl.fma(wide, 0.0, wide)
 

@@ -26,12 +26,13 @@ from triton.runtime.jit import JITFunction
 
 from topkern import _ops
 from topkern._core.backends import GLUON
-from topkern._core.device import TARGETS, Device
+from topkern._core.device import Device
 from topkern._core.dispatch import Kernel
 from topkern._core.settings import override
 from topkern._core.unstable import triton_compiler
 from topkern._measure.machine import call_of, tactics_of
 from topkern._testing.case import Case
+from topkern._testing.targets import TARGETS
 
 _DRIVERS, _ACTIVE, GPUTarget, get_ptxas = triton_compiler()
 _MATRIX_INSTRUCTIONS = r"wgmma\.mma_async\S+|tcgen05\.mma\S+|mma\.sync\S+|v_mfma\w+"

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-_FOLLOWED = ("topkern._ops", "topkern._lang", "topkern._vector")
+_FOLLOWED = ("topkern._fp8", "topkern._ops", "topkern._lang", "topkern._vector")
 
 
 @functools.cache

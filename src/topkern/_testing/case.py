@@ -17,7 +17,7 @@ from torch import Tensor
 
 from topkern._core.errors import WrongResult
 from topkern._core.operation import OPERATIONS, Operation
-from topkern._ops.fp8 import narrow
+from topkern._fp8 import narrow
 
 Inputs = dict[str, Any]
 

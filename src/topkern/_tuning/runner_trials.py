@@ -13,10 +13,10 @@ from torch.overrides import TorchFunctionMode
 from topkern._core.memory import copy_of, extent
 from topkern._core.settings import override
 from topkern._core.unstable import count_writes
+from topkern._fp8 import narrow
 from topkern._measure.tensors import bits, tensors_in
 from topkern._measure.timing import Captured, Timer, Timing
 from topkern._measure.workers import Failure, one_line
-from topkern._ops.fp8 import narrow
 from topkern._testing.case import Sampler, relative_error
 from topkern._testing.outline import TensorSpec
 from topkern._tuning.runner_keys import RunnerCall, has_data

@@ -1,7 +1,7 @@
 """The scale of a block of e4m3 values."""
 
 from topkern._core.checks import FP32_MAX
-from topkern._ops.fp8 import FP8_MAX
+from topkern._fp8 import FP8_MAX
 from topkern._vector.arrays import Array, vectors
 from topkern._vector.control import Var
 from topkern._vector.maths import absolute, clamp, fma, fold, maximum, where, zeros
@@ -9,7 +9,7 @@ from topkern._vector.values import Index, Value
 
 
 def finite_or_nan(x: Value) -> Value:
-    """As `_ops.fp8.finite_or_nan`."""
+    """As `_fp8.finite_or_nan`."""
     return fma(x, 0.0, x)
 
 
@@ -22,7 +22,7 @@ def largest_magnitude(row: Array, first: Index, count: Index) -> Value:
 
 
 def block_scale(largest: Value, pow2: Value) -> tuple[Value, Value]:
-    """As `_ops.fp8.block_scale`."""
+    """As `_fp8.block_scale`."""
     largest = clamp(largest, 1e-10, FP32_MAX)
     exponent = ((largest.view("i32") + 0x1FFFFF) >> 23) - 8
     scale, factor = ((x << 23).view("f32") for x in (exponent, 254 - exponent))

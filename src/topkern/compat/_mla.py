@@ -14,7 +14,8 @@ from topkern._core.device import describe_device
 from topkern._core.launch import cdiv
 from topkern._core.memory import check_written, write_back
 from topkern._core.settings import scoped
-from topkern._core.signature import Scale, descale_of
+from topkern._core.signature import Scale
+from topkern._fp8 import descale_of
 from topkern._ops.cache.formats import FORMATS
 from topkern._ops.mla.api import DECODE, PREFILL, DecodeArgs, PrefillArgs
 from topkern._ops.mla.sparse_api import SPARSE_DECODE, SparseDecodeArgs

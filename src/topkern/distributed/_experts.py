@@ -7,7 +7,7 @@ from torch import Tensor
 from topkern._core import settings
 from topkern._core.checks import FP8, HALVES, dtype_name
 from topkern._core.memory import check_written, write_back
-from topkern._core.signature import descale_of
+from topkern._fp8 import descale_of
 from topkern._ops.audits import audit_values
 from topkern._ops.moe.api import FUSED_MOE
 from topkern._ops.moe.problem import MoeArgs

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from topkern._core.checks import FP8, dtype_name
-from topkern._ops.fp8 import widen
+from topkern._fp8 import widen
 from topkern._ops.moe.formats import PACKED, typed_scale
 from topkern._ops.moe.product import decode
 

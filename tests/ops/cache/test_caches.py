@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from support.backends import DEVICE, backend_fixture, running_on, same_bits
 from topkern import dsa_cache_append, dsa_cache_gather, mla_cache_append, mla_cache_gather
 from topkern._core.checks import FP8
-from topkern._core.device import TARGETS
 from topkern._ops.cache import api, triton_append
 from topkern._ops.cache.addresses import row_tactics
 from topkern._ops.cache.cases import CacheWorkload
@@ -19,6 +18,7 @@ from topkern._ops.cache.formats import FORMATS
 from topkern._ops.cache.formats.layout import Format
 from topkern._ops.cache.index_format import index_format
 from topkern._testing.case import Sampler
+from topkern._testing.targets import TARGETS
 
 backend = backend_fixture("torch", "cpu", "triton")
 

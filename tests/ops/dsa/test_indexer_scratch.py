@@ -10,7 +10,6 @@ import torch
 from support.backends import DEVICE, ON_GPU, device_for, needs_gpu, needs_triton, needs_vectors, running_on
 from topkern import dsa_prefill_topk, explain
 from topkern._core.checks import FP8
-from topkern._core.device import TARGETS
 from topkern._core.launch import Launch
 from topkern._core.settings import override
 from topkern._ops.dsa import torch_indexer
@@ -18,6 +17,7 @@ from topkern._ops.dsa.api import SCRATCH_BYTES
 from topkern._ops.dsa.cases import Decode, Prefill
 from topkern._ops.dsa.problem import IndexerProblem, least_scratch
 from topkern._testing.case import Sampler
+from topkern._testing.targets import TARGETS
 
 MIB = 1 << 20
 MILLION = Prefill(t=4096, n=1 << 20, exact=False).choosing("", 2048)

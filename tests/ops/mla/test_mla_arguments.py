@@ -5,10 +5,10 @@ from support.backends import posed
 from topkern import UnsupportedError, explain, mla_decode, sparse_mla_decode, sparse_mla_prefill, use_backend
 from topkern._core.backends import why_not_triton
 from topkern._core.checks import FP8
-from topkern._core.device import TARGETS
 from topkern._core.settings import override
 from topkern._ops.mla.cases import Decode, Prefill, SparseDecode
 from topkern._testing.case import Sampler
+from topkern._testing.targets import TARGETS
 
 CALLS = {
     sparse_mla_prefill: Prefill(queries=2, heads=4, topk=8, rows=20, q_dtype=FP8, lengths=True),

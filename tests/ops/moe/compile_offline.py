@@ -5,10 +5,10 @@ import sys
 from dataclasses import replace
 
 from topkern._core.checks import FP8
-from topkern._core.device import TARGETS
 from topkern._measure.offline import compile_case, usage
 from topkern._ops.moe.cases import BF16, FP16, FP32, MODELS, PACKED_MODELS, Linear
 from topkern._ops.moe.formats import E8M0
+from topkern._testing.targets import TARGETS
 
 LAYER = replace(MODELS["MC"], tokens=2)
 FOREIGN = replace(LAYER, x_dtype=FP8, up_first=True, shuffled=True, blocked=True, per_expert=("alpha", "beta", "limit"))

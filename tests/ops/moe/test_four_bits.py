@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from support.backends import DEVICE, IN_EXECUTOR, running_on, same_bits
 from topkern import batch_invariant, fused_moe
 from topkern._core.checks import FP8
-from topkern._core.device import TARGETS
 from topkern._core.settings import current, override
 from topkern._ops.moe import cases, reference
 from topkern._ops.moe.cases import BF16, FP16, FP32, Layer
 from topkern._ops.moe.formats import E8M0, PACKED
 from topkern._ops.moe.problem import MoeArgs
 from topkern._testing.case import Sampler, worst_row_error
+from topkern._testing.targets import TARGETS
 
 SMALL = Layer(tokens=3, experts=2, hidden=160, inter=64, top_k=2, packed="mxfp4")
 

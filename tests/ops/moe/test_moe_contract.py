@@ -12,7 +12,6 @@ from support.backends import DEVICE, device_for, needs_triton, running_on, same_
 from support.processes import printed_by
 from topkern import UnsupportedError, batch_invariant, explain, fp8_linear, fused_moe
 from topkern._core.checks import FP8
-from topkern._core.device import TARGETS
 from topkern._core.dispatch import Kernel
 from topkern._core.memo import Memo
 from topkern._core.settings import override
@@ -20,6 +19,7 @@ from topkern._ops.moe import api, cases, product, torch_moe
 from topkern._ops.moe.cases import BF16, MODELS, Layer, Linear
 from topkern._ops.moe.problem import CHUNK_TOKENS
 from topkern._testing.case import Sampler
+from topkern._testing.targets import TARGETS
 
 SMALL, LINEAR = Layer(tokens=3, experts=2, hidden=128, inter=128, top_k=2), Linear((3,), 128, 256, bias=True)
 

@@ -6,12 +6,12 @@ import torch
 from support.allocations import allocations
 from support.backends import DEVICE, running_on, same_bits
 from topkern import batch_invariant, quest_decode, quest_select, quest_update, topk_indices
-from topkern._core.device import TARGETS
 from topkern._core.settings import override
 from topkern._ops.quest import cases
 from topkern._ops.quest.cases import PagedBatch, for_select, for_update, paged_inputs
 from topkern._ops.sglang_quest.api import _quest_pooled_bounds, _quest_pooled_scores
 from topkern._testing.case import Sampler
+from topkern._testing.targets import TARGETS
 
 FUNCTIONS = [topk_indices, quest_update, quest_select, quest_decode]
 on_both = pytest.mark.parametrize("backend", ["torch", "triton"])

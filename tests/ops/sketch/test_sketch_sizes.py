@@ -6,11 +6,11 @@ import torch
 from support.allocations import allocations
 from support.backends import DEVICE, running_on, same_bits
 from topkern import batch_invariant, sketch_topk, sketch_update, sparse_gqa
-from topkern._core.device import TARGETS
 from topkern._core.settings import override
 from topkern._ops.quest.cases import PagedBatch
 from topkern._ops.sketch import cases
 from topkern._testing.case import Sampler
+from topkern._testing.targets import TARGETS
 
 FUNCTIONS = [sketch_update, sketch_topk, sparse_gqa]
 

@@ -12,9 +12,9 @@ from torch import Tensor
 from topkern._core.checks import FP8
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run, skip
+from topkern._fp8 import as_fp32, finite_or_nan, narrow
 from topkern._ops.cache.api import AppendArgs, CacheProblem, IndexAppendArgs
 from topkern._ops.cache.formats.views import field_views, pack_rows
-from topkern._ops.fp8 import as_fp32, finite_or_nan, narrow
 
 
 def _writers(slots: Tensor, capacity: int) -> tuple[Tensor, Tensor]:

@@ -7,10 +7,10 @@ from topkern._core.checks import FP8
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
 from topkern._core.signature import Scale
+from topkern._fp8 import as_fp32, widen
 from topkern._ops.cache.api import CacheProblem, GatherArgs, IndexGatherArgs
 from topkern._ops.cache.formats.layout import Format
 from topkern._ops.cache.formats.views import field_views, read_rows, typed
-from topkern._ops.fp8 import as_fp32, widen
 
 
 def _read(cache: Tensor, packing: Format | None, scale: Scale, page: Tensor, offset: Tensor) -> list[Tensor]:

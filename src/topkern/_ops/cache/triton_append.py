@@ -10,6 +10,7 @@ import triton.language as tl
 from topkern._core import memory
 from topkern._core.launch import Launch, cdiv
 from topkern._core.plan import Run, skip
+from topkern._fp8 import for_kernel
 from topkern._lang.basics import load_scale
 from topkern._lang.fp8_encode import block_scale, encode_fp8, finite_or_nan, magnitude
 from topkern._lang.words import store_words
@@ -17,7 +18,6 @@ from topkern._ops.cache import addresses
 from topkern._ops.cache.addresses import SIZES, Strides, Tactic, bind, code_columns, load_slots, locate
 from topkern._ops.cache.api import AppendArgs, CacheProblem, IndexAppendArgs
 from topkern._ops.cache.formats import layout
-from topkern._ops.fp8 import for_kernel
 
 LAUNCH_ROWS = 8192  # the search for repeated slots grows with the square of this; a later launch overwrites an earlier
 SEARCHED = tl.constexpr(512)  # slots in one step

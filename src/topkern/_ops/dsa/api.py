@@ -6,7 +6,7 @@ from torch import Tensor
 
 from topkern._core.checks import check_contiguous, check_range
 from topkern._core.operation import Operation
-from topkern._core.signature import descale_of
+from topkern._fp8 import descale_of
 from topkern._ops.dsa.arguments import Fields, audit_decode, audit_prefill, check_decode, check_prefill
 from topkern._ops.dsa.problem import IndexerProblem, Operands, decode_operands, least_scratch, prefill_operands
 from topkern._ops.topk.api import MOST_COLUMNS

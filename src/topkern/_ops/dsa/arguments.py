@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from topkern._core.checks import FLOATS, FP8, INDICES, Shapes, check_dtype, check_range
-from topkern._core.signature import require_scale
+from topkern._fp8 import require_scale
 from topkern._ops.audits import audit_block_table, audit_lengths
 from topkern._ops.cache.formats import BYTES
 from topkern._ops.cache.index_format import check_index_cache

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from topkern._core.checks import check_contiguous, check_range, dtype_name
 from topkern._core.operation import Operation
-from topkern._core.signature import descale_of
+from topkern._fp8 import descale_of
 from topkern._ops.dsa.api import DECODE_KERNELS, PREFILL_KERNELS
 from topkern._ops.dsa.arguments import Fields, audit_decode, audit_prefill, check_decode, check_prefill
 from topkern._ops.dsa.problem import IndexerProblem, Operands, decode_operands, prefill_operands

@@ -13,10 +13,10 @@ from torch import Tensor
 from topkern._core.checks import FP8
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
+from topkern._fp8 import widen
 from topkern._ops.cache.formats.views import field_views, typed
 from topkern._ops.cache.index_format import index_format
 from topkern._ops.dsa.problem import IndexerArgs, IndexerProblem, Operands
-from topkern._ops.fp8 import widen
 from topkern._ops.topk.torch_topk import best_columns
 
 RANKING_BYTES = 56  # for each score that is ranked, with its position

@@ -15,13 +15,13 @@ import triton.language as tl
 from topkern._core.checks import FP8
 from topkern._core.launch import next_power_of_2
 from topkern._core.plan import Run
+from topkern._fp8 import for_kernel
 from topkern._lang.fp8 import as_operand
 from topkern._lang.words import load_words
 from topkern._ops.dsa import tiles
 from topkern._ops.dsa.passes import Tactic, block_shape, prepare_passes, why_not_scratch, with_rankings
 from topkern._ops.dsa.problem import IndexerArgs, IndexerProblem, Operands
 from topkern._ops.dsa.tiles import SIZES, Strides, load_entry, load_q, load_weights, open_rows, page_of, sum_heads
-from topkern._ops.fp8 import for_kernel
 
 MOST_D = 256
 WARPGROUPS = (90, 100)  # the GPUs whose products read both operands from shared memory

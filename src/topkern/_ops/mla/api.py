@@ -6,7 +6,8 @@ from torch import Tensor
 
 from topkern._core.checks import FLOATS, FP8, INDICES, Shapes, check_dtype, check_range
 from topkern._core.operation import Operation
-from topkern._core.signature import Scale, descale_of, require_scale
+from topkern._core.signature import Scale
+from topkern._fp8 import descale_of, require_scale
 from topkern._ops.audits import audit_block_table, audit_indices
 from topkern._ops.mla.problem import MlaProblem, Operands, operands_of
 

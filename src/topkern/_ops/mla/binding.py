@@ -12,7 +12,7 @@ from topkern._core.checks import FP8, INT32_MAX
 from topkern._core.launch import Launch, cdiv
 from topkern._core.memory import allocator, strides, write_back
 from topkern._core.plan import Run
-from topkern._ops.fp8 import for_kernel
+from topkern._fp8 import for_kernel
 from topkern._ops.mla.call import CacheLayout, Constants, MlaSpec
 from topkern._ops.mla.combine import combiner
 from topkern._ops.mla.problem import MlaArgs, MlaProblem, Operands

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from topkern._core.checks import FP8, dtype_name
 from topkern._core.launch import cdiv
+from topkern._fp8 import narrow
 from topkern._ops.cache.formats import FORMATS
 from topkern._ops.cache.formats.views import field_views
-from topkern._ops.fp8 import narrow
 from topkern._ops.mla import reference
 from topkern._ops.mla.api import mla_decode, sparse_mla_prefill
 from topkern._ops.mla.problem import MlaProblem

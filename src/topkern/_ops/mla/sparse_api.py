@@ -6,7 +6,8 @@ from torch import Tensor
 
 from topkern._core.checks import FLOATS, FP8, INDICES, Shapes, check_dtype, check_range
 from topkern._core.operation import Operation
-from topkern._core.signature import Scale, descale_of
+from topkern._core.signature import Scale
+from topkern._fp8 import descale_of
 from topkern._ops.audits import audit_indices
 from topkern._ops.cache.formats import BYTES, Format, check_format
 from topkern._ops.mla.api import KERNELS, MOST_KEYS, check_rows

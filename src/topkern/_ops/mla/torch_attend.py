@@ -15,8 +15,8 @@ from torch import Tensor
 from topkern._core.checks import FP8
 from topkern._core.launch import cdiv
 from topkern._core.plan import Run
+from topkern._fp8 import as_fp32, widen
 from topkern._ops.cache.formats.views import read_rows
-from topkern._ops.fp8 import as_fp32, widen
 from topkern._ops.mla.problem import MlaArgs, MlaProblem, Operands
 
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from topkern._core.operation import Operation
-from topkern._core.signature import descale_of
+from topkern._fp8 import descale_of
 from topkern._ops.audits import audit_values
 from topkern._ops.moe.arguments import describe_layer, describe_linear
 from topkern._ops.moe.problem import LinearArgs, MoeArgs

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from topkern._core.checks import FLOATS, FP8, INDICES, Shapes, check_dtype, check_range
-from topkern._core.signature import require_scale
+from topkern._fp8 import require_scale
 from topkern._ops.moe.formats import BLOCK_FP8, PACKED, WeightFormat, format_of
 from topkern._ops.moe.problem import ACTIVATIONS, BLOCK, LinearArgs, LinearProblem, MoeArgs, MoeProblem
 

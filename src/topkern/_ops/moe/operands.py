@@ -14,7 +14,7 @@ from topkern._core.device import Device
 from topkern._core.launch import cdiv
 from topkern._core.memory import span
 from topkern._core.plan import Run
-from topkern._ops.fp8 import for_kernel
+from topkern._fp8 import for_kernel
 from topkern._ops.moe.chunks import layer_in_chunks, linear_in_chunks
 from topkern._ops.moe.formats import E8M0, WeightFormat
 from topkern._ops.moe.problem import BLOCK, CHUNK_TOKENS, LinearArgs, LinearProblem, MoeArgs, MoeProblem, ProductProblem

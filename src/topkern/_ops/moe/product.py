@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from topkern._ops.fp8 import widen
+from topkern._fp8 import widen
 from topkern._ops.moe.formats import WeightFormat, format_of, typed_scale
 
 

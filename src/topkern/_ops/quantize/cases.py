@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from topkern._ops.fp8 import FP8_MAX
+from topkern._fp8 import FP8_MAX
 from topkern._ops.quantize import reference
 from topkern._ops.quantize.api import quantize_fp8
 from topkern._testing.case import Case, Inputs, Sampler, require_equal, within

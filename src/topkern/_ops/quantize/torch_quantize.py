@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from topkern._core.plan import Run
-from topkern._ops.fp8 import FP8_MAX, block_scale, finite_or_nan
+from topkern._fp8 import FP8_MAX, block_scale, finite_or_nan
 from topkern._ops.quantize.api import QuantizeArgs, QuantizeProblem
 
 Index = tuple[slice, ...]

@@ -16,9 +16,9 @@ from torch import Tensor
 from topkern._core.launch import Launch, cdiv, dependent, next_power_of_2
 from topkern._core.memory import allocator
 from topkern._core.plan import Run
+from topkern._fp8 import for_kernel
 from topkern._lang.basics import release_dependents, wait_for_producer
 from topkern._lang.fp8_encode import block_scale, encode_fp8, finite_or_nan, magnitude
-from topkern._ops.fp8 import for_kernel
 from topkern._ops.quantize.api import QuantizeArgs, QuantizeProblem
 
 LARGEST_TILE = 128 * 128

@@ -11,8 +11,8 @@ from topkern._core.dispatch import NoTactic
 from topkern._core.launch import Launch, cdiv, next_power_of_2
 from topkern._core.memory import strides
 from topkern._core.plan import Run
+from topkern._fp8 import for_kernel
 from topkern._lang.basics import load_clamped
-from topkern._ops.fp8 import for_kernel
 from topkern._ops.quest.triton_update import extremes
 from topkern._ops.sglang_quest.api import BoundsArgs, BoundsProblem
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from topkern._core.checks import FP8
 from topkern._core.errors import WrongResult
-from topkern._ops.fp8 import narrow
+from topkern._fp8 import narrow
 from topkern._ops.quest.cases import VERIFIED_REQUESTS, PagedBatch, layout_like, new_lens_like, paged_inputs
 from topkern._ops.sketch import reference
 from topkern._ops.sketch.api import new_sketch, sketch_topk, sketch_update

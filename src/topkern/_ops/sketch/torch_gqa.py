@@ -7,7 +7,7 @@ from torch import Tensor
 
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
-from topkern._ops.fp8 import as_fp32
+from topkern._fp8 import as_fp32
 from topkern._ops.quest.api import logit_scale
 from topkern._ops.quest.torch_attend import Tokens, attend, gather_rows
 from topkern._ops.quest.torch_select import step_size

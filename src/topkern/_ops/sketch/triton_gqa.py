@@ -17,10 +17,10 @@ from topkern._core.checks import FP8
 from topkern._core.launch import Launch, cdiv, previous_power_of_2
 from topkern._core.memory import allocator, strides
 from topkern._core.plan import Run
+from topkern._fp8 import for_kernel
 from topkern._lang.basics import load_scale, release_dependents, wait_for_producer
 from topkern._lang.fp8 import as_operand
 from topkern._lang.softmax import LOG2_E
-from topkern._ops.fp8 import for_kernel
 from topkern._ops.quest.api import logit_scale
 from topkern._ops.quest.triton_attention import MOST_SPLITS, add_tokens, finish, fits, load_tokens, no_tokens, splitting
 from topkern._ops.quest.triton_select import head_tile, load_queries, padded

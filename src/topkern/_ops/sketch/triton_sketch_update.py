@@ -12,10 +12,10 @@ import triton.language as tl
 from topkern._core.launch import Launch, cdiv, next_power_of_2
 from topkern._core.memory import strides
 from topkern._core.plan import Run
+from topkern._fp8 import for_kernel
 from topkern._lang.basics import load_clamped, release_dependents
 from topkern._lang.fp8 import as_operand
 from topkern._lang.topk_cut import INF
-from topkern._ops.fp8 import for_kernel
 from topkern._ops.quest.api import UpdateProblem
 from topkern._ops.quest.triton_select import PAGING
 from topkern._ops.quest.triton_update import page_workers, touched_pages

@@ -8,7 +8,7 @@ from torch import Tensor
 from topkern._core.checks import FP8, check_int
 from topkern._core.launch import cdiv
 from topkern._core.memory import check_written
-from topkern._core.signature import require_scale
+from topkern._fp8 import require_scale
 from topkern._ops.moe.problem import BLOCK
 from topkern.compat._arguments import flag
 from topkern.compat.flashinfer._arguments import Tensors, once_a_signature, present, refuse

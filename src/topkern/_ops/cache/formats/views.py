@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from topkern._core.checks import FP8
+from topkern._fp8 import block_scale, finite_or_nan, narrow, widen
 from topkern._ops.cache.formats.layout import FP16_MAX, FP16_MAX_AS_CODE, FP16_MAX_AS_TAIL, Format
-from topkern._ops.fp8 import block_scale, finite_or_nan, narrow, widen
 
 
 def field_views(packing: Format, cache: Tensor) -> list[Tensor]:

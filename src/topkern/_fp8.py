@@ -1,12 +1,15 @@
-"""e4m3 in PyTorch: quick decoding on a CPU, and an encoding that saturates."""
+"""e4m3 in PyTorch: its descales, quick decoding on a CPU, and an encoding that saturates."""
 
 import functools
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from topkern._core.checks import FP8, FP32_MAX
 from topkern._core.device import Device
+from topkern._core.signature import Scale
 
 FP8_MAX = 448.0
 
@@ -57,3 +60,15 @@ def block_scale(largest: Tensor, pow2: bool = False) -> tuple[Tensor, Tensor]:
     # 448 is 1.75 x 2^8, so a mantissa above 1.75 carries into the exponent.
     exponent = ((largest.view(torch.int32) + 0x1FFFFF) >> 23) - 8
     return (exponent << 23).view(torch.float32), ((254 - exponent) << 23).view(torch.float32)
+
+
+def descale_of(x: Any, scale: Any) -> Any:
+    """A scale counts only beside an FP8 tensor. What is no scale at all is passed on, for the checks to refuse."""
+    if scale is None or getattr(x, "dtype", None) == FP8:
+        return scale
+    return None if isinstance(scale, (float, int, Tensor, np.number, np.ndarray)) else scale
+
+
+def require_scale(name: str, scale: Scale, owner: str, x: Tensor) -> None:
+    if x.dtype == FP8 and scale is None:
+        raise ValueError(f"{name} is required because {owner} is FP8 (real value = stored value x {name}), got None")
