@@ -21,6 +21,20 @@ _code_folder = Path(__file__).parents[1] / ".pytest_cache" / "cpu"
 _code_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 Path(_cache_folder.name, "cpu").symlink_to(_code_folder)
 
+OTHER_VECTOR_UNITS = "avx2", "avx512", "neon"
+# These spend their time on compilers and child processes.
+THOROUGH = (
+    "cli/test_command.py",
+    "distributed/test_distributed.py",
+    "launcher/",
+    "measure/",
+    "test_compile.py",
+    "test_packaging.py",
+    "tuning/test_ranks.py",
+    "tuning/test_warmup.py",
+    "vector/test_compiling.py",
+)
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
@@ -49,16 +63,19 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
 
 
-def _names_gpu_kernels(item):
-    """Whether a parameter is a back end that Triton compiles, or one of its kernels."""
+def _has_parameter(item, *beginnings):
     values = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    return any(isinstance(value, str) and value.partition("_")[0] in ("triton", "gluon") for value in values)
+    return any(isinstance(value, str) and value.partition("_")[0] in beginnings for value in values)
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
-    for item in filter(_names_gpu_kernels, items):
-        item.add_marker(pytest.mark.ptx)
+    for item in items:
+        if needs_compiler := _has_parameter(item, "triton", "gluon"):
+            item.add_marker(pytest.mark.ptx)
+        is_simulated = (needs_compiler and not torch.cuda.is_available()) or _has_parameter(item, *OTHER_VECTOR_UNITS)
+        if is_simulated or item.nodeid.removeprefix("tests/").startswith(THOROUGH):
+            item.add_marker(pytest.mark.thorough)
     if not config.getoption("--slow"):
         for item in items:
             if item.get_closest_marker("slow"):

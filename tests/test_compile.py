@@ -131,7 +131,11 @@ def test_triton_kernels_on_hopper(triton_folder):
     assert_none(records, lambda record: misfits(record, "sm90"))
 
 
-@pytest.mark.parametrize("target", [target for target in TARGETS if target != "sm90"])
+# sm86 gets sm80's instructions and sm120's shared memory, and sm89 nearly sm120's code.
+@pytest.mark.parametrize(
+    "target",
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in ("sm86", "sm89"))) for name in TARGETS if name != "sm90"],
+)
 def test_other_targets_get_every_triton_kernel_and_no_gluon(target):
     records = compile_offline(target)
     assert_complete(records, "triton")

@@ -103,5 +103,6 @@ def test_the_table_holds_every_operation_and_shim():
         deep_gemm.get_num_sms,
         flashinfer.autotune,
         vllm.is_flashmla_supported,
+        *(getattr(flashinfer, name) for name in flashinfer.__all__ if "bucket" in name or "power_of_2" in name),
     }
     assert {function for function, _ in CALLS} == wanted - take_no_tensor

@@ -47,6 +47,7 @@ def effect(case, inputs, function=None):
 
 @every_operation
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+@pytest.mark.thorough
 def test_one_graph_gives_the_eager_bits_at_any_size(name, dynamic):
     torch.compiler.reset()
     case = FIRST_CASES[name]
@@ -59,6 +60,7 @@ def test_one_graph_gives_the_eager_bits_at_any_size(name, dynamic):
 
 
 @pytest.mark.parametrize(("name", "number"), NUMBERS)
+@pytest.mark.thorough
 def test_a_scale_that_changes_keeps_its_plan_and_its_graph(name, number):
     """Each value is judged against a plan of its own."""
     cases = [case for case in _ops.checks() if case.operation.name == name]
@@ -126,9 +128,8 @@ def spread(x, axis):
 
 
 @every_kernel("triton", "gluon", "cpu", "torch")
-@pytest.mark.parametrize(
-    "axis", [0] + [pytest.param(i, marks=pytest.mark.thorough) for i in (1, 2, 3) if not IN_EXECUTOR]
-)
+@pytest.mark.parametrize("axis", [0] if IN_EXECUTOR else range(4))
+@pytest.mark.thorough
 def test_offsets_beyond_31_bits(case, kernel, axis):
     inputs = case.inputs(Sampler(DEVICE))
     with running_on(kernel):

@@ -225,6 +225,7 @@ sys.exit(main(["check", "--help"]))
 """
 
 
+@pytest.mark.thorough
 def test_every_operation_runs_with_triton_absent():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run([sys.executable, "-c", WITHOUT_TRITON], env=environment, capture_output=True, text=True)

@@ -59,6 +59,7 @@ def test_a_profile_shows_the_name_once(name):
 
 
 @every_operation
+@pytest.mark.thorough
 def test_opcheck(name, monkeypatch):
     allclose = torch.allclose  # opcheck compares with it, and it does not take FP8
     monkeypatch.setattr(torch, "allclose", lambda a, b, **options: allclose(a.double(), b.double(), **options))

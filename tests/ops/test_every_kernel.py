@@ -22,7 +22,7 @@ def _archs(backend, has_fp8):
 
 
 def _pairs():
-    for case in _ops.checks():
+    for i, case in enumerate(_ops.checks()):
         inputs = case.inputs(Sampler("meta"))
         has_fp8 = any(isinstance(x, torch.Tensor) and x.dtype == FP8 for x in inputs.values())
         for kernel in case.operation.kernels:
@@ -30,7 +30,9 @@ def _pairs():
                 with override(kernel=kernel.name, device=device_for(kernel.backend, arch)):
                     if explain(case.function, **inputs).kernel:
                         label = f"{case.name}-{kernel.name}" + (f"-{arch}" if kernel.traits.is_compiled else "")
-                        yield pytest.param(case, kernel.name, arch, id=label)
+                        # Each vector unit needs code of its own, so the cases take the other three in turn.
+                        is_slow = kernel.backend == "cpu" and arch not in ("host", _archs("cpu", has_fp8)[1 + i % 3])
+                        yield pytest.param(case, kernel.name, arch, id=label, marks=[pytest.mark.slow] * is_slow)
 
 
 PAIRS = list(_pairs())

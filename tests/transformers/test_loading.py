@@ -421,6 +421,7 @@ def test_packed_layers_can_be_offloaded(tmp_path, name):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the script reads /proc")
+@pytest.mark.thorough
 def test_peak_memory_stays_near_the_checkpoint_s_size(tmp_path, pytestconfig):
     script = str(pytestconfig.rootpath / "benchmarks" / "load_memory.py")
     runpy.run_path(script)["write_checkpoint"](tmp_path, "mxfp4", layers=6, experts=32, width=1024)

@@ -11,7 +11,7 @@ from topkern._ops.moe.formats import PACKED, typed_scale
 from topkern._ops.moe.product import decode
 
 
-class Format(NamedTuple):
+class StoredFormat(NamedTuple):
     """A weight is its code's value times the scale of its block, and in NVFP4 times its matrix's factor."""
 
     name: str
@@ -22,13 +22,13 @@ class Format(NamedTuple):
         return codes.shape[-1] * (2 * codes.itemsize if self.is_four_bit else 1)
 
 
-BLOCK_FP8 = Format("FP8", (128, 128), is_four_bit=False)
-MXFP4 = Format("MXFP4", (1, 32))
-NVFP4 = Format("NVFP4", (1, 16))
-INT4 = Format("INT4", (1, 32))
+BLOCK_FP8 = StoredFormat("FP8", (128, 128), is_four_bit=False)
+MXFP4 = StoredFormat("MXFP4", (1, 32))
+NVFP4 = StoredFormat("NVFP4", (1, 16))
+INT4 = StoredFormat("INT4", (1, 32))
 
 
-def format_of(codes: Tensor, scales: Tensor | None) -> Format | None:
+def format_of(codes: Tensor, scales: Tensor | None) -> StoredFormat | None:
     if scales is None:
         return None
     if codes.dtype in (torch.uint8, torch.int8):

@@ -102,6 +102,7 @@ def bounded(heads, d, crossed, arch):
 @on_x86
 @pytest.mark.parametrize("crossed", [False, True])
 @pytest.mark.parametrize(("heads", "d", "arch"), [(64, 128, "host"), (1, 42, "avx2"), (70, 1000, "avx512")])
+@pytest.mark.thorough
 def test_the_bounds_hold_for_any_values(heads, d, arch, crossed):
     run = bounded(heads, d, crossed, arch)
     torch.manual_seed(0)

@@ -39,6 +39,7 @@ def ragged(**options):
     budget=st.sampled_from([48, 100, 2**30]),
     index_dtype=st.sampled_from([torch.int32, torch.int64]),
 )
+@pytest.mark.thorough
 def test_garbage_pages_and_lengths_are_skipped_or_clamped(wild, lengths, new, budget, index_dtype):
     def indices(values):
         return torch.tensor(values).clamp(torch.iinfo(index_dtype).min, torch.iinfo(index_dtype).max).to(index_dtype)

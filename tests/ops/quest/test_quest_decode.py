@@ -190,6 +190,7 @@ def test_a_request_has_the_same_bits_in_any_batch_and_table():
     scale=st.sampled_from([None, 0.0, -0.1, 0.3]),
     flat_q=st.booleans(),
 )
+@pytest.mark.thorough
 def test_any_step_matches_the_reference(backend, layout, kept, spare, splits, scale, flat_q):
     sample = Sampler(DEVICE)
     inputs = paged_inputs(sample, layout) | {"budget": 2 * kept * layout.page_size + spare, "softmax_scale": scale}
