@@ -25,11 +25,14 @@ OTHER_VECTOR_UNITS = "avx2", "avx512", "neon"
 # These spend their time on compilers and child processes.
 THOROUGH = (
     "cli/test_command.py",
+    "compat/test_attention_vectors.py",
     "distributed/test_distributed.py",
+    "examples/",
     "launcher/",
     "measure/",
     "test_compile.py",
     "test_packaging.py",
+    "tuning/test_operations.py",
     "tuning/test_ranks.py",
     "tuning/test_warmup.py",
     "vector/test_compiling.py",

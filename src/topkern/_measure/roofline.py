@@ -8,7 +8,7 @@ import torch
 
 from topkern._core.checks import FLOATS, FP8
 from topkern._core.unstable import scaled_mm
-from topkern._measure.timing import Call, Timer
+from topkern._measure.timing import Thunk, Timer
 from topkern._testing.case import Case, Sampler
 
 
@@ -30,7 +30,7 @@ def measure_ceilings(device: torch.device, timer: Timer, read_gbps: float | None
     """
     sample = Sampler(device)
 
-    def us(call: Call) -> float:
+    def us(call: Thunk) -> float:
         return timer.burst([timer.capture(call)])[0].us
 
     def tflops(dtype: torch.dtype, size: int) -> float:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from topkern._core.errors import WrongResult
 from topkern._measure.tensors import bits, poison, refill, tensors_in
-from topkern._measure.timing import Call, Timer
+from topkern._measure.timing import Thunk, Timer
 from topkern._testing.case import Case, Inputs, Sampler
 
 VARIANTS = 4
@@ -29,7 +29,7 @@ class OtherWork:
         self.cuda, self.main, self.second = cuda, cuda.current_stream(), cuda.Stream()
         self.turns = itertools.cycle(work)
 
-    def __call__(self, call: Call) -> None:
+    def __call__(self, call: Thunk) -> None:
         # Without the two waits, one stream would run ahead and they would seldom overlap.
         self.second.wait_stream(self.main)
         with self.cuda.stream(self.second):
@@ -75,7 +75,7 @@ def soak_case(case: Case, device: torch.device, timer: Timer, replays: int) -> f
         errors.append(case.verify(inputs, result))
         steps.append((loading, timer.capture(functools.partial(compare, outcome(result)))))
 
-    beside: Callable[[Call], Any] = OtherWork(device) if device.type == "cuda" else lambda call: call()
+    beside: Callable[[Thunk], Any] = OtherWork(device) if device.type == "cuda" else lambda call: call()
     wrong.zero_()
     for done, (loading, comparing) in zip(range(1, replays + 1), itertools.cycle(steps)):
         loading.replay()

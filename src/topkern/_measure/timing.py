@@ -13,7 +13,7 @@ from torch import Tensor
 
 from topkern._core.device import interpreter_is_on
 
-Call = Callable[[], Any]
+Thunk = Callable[[], Any]
 
 FLUSH_BYTES = 256 << 20  # several times any L2 cache
 REST_SECONDS = 0.1  # lets the clock recover from the run before
@@ -35,7 +35,7 @@ class Timing(NamedTuple):
 class Captured:
     """A call that can be repeated on the same tensors. `result` is that of the latest replay."""
 
-    def __init__(self, call: Call, result: Any, graph: Any = None) -> None:
+    def __init__(self, call: Thunk, result: Any, graph: Any = None) -> None:
         # A graph holds addresses only: `call` keeps the tensors behind them alive.
         self.call, self.result, self.graph = call, result, graph
 
@@ -47,7 +47,7 @@ class Captured:
 
 
 class Timer(Protocol):
-    def capture(self, call: Call) -> Captured:
+    def capture(self, call: Thunk) -> Captured:
         """Warm `call` up and record it. Its result is valid after a replay."""
 
     def burst(self, contenders: Sequence[Captured]) -> list[Timing]:
@@ -56,7 +56,7 @@ class Timer(Protocol):
     def sustained(self, contenders: Sequence[Captured]) -> list[Timing] | None:
         """Each contender's time under lasting load; None where that is not measured."""
 
-    def host_us(self, call: Call) -> float | None:
+    def host_us(self, call: Thunk) -> float | None:
         """What an eager call costs the host; None where the host does the work itself."""
 
 
@@ -74,7 +74,7 @@ class WallTimer:
     def __init__(self, seconds: float = 0.1, clock: Callable[[], float] = time.perf_counter) -> None:
         self.seconds, self.clock = seconds, clock
 
-    def capture(self, call: Call) -> Captured:
+    def capture(self, call: Thunk) -> Captured:
         return Captured(call, call())
 
     def burst(self, contenders: Sequence[Captured]) -> list[Timing]:
@@ -92,7 +92,7 @@ class WallTimer:
     def sustained(self, contenders: Sequence[Captured]) -> None:
         return None
 
-    def host_us(self, call: Call) -> None:
+    def host_us(self, call: Thunk) -> None:
         return None
 
 
@@ -122,7 +122,7 @@ class GraphTimer:
     def _stream(self) -> Any:
         return self.cuda.Stream()
 
-    def capture(self, call: Call) -> Captured:
+    def capture(self, call: Thunk) -> Captured:
         # The warm-up runs on the stream that captures, since cuBLAS and cuDNN keep a workspace for each stream.
         self.cuda.synchronize()
         with self.cuda.stream(self._stream):
@@ -146,7 +146,7 @@ class GraphTimer:
         counts = [min(max(round(SUSTAINED_US / period), 3), 10_000) for period in periods]
         return [self._after_a_rest(contender, count) for contender, count in zip(contenders, counts, strict=True)]
 
-    def host_us(self, call: Call) -> float:
+    def host_us(self, call: Thunk) -> float:
         samples = []
         self.cuda.synchronize()
         for _ in range(WARM_UPS + 30):

@@ -30,7 +30,7 @@ _backends: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, str]] = weakre
 _abandoned: weakref.WeakKeyDictionary[dist.ProcessGroup, str] = weakref.WeakKeyDictionary()
 
 
-class Call(Peers):
+class CollectiveCall(Peers):
     """One rank's side of one call."""
 
     def __init__(self, name: str, group: dist.ProcessGroup | None, check: bool) -> None:
@@ -109,13 +109,13 @@ def _explain(function: str, reports: list[dict[str, Any]]) -> Exception:
 
 
 @contextlib.contextmanager
-def collectively(name: str, group: dist.ProcessGroup | None, check: bool = True) -> Iterator[Call]:
+def collectively(name: str, group: dist.ProcessGroup | None, check: bool = True) -> Iterator[CollectiveCall]:
     """The body checks its arguments, does all that it can alone, calls `agree`, and only then communicates.
 
     An error before `agree` reaches every rank, and the group stays usable. After it, the others are left waiting until
     their timeout, and this rank's next collective could be taken for the one that they wait in: so it makes no more.
     """
-    call = Call(name, group, check is not False)
+    call = CollectiveCall(name, group, check is not False)
     if call.group in _abandoned:
         raise RuntimeError(f"group is out of step since {_abandoned[call.group]}; make a new group")
     try:

@@ -177,4 +177,4 @@ def check_the_opening_takes_its_device_from_the_group(rank, size):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(dist, "get_backend_config", lambda group, config=config: config)
             patch.setattr(_agreement, "_backends", {})
-            assert _agreement.Call("merge_across_ranks", group, True).device.type == device
+            assert _agreement.CollectiveCall("merge_across_ranks", group, True).device.type == device

@@ -5,7 +5,7 @@
     NAME                           as the table shows it
     is_installed() -> bool
     routes(task) -> Routes         its ways to do the task; none if it has no such kernel
-    waker(route) -> Call | None    a tiny job that wakes its threads, if those are not PyTorch's
+    waker(route) -> Thunk | None    a tiny job that wakes its threads, if those are not PyTorch's
 
 Making a route does, untimed, what a server does when it loads a model: converting weights and caches, building graphs.
 """

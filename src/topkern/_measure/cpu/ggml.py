@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from topkern._measure.cpu.tasks import Attention, Experts, Indexer, Routes, Task
-from topkern._measure.timing import Call
+from topkern._measure.timing import Thunk
 
 NAME = "ggml"
 Q8_0, MXFP4 = 8, 39
@@ -85,7 +85,7 @@ class Graph:
         self.kept.append(data)
         return tensor
 
-    def compile(self, result: Any, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Call:
+    def compile(self, result: Any, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Thunk:
         graph = self.new_graph()
         _call("build_forward_expand", graph, result)
         self._owned(self.backend_alloc_ctx_tensors_from_buft(_call("backend_cpu_buffer_type")))
@@ -108,7 +108,7 @@ class Graph:
         return buffer
 
 
-def waker(route: str) -> Call:
+def waker(route: str) -> Thunk:
     graph = Graph()
     return graph.compile(graph.relu(graph.over(torch.zeros(64))), (64,))
 
@@ -152,7 +152,7 @@ def _weights(task: Experts, how: str) -> tuple[Any, ...]:
     return *(place(stack, MXFP4) for stack in weights.stacked(w13, w2, task.experts)), owner
 
 
-def _experts(task: Experts, how: str) -> Call:
+def _experts(task: Experts, how: str) -> Thunk:
     graph, (tokens, hidden), top_k = Graph(), task.x.shape, task.topk_ids.shape[1]
     w13, w2, owner = task.held(NAME, how, functools.partial(_weights, task, how))
     graph.kept.append(owner)
@@ -162,7 +162,7 @@ def _experts(task: Experts, how: str) -> Call:
     return graph.compile(functools.reduce(graph.add, slots), (tokens, hidden))
 
 
-def _attention(task: Attention, how: str) -> Call:
+def _attention(task: Attention, how: str) -> Thunk:
     """A graph for one query at a time, whose gathered rows then stay in cache.
 
     "folded" passes a KV head's query heads as its queries. llama.cpp does not, but it can be quicker.
@@ -200,7 +200,7 @@ def _attention(task: Attention, how: str) -> Call:
     return call
 
 
-def _indexer(task: Indexer, fused: bool) -> Call:
+def _indexer(task: Indexer, fused: bool) -> Thunk:
     graph, keys = Graph(), task.keys.half()
     weights = graph.over(task.weights.clone())
     if fused:

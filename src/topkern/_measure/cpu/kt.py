@@ -12,7 +12,7 @@ from torch import Tensor
 from topkern._measure.cpu import ggml
 from topkern._measure.cpu.tasks import Experts, Routes, Task, Weights
 from topkern._measure.machine import cores
-from topkern._measure.timing import Call
+from topkern._measure.timing import Thunk
 from topkern._ops.moe.cases import Layer
 from topkern._ops.moe.formats import typed_scale
 
@@ -102,7 +102,7 @@ def routes(task: Task) -> Routes:
 
 
 @functools.cache
-def waker(route: str) -> Call:
+def waker(route: str) -> Thunk:
     weights = Weights(Layer(1, 1, 256, 256, top_k=1))
     task = Experts(weights.first["x"], torch.ones(1, 1), torch.zeros(1, 1), weights, 1)
     return _experts(task, _routes()[route]._replace(stored="BF16"))
@@ -144,7 +144,7 @@ def _load(task: Experts, route: Route) -> tuple[Any, ...]:
     return layer, on_a_gpu, identity, parts if route.stored == "Q8_0" else None
 
 
-def _experts(task: Experts, route: Route) -> Call:
+def _experts(task: Experts, route: Route) -> Thunk:
     pool = _pool(route.workers)
     loaded = task.held(NAME, str(route), functools.partial(_load, task, route))
     count, out = torch.tensor([len(task.x)], dtype=torch.int32), torch.empty_like(task.x)

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from topkern._core.device import describe_device
 from topkern._core.processor import why_not_vectors
-from topkern._measure.timing import Call
+from topkern._measure.timing import Thunk
 
 LEAST_BALLAST, MOST_BALLAST = 128 << 20, 512 << 20
 WAYS = list(itertools.product((2, 4, 8, 16), (0, 8)))  # streams, and lines to prefetch ahead
 
 
-def reader(data: Tensor, streams: int, ahead: int) -> Call:
+def reader(data: Tensor, streams: int, ahead: int) -> Thunk:
     """Its call returns int32 values whose sum is that of the words read: all but a last, short round of lines."""
     words = data.view(-1).view(torch.int32)
     if why_not_vectors():
@@ -57,11 +57,11 @@ class Memory:
     def evict(self) -> None:
         next(self._turns)()
 
-    def readers(self, data: Tensor) -> dict[str, Call]:
+    def readers(self, data: Tensor) -> dict[str, Thunk]:
         return {"{} streams, {} lines ahead".format(*way): reader(data, *way) for way in WAYS}
 
 
-def _seconds(call: Call) -> float:
+def _seconds(call: Thunk) -> float:
     start = time.perf_counter()
     call()
     return time.perf_counter() - start

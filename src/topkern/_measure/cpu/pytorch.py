@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from topkern._measure.cpu.tasks import Attention, Experts, Indexer, Routes, Task
-from topkern._measure.timing import Call
+from topkern._measure.timing import Thunk
 
 NAME = "PyTorch"
 DTYPES = {"FP32": torch.float32, "BF16": torch.bfloat16, "FP16": torch.float16}
@@ -60,7 +60,7 @@ def _swiglu(both: Tensor) -> Tensor:
     return functional.silu(gate).mul_(up)
 
 
-def _experts(task: Experts, name: str, how: str) -> Call:
+def _experts(task: Experts, name: str, how: str) -> Thunk:
     dtype, is_packed = DTYPES[name], how == "oneDNN"
     if task.is_whole and name == "FP32":  # the run's peak of memory
         task.weights.release((NAME, sample) for sample in (*DTYPES, "packed"))
@@ -83,7 +83,7 @@ def _experts(task: Experts, name: str, how: str) -> Call:
     return call
 
 
-def _attention(task: Attention, stored: torch.dtype, dtype: torch.dtype, how: str) -> Call:
+def _attention(task: Attention, stored: torch.dtype, dtype: torch.dtype, how: str) -> Thunk:
     """A KV head's query heads are passed as its queries, which is many times quicker than `enable_gqa`."""
     caches = [task.stored(x, stored) for x in (task.keys, task.values) if x is not None]
     out = task.q.new_empty(*task.q.shape[:3], task.d_v)
@@ -113,7 +113,7 @@ def _attention(task: Attention, stored: torch.dtype, dtype: torch.dtype, how: st
     return call
 
 
-def _indexer(task: Indexer, stored: torch.dtype, dtype: torch.dtype) -> Call:
+def _indexer(task: Indexer, stored: torch.dtype, dtype: torch.dtype) -> Thunk:
     parts, q, weights = task.keys.to(stored).split(KEYS_AT_ONCE), task.q.to(dtype).T, task.weights.to(dtype)
 
     def call() -> Tensor:

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._measure.timing import Call
+from topkern._measure.timing import Thunk
 from topkern._ops.moe import reference
 from topkern._ops.moe.cases import Layer
 from topkern._ops.moe.problem import BLOCK
 from topkern._ops.moe.product import decode
 from topkern._testing.case import Sampler, relative_error, spread_out
 
-Routes = dict[str, Callable[[], Call]]
+Routes = dict[str, Callable[[], Thunk]]
 """By name, functions that make a call ready to be timed."""
 
 Blocks = tuple[int, int, int]

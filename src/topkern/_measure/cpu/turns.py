@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from topkern._measure.timing import Call
+from topkern._measure.timing import Thunk
 
 MOST_ROUNDS = 21
 LONG_US = 250_000  # a first call of this length has little to warm up, and counts
@@ -18,8 +18,8 @@ LONGEST_SPIN = 0.5  # seconds; threads that never sleep are not waited for
 class Contender:
     team: str  # topkern, or a peer
     route: str
-    call: Call
-    wake: Call | None = None  # if its threads are not PyTorch's
+    call: Thunk
+    wake: Thunk | None = None  # if its threads are not PyTorch's
     is_peer: bool = True
     result: Any = None  # of its first call
     calls_us: list[float] = field(default_factory=list)
@@ -45,8 +45,8 @@ def settle() -> None:
 
 @dataclass(frozen=True)
 class Turns:
-    evict: Call
-    settle: Call = settle
+    evict: Thunk
+    settle: Thunk = settle
     clock: Callable[[], float] = time.perf_counter
 
     def race(self, contenders: Sequence[Contender], rounds: int, seconds: float) -> None:
