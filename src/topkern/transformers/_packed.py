@@ -112,8 +112,9 @@ class ExpertWeights(NamedTuple):
 def weights_of(module: Any) -> ExpertWeights:
     """Views of what a module of experts holds now."""
     w13, w2 = module.gate_up_proj, module.down_proj
-    held = vars(module) | module._parameters  # pruning and sharding turn parameters into plain attributes
-    others = {argument: held[name] for name, argument in OPTIONAL_TENSORS.items() if name in held}
+    # Pruning and sharding turn parameters into plain attributes.
+    held = [name for name in OPTIONAL_TENSORS if name in module._parameters or name in vars(module)]
+    others = {OPTIONAL_TENSORS[name]: getattr(module, name) for name in held}
     if vars(module).get("is_transposed"):
         w13, w2 = w13.mT, w2.mT
     if (stored := format_of(w2, others.get("w2_scale"))) and stored.is_four_bit:
