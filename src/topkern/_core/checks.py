@@ -75,10 +75,10 @@ def check_range(name: str, value: int, low: int, high: int = INT32_MAX) -> None:
 
 def check_int(name: str, value: Any, low: int = 0, high: int = INT32_MAX) -> int:
     """For a count that no operation checks. A bool is refused, since it is usually a flag in the wrong place."""
-    if isinstance(value, bool) or not isinstance(value, (numbers.Integral, torch.SymInt)):
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, torch.SymInt)):
         raise TypeError(f"{name} must be an int, got {type(value).__name__}")
     check_range(name, value, low, high)  # type: ignore[arg-type]
-    return int(value)
+    return value if isinstance(value, torch.SymInt) else int(value)  # type: ignore[return-value]
 
 
 def check_finite(name: str, value: float) -> None:

@@ -4,7 +4,7 @@ import torch
 
 from topkern._core.checks import FP8
 from topkern._vector.maths import fma, intrinsic, minimum, where
-from topkern._vector.values import Kind, Pointer, Value, unit
+from topkern._vector.values import Kind, Value
 
 STORAGE: dict[torch.dtype, Kind] = {
     torch.float64: "f64", torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "i16", FP8: "i8",
@@ -54,9 +54,3 @@ def _to_e4m3(x: Value) -> Value:
     subnormal = (size.view("f32") + 16384.0).view("i32") & 0xF  # beside 2 ** 14, the last place is e4m3's least step
     code = where(x == x, where(size < 0x3C800000, subnormal, normal), 0x7F)
     return (code | ((word >> 24) & 0x80)).to("i8")
-
-
-def split_bf16(at: Pointer) -> list[Value]:
-    """Two vectors' worth of BF16 as FP32, at one instruction each: the even elements, then the odd ones."""
-    words = at.view("i32").load(unit().lanes)
-    return [(words << 16).view("f32"), (words & 0xFFFF0000).view("f32")]

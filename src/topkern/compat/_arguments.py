@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from topkern._core.checks import check_dense, check_range
+from topkern._core.checks import check_dense
 
 
 def check_tensor(name: str, x: Any, pattern: str = "") -> None:
@@ -18,13 +17,6 @@ def check_tensor(name: str, x: Any, pattern: str = "") -> None:
     check_dense(name, x)
     if pattern and x.dim() != pattern.count(" ") + 1:
         raise ValueError(f"{name} must have shape [{pattern.replace(' ', ', ')}], got {list(x.shape)}")
-
-
-def check_count(name: str, value: Any, least: int = 0) -> None:
-    """Check an int. A bool is refused, since the builds of a peer differ in the order of their flags and counts."""
-    if isinstance(value, bool) or not isinstance(value, (int, np.integer, torch.SymInt)):
-        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
-    check_range(name, value, least)  # type: ignore[arg-type]
 
 
 def flag(name: str, value: Any) -> bool:

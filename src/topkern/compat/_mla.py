@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FP8, INDICES, check_dense, check_dtype
+from topkern._core.checks import FP8, INDICES, check_dense, check_dtype, check_int
 from topkern._core.device import describe_device
 from topkern._core.launch import cdiv
 from topkern._core.memory import check_written, write_back
@@ -19,7 +19,7 @@ from topkern._fp8 import descale_of
 from topkern._ops.cache.formats import FORMATS
 from topkern._ops.mla.api import DECODE, PREFILL, DecodeArgs, PrefillArgs
 from topkern._ops.mla.sparse_api import SPARSE_DECODE, SparseDecodeArgs
-from topkern.compat._arguments import check_count, check_tensor, under_names
+from topkern.compat._arguments import check_tensor, under_names
 
 FORMAT_OF_WIDTH = {FORMATS[name].token_bytes: name for name in ("dsv32", "dsv4")}
 HEADS_OF_A_PART = 64  # query rows that one part of FlashMLA's schedule takes
@@ -73,8 +73,8 @@ def schedule(cache_seqlens: Any, num_q_tokens_per_head_k: Any, num_heads_k: Any)
     """Zeros in the shapes of FlashMLA's schedule, for engines that copy and slice it."""
     check_tensor("cache_seqlens", cache_seqlens, "b")
     check_dtype("cache_seqlens", cache_seqlens, INDICES)
-    check_count("num_q_tokens_per_head_k", num_q_tokens_per_head_k)
-    check_count("num_heads_k", num_heads_k, 1)
+    check_int("num_q_tokens_per_head_k", num_q_tokens_per_head_k)
+    check_int("num_heads_k", num_heads_k, 1)
     tiles = num_heads_k * max(cdiv(num_q_tokens_per_head_k, HEADS_OF_A_PART), 1)
     parts = max(_processors(cache_seqlens.device) // tiles, 1)
     zeros = cache_seqlens.new_zeros

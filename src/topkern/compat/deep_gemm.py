@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FP8, INDICES, check_dtype, dtype_name
+from topkern._core.checks import FP8, INDICES, check_dtype, check_int, dtype_name
 from topkern._core.device import describe_device
 from topkern._core.errors import UnsupportedError
 from topkern._ops.dsa.logits_api import _dsa_decode_logits, _dsa_prefill_logits
-from topkern.compat._arguments import check_count, check_tensor, under_names
+from topkern.compat._arguments import check_tensor, under_names
 
 __all__ = [
     "fp8_fp4_mqa_logits",
@@ -78,7 +78,7 @@ def fp8_fp4_mqa_logits(
 
     By default the logits are cleaned only if `max_seqlen_k` is 0, which suits the callers of both releases.
     """
-    check_count("max_seqlen_k", max_seqlen_k)
+    check_int("max_seqlen_k", max_seqlen_k)
     values, clean = _fp8_values(q), bool(max_seqlen_k == 0) if clean_logits is None else clean_logits
     return _prefill(values, kv, weights, cu_seq_len_k_start, cu_seq_len_k_end, max_seqlen_k, clean, logits_dtype)
 
@@ -98,8 +98,8 @@ def get_paged_mqa_logits_metadata(
     check_dtype("context_lens", context_lens, INDICES)
     if context_lens.dim() not in (1, 2):
         raise ValueError(f"context_lens must have shape [b] or [b, next_n], got {list(context_lens.shape)}")
-    check_count("block_kv", block_kv, 1)
-    check_count("num_sms", num_sms, 1)
+    check_int("block_kv", block_kv, 1)
+    check_int("num_sms", num_sms, 1)
     _refuse_indices(indices)
     return context_lens.new_zeros((num_sms + 1, 2), dtype=torch.int32)
 
@@ -161,7 +161,7 @@ def _prefill(
     k, k_scale = _pair("kv", kv)
     _check_fp8("q", q)
     check_tensor("kv[0]", k, "n d")
-    check_count("max_seqlen_k", max_seqlen_k)
+    check_int("max_seqlen_k", max_seqlen_k)
     shifted, columns = (True, max_seqlen_k) if max_seqlen_k > 0 else (False, k.shape[0])
     return under_names(
         _PREFILL_NAMES, _dsa_prefill_logits, q, k, k_scale, weights, starts, ends, columns=columns, shifted=shifted,

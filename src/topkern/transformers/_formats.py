@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from topkern._core.checks import FP8, dtype_name
 from topkern._fp8 import widen
-from topkern._ops.moe.formats import PACKED, typed_scale
+from topkern._ops.moe import formats
+from topkern._ops.moe.formats import PACKED, WeightFormat, typed_scale
 from topkern._ops.moe.product import decode
 
 
@@ -22,10 +23,12 @@ class StoredFormat(NamedTuple):
         return codes.shape[-1] * (2 * codes.itemsize if self.is_four_bit else 1)
 
 
-BLOCK_FP8 = StoredFormat("FP8", (128, 128), is_four_bit=False)
-MXFP4 = StoredFormat("MXFP4", (1, 32))
-NVFP4 = StoredFormat("NVFP4", (1, 16))
-INT4 = StoredFormat("INT4", (1, 32))
+def _stored_as(read: WeightFormat) -> StoredFormat:
+    return StoredFormat(read.name.upper(), (read.block_rows, read.block_columns), is_four_bit=read.nibble is not None)
+
+
+BLOCK_FP8 = _stored_as(formats.BLOCK_FP8)
+MXFP4, NVFP4, INT4 = (_stored_as(PACKED[name]) for name in ("mxfp4", "nvfp4", "int4"))
 
 
 def format_of(codes: Tensor, scales: Tensor | None) -> StoredFormat | None:
