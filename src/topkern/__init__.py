@@ -1,8 +1,7 @@
 """GPU and CPU kernels for serving sparse, long-context language models."""
 
 from topkern import _startup  # noqa: F401
-from topkern._core.dispatch import Explanation
-from topkern._core.errors import UnsupportedError
+from topkern._core.dispatch import Explanation, UnsupportedError
 from topkern._core.settings import batch_invariant, use_backend
 from topkern._explain import explain
 from topkern._ops.cache.api import dsa_cache_append, dsa_cache_gather, mla_cache_append, mla_cache_gather

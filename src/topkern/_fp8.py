@@ -12,6 +12,7 @@ from topkern._core.device import Device
 from topkern._core.signature import Scale
 
 FP8_MAX = 448.0
+_CODES = FP8, torch.uint8
 
 
 @functools.cache
@@ -63,8 +64,8 @@ def block_scale(largest: Tensor, pow2: bool = False) -> tuple[Tensor, Tensor]:
 
 
 def descale_of(x: Any, scale: Any) -> Any:
-    """A scale counts only beside an FP8 tensor. What is no scale at all is passed on, for the checks to refuse."""
-    if scale is None or getattr(x, "dtype", None) == FP8:
+    """A scale counts only beside FP8 or bytes. What is no scale at all is passed on, for the checks to refuse."""
+    if scale is None or getattr(x, "dtype", None) in _CODES:
         return scale
     return None if isinstance(scale, (float, int, Tensor, np.number, np.ndarray)) else scale
 

@@ -296,9 +296,20 @@ def test_vllm_fills_a_slice_of_heads_and_nothing_around_it(backend):
         assert (whole[..., 3:, :] == 7).all()
 
 
+def test_an_audit_names_the_peer_s_argument(monkeypatch):
+    monkeypatch.setenv("TOPKERN_DEBUG", "1")
+    with pytest.raises(ValueError, match=r"^cache_seqlens\[1\] must be between 0 and"):
+        flash_mla.flash_mla_with_kvcache(**dense(cache_seqlens=ints([2, 99])))
+
+
 def test_vllm_s_batch_invariance_reaches_the_kernel_for_that_call_alone(monkeypatch):
-    seen, decode = [], _mla.DECODE
-    monkeypatch.setattr(_mla, "DECODE", lambda *args: seen.append(settings.current().batch_invariant) or decode(*args))
+    seen, run = [], _mla.DECODE.run
+
+    def note_and_run(*args, **named):
+        seen.append(settings.current().batch_invariant)
+        return run(*args, **named)
+
+    monkeypatch.setattr(_mla.DECODE, "run", note_and_run)
     for wanted in (True, False):
         assert_rows(vllm.flash_mla_with_kvcache(**dense(), enable_batch_invariant=wanted)[0], 2, 0)
     assert seen == [True, False]

@@ -52,8 +52,8 @@ def on_the_device():
 @pytest.fixture
 def handed_over(monkeypatch):
     """The arguments of each call that reaches the MoE operation."""
-    calls, operation = [], _moe.FUSED_MOE
-    monkeypatch.setattr(_moe, "FUSED_MOE", lambda *args: calls.append(MoeArgs(*args)) or operation(*args))
+    calls, run = [], _moe.FUSED_MOE.run
+    monkeypatch.setattr(_moe.FUSED_MOE, "run", lambda **named: calls.append(MoeArgs(**named)) or run(**named))
     return calls
 
 

@@ -75,7 +75,7 @@ def test_a_host_scale_beside_another_device_is_read_anew_at_each_call():
     x, scale = X.to("meta"), torch.tensor([0.1], dtype=torch.float64)
     seen = []
     for _ in range(2):
-        seen.append(TOY(x, None, scale, 1, 1.0, 1.0, False, None, None).scale)
+        seen.append(TOY.run(x, None, scale, 1, 1.0, 1.0, False, None, None).scale)
         scale *= 2
     assert seen == [float(np.float32(0.1)), float(np.float32(0.2))]
 

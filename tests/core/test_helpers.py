@@ -4,10 +4,9 @@ import pytest
 import torch
 
 from topkern._core.checks import FP8
-from topkern._core.errors import WrongResult
 from topkern._core.memory import rows_are_aligned, span, strides
 from topkern._fp8 import for_kernel, narrow, widen
-from topkern._testing.case import Sampler, largest_gap, relative_error, verify_attention
+from topkern._testing.case import Sampler, WrongResult, largest_gap, relative_error, verify_attention
 from topkern._testing.targets import TARGETS
 
 CODES = torch.arange(4097).to(torch.uint8).view(FP8)

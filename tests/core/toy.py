@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, Shapes
+from topkern._core.checks import FLOATS
 from topkern._core.operation import OPERATIONS, Operation
 from topkern._core.problem import Problem
 from topkern._core.signature import Scale
@@ -34,14 +34,13 @@ class ToyProblem(Problem):
         return {"out": (self.shape, self.dtype)}
 
 
-def _describe(args):
-    shapes = Shapes()
+def _describe(args, shapes):
     shapes.check("x", args.x, "rows columns", FLOATS)
     shapes.check("bias", args.bias, "columns", FLOATS)
     return ToyProblem(shape=tuple(args.x.shape), dtype=args.x.dtype)
 
 
-def _audit(args):
+def _audit(args, name):
     audit_values("x", args.x, lambda x: x < 0, "at least 0")
 
 
@@ -49,7 +48,7 @@ TOY = Operation(
     "toy",
     ToyArgs,
     _describe,
-    results=("out",),
+    buffers=("out",),
     varying=("decay",),
     kernels=("gluon_toy", "triton_toy", "torch_toy"),
     audit=_audit,
@@ -58,7 +57,7 @@ del OPERATIONS["toy"]  # the tests and commands that walk every operation must n
 
 
 def toy(x, bias=None, scale=None, shift=1, gain=1.0, decay=1.0, flag=False, kind=None, out=None):
-    return TOY(x, bias, scale, shift, gain, decay, flag, kind, out).out
+    return TOY.run(x, bias, scale, shift, gain, decay, flag, kind, out).out
 
 
 toy.__module__ = "topkern._ops.toy"  # `explain` takes only the package's functions

@@ -12,9 +12,9 @@ from support.backends import executor_only, posed
 from support.executor import Finding
 from support.executor.calls import executing_calls
 from topkern import _ops
-from topkern._core.errors import WrongResult
 from topkern._core.settings import override
 from topkern._measure.offline import tactics_of
+from topkern._testing.case import WrongResult
 
 pytestmark = executor_only
 

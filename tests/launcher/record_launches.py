@@ -98,12 +98,12 @@ class Recorder:
         )
 
     def call(self, function, inputs):
-        self.asked, self.launched, launch_as_usual = [], [], Launch.__call__
+        self.asked, self.launched = [], []
 
         def note_and_launch(launch, *leading):
             if 0 not in launch.grid:
                 self.asked.append({"grid": launch.grid, "parameters": wanted_parameters(launch, leading)})
-            launch_as_usual(launch, *leading)
+            launch.call(*leading)
 
         with (
             mock.patch.object(Launch, "__call__", note_and_launch),

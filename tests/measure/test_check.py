@@ -9,11 +9,11 @@ from measure import troubles
 
 from support.backends import DEVICE, needs_triton
 from topkern import _ops
-from topkern._core.errors import WrongResult
 from topkern._measure.check import Check, check_case, plan_checks, run_checks
 from topkern._measure.soak import OtherWork, soak_case, variant
 from topkern._measure.tensors import bits, poison, refill
 from topkern._measure.timing import Captured, WallTimer
+from topkern._testing.case import WrongResult
 from topkern._testing.targets import TARGETS
 
 CPU = torch.device("cpu")

@@ -7,14 +7,13 @@ import torch
 from measure import small_layers
 
 from support.backends import needs_vectors
-from topkern._core.errors import WrongResult
 from topkern._measure.bench import Entry
 from topkern._measure.cpu import kt, memory, run
 from topkern._measure.cpu.turns import MOST_ROUNDS, Contender, Turns
 from topkern._measure.cpu.workloads import workloads
 from topkern._measure.roofline import Ceilings
 from topkern._ops.moe import reference
-from topkern._testing.case import Sampler, relative_error
+from topkern._testing.case import Sampler, WrongResult, relative_error
 
 SMALL = {workload.case.name: workload for workload in small_layers.workloads()}
 CEILINGS = Ceilings(1, None, 1)

@@ -22,7 +22,6 @@ from support.processes import printed_by
 from topkern import _ops
 from topkern._core.checks import FP8
 from topkern._core.device import describe_device
-from topkern._core.errors import WrongResult
 from topkern._measure import cudnn, peers
 from topkern._measure.timing import Timing, WallTimer
 from topkern._ops.dsa import cases as indexer
@@ -30,7 +29,7 @@ from topkern._ops.mla import reference
 from topkern._ops.mla.cases import Decode, Prefill, SparseDecode
 from topkern._ops.moe import reference as moe_reference
 from topkern._ops.moe.cases import MODELS, Layer
-from topkern._testing.case import Sampler
+from topkern._testing.case import Sampler, WrongResult
 from topkern._testing.targets import TARGETS
 from topkern.compat import deep_gemm as logits
 

@@ -20,7 +20,7 @@ from topkern._cli.files import check_writable
 from topkern._cli.output import CommandFailed, Table, count, progress, say
 from topkern._core.backends import BACKENDS
 from topkern._core.device import Device, describe_device
-from topkern._core.errors import UnsupportedError
+from topkern._core.dispatch import UnsupportedError
 from topkern._measure import machine, plot
 from topkern._measure.bench import Bench, Entry, Row, Runner, plan_entries, select
 from topkern._measure.cpu.run import CpuBench

@@ -8,7 +8,6 @@ A kernel is a module named after its back end (`torch_*`, `cpu_*`, `triton_*`, `
 """
 
 import importlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -17,6 +16,12 @@ from topkern._core.backends import Backend, backend_of
 from topkern._core.device import Device
 from topkern._core.problem import Problem
 from topkern._core.settings import Settings
+
+
+class UnsupportedError(NotImplementedError):
+    """No kernel takes a call. The message lists each kernel with its reason for declining."""
+
+    __module__ = "topkern"
 
 
 class Kernel(NamedTuple):
@@ -83,21 +88,6 @@ class Explanation:
             rows.append((self.kernel, f"chosen{how}"))
         width = max(len(name) for name, _ in rows)
         return "\n".join([f"{self.operation} on {self.device}", *(f"  {name:{width}}  {text}" for name, text in rows)])
-
-
-def ranked_choices(
-    kernels: tuple[Kernel, ...], problem: Problem, settings: Settings, declined: dict[str, str]
-) -> Iterator[Choice]:
-    """Every way to run `problem`, best first. The reasons of kernels that are passed over go into `declined`."""
-    for kernel in kernels:
-        reason = why_not(kernel, problem, settings)
-        if reason:
-            declined[kernel.name] = reason
-        elif settings.tactic is not None:
-            yield Choice(kernel, settings.tactic, "forced")
-        else:
-            for tactic in kernel.tactics(problem):
-                yield Choice(kernel, tactic, RULE)
 
 
 def why_not(kernel: Kernel, problem: Problem, settings: Settings) -> str | None:

@@ -1,6 +1,7 @@
 """Launching a Triton or Gluon kernel again and again at little cost to the host."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,18 +48,18 @@ class Launch:
 
     def __init__(self, kernel: Any, grid: Sequence[int], /, **fixed: Any) -> None:
         self.kernel, self.grid, self.fixed = kernel, (*grid, 1, 1)[:3], fixed
-        self.shortcut: Callable[..., None] | None = None
+        self.call: Callable[..., None] = self._through_triton
 
-    def __call__(self, *leading: Any) -> None:
-        if self.shortcut is not None:
-            self.shortcut(leading)
-        elif 0 not in self.grid:
-            # Triton 3.10 stops fusing multiplies and adds unless asked.
-            options: dict[str, Any] = {"enable_fp_fusion": True}
-            options |= {name: _Constant(x) if dataclasses.is_dataclass(x) else x for name, x in self.fixed.items()}
-            if scoped().compile_only:
-                if (compiled := self.kernel.run(*leading, grid=self.grid, warmup=True, **options)) is not None:
-                    compiled[self.grid]  # builds the launcher and loads the code, or raises if it does not fit
-            elif (compiled := self.kernel[self.grid](*leading, **options)) is not None:  # None from the interpreter
-                trailing = tuple(self.fixed[name] for name in self.kernel.arg_names[len(leading) :])
-                self.shortcut = direct_launcher(compiled, self.grid, trailing)
+    __call__: Any = property(operator.attrgetter("call"))  # spares each launch a Python frame
+
+    def _through_triton(self, *leading: Any) -> None:
+        if 0 in self.grid:
+            return
+        options: dict[str, Any] = {"enable_fp_fusion": True}  # Triton 3.10 fuses multiplies and adds only if asked
+        options |= {name: _Constant(x) if dataclasses.is_dataclass(x) else x for name, x in self.fixed.items()}
+        if scoped().compile_only:
+            if (compiled := self.kernel.run(*leading, grid=self.grid, warmup=True, **options)) is not None:
+                compiled[self.grid]  # builds the launcher and loads the code, or raises if it does not fit
+        elif (compiled := self.kernel[self.grid](*leading, **options)) is not None:  # None from the interpreter
+            trailing = tuple(self.fixed[name] for name in self.kernel.arg_names[len(leading) :])
+            self.call = direct_launcher(compiled, self.grid, trailing)

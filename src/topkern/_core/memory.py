@@ -74,19 +74,15 @@ def _share_memory(distance: int, *layouts: tuple[torch.Size, tuple[int, ...], in
     return np.may_share_memory(arrays[0], arrays[1], max_work=1_000_000)  # type: ignore[arg-type]
 
 
-def overlaps_itself(x: Tensor) -> bool:
-    """True unless each dimension steps over all that the smaller ones cover, as in any slice or permutation."""
+def check_written(name: str, x: Tensor | None) -> None:
+    """Each dimension must step over all that the smaller ones cover, as in any slice or permutation."""
+    if x is None or x.is_contiguous():  # as an empty tensor is
+        return
     covered = 1
     for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
         if size > 1 and stride < covered:
-            return True
+            raise ValueError(f"{name} is written, so its elements must not share memory; got strides {x.stride()}")
         covered += stride * (size - 1)
-    return False
-
-
-def check_written(name: str, x: Tensor | None) -> None:
-    if x is not None and not x.is_contiguous() and overlaps_itself(x):  # an empty tensor counts as contiguous
-        raise ValueError(f"{name} is written, so its elements must not share memory; got strides {x.stride()}")
 
 
 def write_back(target: Tensor, result: Tensor) -> None:

@@ -3,28 +3,25 @@
 import contextlib
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import compress
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling  # noqa: F401
 
 from topkern._core import settings, signature
 from topkern._core.backends import KERNEL_NAMES
-from topkern._core.checks import FP32_MAX, check_dtype
+from topkern._core.checks import Namer, Names, Shapes, check_dtype
 from topkern._core.device import describe_device, is_capturing
-from topkern._core.dispatch import Choice, Explanation, Kernel, did_not_fit, ranked_choices
-from topkern._core.errors import UnsupportedError
+from topkern._core.dispatch import RULE, Choice, Explanation, Kernel, UnsupportedError, did_not_fit, why_not
 from topkern._core.memo import Memo
 from topkern._core.memory import check_written, rows_are_aligned
 from topkern._core.plan import Plan, Run
 from topkern._core.problem import Problem
-from topkern._core.settings import Settings
+from topkern._core.settings import Settings, fingerprint  # noqa: F401
 from topkern._core.shield import shielded
-from topkern._core.unstable import count_dispatch_modes, in_func_transform, is_profiling
+from topkern._core.unstable import count_dispatch_modes, in_func_transform, is_profiling  # noqa: F401
 
 Args = TypeVar("Args", bound=tuple[Any, ...])
 Chooser = Callable[["Call", dict[str, str]], Iterator[Choice]]
@@ -34,18 +31,32 @@ Interceptor = Callable[["Call", Callable[["Call"], Any]], Any]
 
 OPERATIONS: dict[str, "Operation[Any]"] = {}
 
-_FLOATS = {float, np.float16, np.float32, np.float64}
-_is_compiling = torch.compiler.is_compiling
-
-
-@functools.lru_cache
-def _sign(number: float) -> float:
-    """Zero, and what the checks refuse, stand for themselves."""
-    return math.copysign(1, number) if 0 < abs(float(number)) <= FP32_MAX else number
+# Every call pays for this function, so each operation gets its own, with no loop and no packing of arguments.
+# PyTorch's dispatcher costs as much as a launch, so a call goes through it only when someone is watching.
+_RUN = """
+def bound_to(_operation):
+    def run({fields}, names=None, _directly=False):
+        if (is_compiling() or is_profiling() or count_dispatch_modes()) and not _directly:
+            return _operation.through_dispatcher([{fields}], names)
+        _key = _plan = None
+        try:
+            _key = fingerprint(), {terms}
+            _plan = _operation.plans[_key]
+        except (KeyError, AttributeError, RuntimeError, TypeError):  # after all but the first, the checks say why
+            pass
+        return _operation.first_run(_key, [{fields}], names) if _plan is None else _plan.execute([{fields}])
+    return run
+"""
 
 
 def by_rule(call: "Call", declined: dict[str, str]) -> Iterator[Choice]:
-    return ranked_choices(call.operation.kernels, call.problem, call.settings, declined)
+    for kernel in call.operation.kernels:
+        if reason := why_not(kernel, call.problem, call.settings):
+            declined[kernel.name] = reason
+        elif call.settings.tactic is not None:
+            yield Choice(kernel, call.settings.tactic, "forced")
+        else:
+            yield from (Choice(kernel, tactic, RULE) for tactic in kernel.tactics(call.problem))
 
 
 def intercepted(interceptor: Interceptor) -> contextlib.AbstractContextManager[None]:
@@ -69,7 +80,7 @@ class Call(NamedTuple):
 
     def skip(self) -> Any:
         """Allocate the results, and run nothing."""
-        return Plan(self.operation.fields, self.args, self.problem).complete(self.args)
+        return Plan(self.operation.fields, self.args, self.problem).complete(list(self.args))
 
     def run(self, keep: Callable[[Plan], None] = lambda plan: None) -> Any:
         """Run the first choice that fits the device, and hand its plan to `keep`."""
@@ -77,9 +88,9 @@ class Call(NamedTuple):
         for choice in self.choose(self, declined):
             can_run = choice.kernel.traits.is_compiled or not self.settings.compile_only
             if can_run and plan.has_work and self.problem.device.arch != "meta":
-                plan.run = self._prepare(choice, plan.complete(self.args))
+                plan.run = self._prepare(choice, plan.complete(list(self.args)))
             try:
-                result = plan(self.args)
+                result = plan.execute(list(self.args))
             except Exception as error:
                 if not did_not_fit(misfit := error):
                     raise
@@ -93,8 +104,6 @@ class Call(NamedTuple):
     def _prepare(self, choice: Choice, example: Any) -> Run:
         run = choice.kernel.module.prepare(self.problem, choice.tactic, example)
         steps = [*self.before, shielded(run, choice.kernel.traits, example[0].device)]
-        if self.settings.debug and (audit := self.operation.audit):
-            steps.insert(0, lambda args: None if args[0].is_cuda and is_capturing() else audit(args))
 
         def run_steps(args: Any) -> None:
             for step in steps:
@@ -104,12 +113,13 @@ class Call(NamedTuple):
 
 
 class Operation(Generic[Args]):
-    """One entry of `torch.ops.topkern`.
+    """One entry of `torch.ops.topkern`. `run` takes what `bind` does and a shim's `names`, and returns them complete.
 
     Args:
         arguments: a NamedTuple of the inputs and the results.
         describe: checks shapes, dtypes and plain values. torch.compile must be able to trace it.
-        results: the arguments that are allocated when left out.
+        results: the arguments that are allocated.
+        buffers: results that a caller may also give, at any strides.
         updates: those that are changed in place.
         varying: floats that kernels read at each call, as they do descales. Only their sign may shape a plan.
         kernels: modules of the package that defines `arguments`, best first.
@@ -119,76 +129,54 @@ class Operation(Generic[Args]):
     chooser: ClassVar[Chooser] = by_rule
 
     def __init__(
-        self, name: str, arguments: type[Args], describe: Callable[[Args], Problem], *, results: Sequence[str] = (),
-        updates: Sequence[str] = (), varying: Sequence[str] = (), kernels: Sequence[str],
-        audit: Callable[[Args], None] | None = None,
+        self, name: str, arguments: type[Args], describe: Callable[[Args, Shapes], Problem], *, kernels: Sequence[str],
+        results: Sequence[str] = (), buffers: Sequence[str] = (), updates: Sequence[str] = (),
+        varying: Sequence[str] = (), audit: Callable[[Args, Namer], None] | None = None,
     ) -> None:  # fmt: skip
         self.name, self.describe, self.audit = name, describe, audit
-        self.results, self.writes = tuple(results), (*updates, *results)
+        self.buffers, self.results, self.writes = buffers, (*buffers, *results), (*updates, *buffers, *results)
         self.arguments: Any = arguments
         self.package = arguments.__module__.rpartition(".")[0]
         self.kernels = tuple(Kernel(self.package, kernel) for kernel in kernels)
-        self.fields = signature.fields_of(arguments, results, updates, varying)
-        self.is_variable = [field.takes_tensor or field.varies for field in self.fields]
-        self.is_constant = [not is_variable for is_variable in self.is_variable]
+        self.fields = signature.fields_of(arguments, self.results, updates, varying)
+        terms, made = ", ".join(map(signature.key_source, self.fields)), dict[str, Any]()
+        exec(_RUN.format(fields=", ".join(field.name for field in self.fields), terms=terms), globals(), made)
+        self.run: Callable[..., Args] = made["bound_to"](self)
+        self.run.__defaults__ = (*(field.default for field in self.fields), None, False)
         self.plans = Memo[Plan]()
-        self.operator, self.uncaptured_operator = signature.register(name, self.fields, self._run)
+        self.operator, self.uncaptured_operator = signature.register(name, self.fields, self.run)
         OPERATIONS[name] = self
         KERNEL_NAMES.update(kernels)
 
-    def __call__(self, *args: Any) -> Args:
-        """Run on the fields of `arguments`, in order, with None for each result to allocate. Returns them complete."""
-        # PyTorch's dispatcher costs as much as a launch, so a call goes through it only when someone is watching.
-        if _is_compiling() or is_profiling() or count_dispatch_modes():
-            return self._through_dispatcher(args)
-        return self._run(args)
+    def bind(self, *args: Any, **named: Any) -> Args:
+        """A field that is left out takes its default, or None."""
+        defaults = {field.name: field.default for field in self.fields[len(args) :]}
+        return self.arguments(*args, **{**defaults, **named})
 
-    def _run(self, args: Sequence[Any]) -> Args:
-        key = [*settings.fingerprint(), *map(type, args), *compress(args, self.is_constant)]
-        for x in compress(args, self.is_variable):
-            if x is None:
-                continue
-            if type(x) in _FLOATS:
-                key.append(_sign(x))
-            elif not isinstance(x, Tensor):
-                key.append(x)
-            elif x.is_neg():
-                return self._run_resolved(args)
-            else:
-                try:
-                    key += x.shape, x.stride(), x.dtype, x.device, x.data_ptr() & 15
-                except RuntimeError:  # no strides or no memory: the checks say which
-                    key.append(object())
-        try:
-            plan = self.plans[frozen := tuple(key)]
-        except (KeyError, TypeError):  # the second is an unhashable argument, which the checks name
-            plan = None
-        return self._first_run(frozen, args) if plan is None else plan(args)
-
-    def _run_resolved(self, args: Sequence[Any]) -> Args:
-        """Kernels read memory, and that of a lazily negated view, such as `z.conj().imag`, lacks its sign."""
-        done: Any = self._run([x.resolve_neg() if isinstance(x, Tensor) else x for x in args])
-        given = self.arguments(*args)
-        written = {name: x for name in self.writes if (x := getattr(given, name)) is not None and x.is_neg()}
-        return done._replace(**{name: x.copy_(getattr(done, name)) for name, x in written.items()})
-
-    def _first_run(self, key: tuple[Any, ...], args: Sequence[Any]) -> Args:
-        # If `plans` is replaced meanwhile, this plan is dropped with the rest.
-        plans = self.plans
+    def first_run(self, key: Any, values: list[Any], names: Names) -> Args:
+        if any(isinstance(x, Tensor) and x.is_neg() for x in values):
+            return self._run_resolved(self.arguments(*values), names)
+        plans = self.plans  # if it is replaced meanwhile, this plan is dropped with the rest
 
         def keep(plan: Plan) -> None:
-            plans[key] = plan.for_types_of(args)
+            plans[key] = plan.for_types_of(values)
 
         proceed = functools.partial(Call.run, keep=keep)
-        call = self.resolve(args, settings.current())
+        call = self.resolve(values, settings.current(), names)
         for interceptor in call.settings.interceptors:
             proceed = functools.partial(interceptor, proceed=proceed)
         return proceed(call)
 
-    def resolve(self, args: Sequence[Any], now: Settings) -> Call:
+    def _run_resolved(self, args: Args, names: Names) -> Args:
+        """Kernels read memory, and that of a lazily negated view, such as `z.conj().imag`, lacks its sign."""
+        done: Any = self.run(*[x.resolve_neg() if isinstance(x, Tensor) else x for x in args], names, _directly=True)
+        written = {name: x for name in self.writes if (x := getattr(args, name)) is not None and x.is_neg()}
+        return done._replace(**{name: x.copy_(getattr(done, name)) for name, x in written.items()})
+
+    def resolve(self, args: Sequence[Any], now: Settings, names: Names = None) -> Call:
         if in_func_transform() or torch.jit.is_tracing():
             raise UnsupportedError(f"{self.name} cannot run under torch.func or torch.jit.trace; use torch.compile")
-        given, problem = self.check(args)
+        given, problem = self.check(args, names)
         for name in self.writes:
             check_written(name, getattr(given, name))
         matrices = {name: x for name, x in given._asdict().items() if isinstance(x, Tensor) and x.dim() > 1}
@@ -198,21 +186,29 @@ class Operation(Generic[Args]):
             batch_invariant=now.batch_invariant,
             unaligned=tuple(name for name, x in matrices.items() if not rows_are_aligned(x)),
         )
-        return Call(self, given, problem, now, Operation.chooser)
+        before = (functools.partial(self._audit, Shapes(names).name),) if now.debug else ()
+        return Call(self, given, problem, now, Operation.chooser, before)
 
-    def check(self, args: Sequence[Any]) -> tuple[Any, Problem]:
-        given = self.arguments(*signature.normalise(self.fields, args))
-        problem = self.describe(given)
+    def _audit(self, name: Namer, args: Args) -> None:
+        if self.audit and not (args[0].is_cuda and is_capturing()):
+            self.audit(args, name)
+
+    def check(self, args: Sequence[Any], names: Names = None) -> tuple[Any, Problem]:
+        shapes = Shapes(names)
+        given = self.arguments(*signature.normalise(self.fields, args, shapes.name))
+        problem = self.describe(given, shapes)
         for name, (shape, dtype) in problem.outputs().items():
             if (x := getattr(given, name)) is not None:
                 check_dtype(name, x, (dtype,))
                 # torch.compile can decide `<` for a size that came as a NumPy scalar, and cannot decide `!=`.
                 if x.dim() != len(shape) or any(a < b or a > b for a, b in zip(x.shape, shape, strict=True)):
                     raise ValueError(f"{name} must have shape {list(shape)}, got {list(x.shape)}")
+                if name not in self.buffers and not x.is_contiguous():  # only `torch.ops` can bring one
+                    raise ValueError(f"{name} must be contiguous, got strides {x.stride()}")
         return given, problem
 
-    def _through_dispatcher(self, args: Sequence[Any]) -> Args:
-        given, problem = self.check(args)
+    def through_dispatcher(self, args: Sequence[Any], names: Names) -> Args:
+        given, problem = self.check(args, names)
         outputs, values = problem.outputs(), []
         for field, value in zip(self.fields, given, strict=True):
             if value is None and field.name in outputs:

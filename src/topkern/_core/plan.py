@@ -1,6 +1,7 @@
 """Everything about a call that follows from its signature, worked out once."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -43,17 +44,24 @@ class Plan:
             for i, field in enumerate(fields)
             if field.name in outputs and given[i] is None
         ]
-        self.spans = [(i, span(x)) for i, _, x in tensors if x.numel() and not x.is_meta]
-        self.written = [(i, size) for i, size in self.spans if fields[i].is_written]
+        spans = {i: span(x) for i, _, x in tensors if x.numel() and not x.is_meta}
+        # Each pair of which one is written, with the distances between which their spans meet.
+        self.pairs = [
+            (i, j, -spans[j], spans[i])
+            for i, j in itertools.combinations(spans, 2)
+            if fields[i].is_written or fields[j].is_written
+        ]
+        self.places = list(spans)
         self.has_work = not outputs or any(0 not in shape for shape, _ in outputs.values())
 
     def for_types_of(self, args: Sequence[Any]) -> "Plan":
         """Convert only the numbers that this caller gives in another type than kernels take, such as NumPy's."""
         self.constants = [(i, x) for i, x in self.constants if type(x) is not type(args[i])]
+        self.variables = [(i, convert) for i, convert in self.variables if convert is not type(args[i])]
         return self
 
-    def complete(self, args: Sequence[Any]) -> Any:
-        values = list(args)
+    def complete(self, values: list[Any]) -> Any:
+        """Changes `values` in place."""
         for i, constant in self.constants:
             values[i] = constant
         for i, convert in self.variables:
@@ -62,34 +70,30 @@ class Plan:
             values[i] = allocate()
         return self.make(values)
 
-    def __call__(self, args: Sequence[Any]) -> Any:
-        complete = self.complete(args)
-        if self.written and (overlaps := self._overlaps(complete)):
-            self._run_through_copies(complete, overlaps)
-        else:
-            self.run(complete)
+    def execute(self, values: list[Any]) -> Any:
+        complete = self.complete(values)
+        if self.pairs:
+            starts = values[:]
+            for i in self.places:
+                starts[i] = values[i].data_ptr()
+            for i, j, low, high in self.pairs:
+                if low < starts[j] - starts[i] < high and share_memory(values[i], values[j]):
+                    self._run_through_copies(complete)
+                    return complete
+        self.run(complete)
         return complete
 
-    def _overlaps(self, args: Sequence[Any]) -> list[tuple[int, int]]:
-        """The places of each written tensor and of any other that shares a byte with it."""
-        found = []
-        for i, size in self.written:
-            start = args[i].data_ptr()
-            for j, other in self.spans:
-                if j != i and -other < args[j].data_ptr() - start < size and share_memory(args[i], args[j]):
-                    found.append((i, j))
-        return found
-
-    def _run_through_copies(self, args: Sequence[Any], overlaps: list[tuple[int, int]]) -> None:
+    def _run_through_copies(self, args: Sequence[Any]) -> None:
         """Kernels write while they still read. So a result is written aside, and beside an update the input is."""
         values, results = list(args), set()
-        for i, j in overlaps:
+        for pair in [(i, j) for i, j, *_ in self.pairs if share_memory(args[i], args[j])]:
+            i, j = sorted(pair, key=lambda i: (not self.fields[i].is_result, not self.fields[i].is_written))
             written, other = self.fields[i], self.fields[j]
             if other.is_written and written.is_result == other.is_result:
                 raise ValueError(f"{written.name} and {other.name} are both written, so they must not share memory")
             if written.is_result:
                 results.add(i)
-            elif not other.is_result:
+            else:
                 values[j] = copy_of(args[j])
         for i in results:
             values[i] = twin(args[i])

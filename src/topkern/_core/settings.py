@@ -25,6 +25,7 @@ class Settings(NamedTuple):
 
 
 _scoped: ContextVar[Settings] = ContextVar("topkern_settings", default=Settings())  # noqa: B039
+scoped = _scoped.get  # the settings without those of the environment
 _BACKEND, _INVARIANT, _DEBUG, _AVOID = (
     os.environ.encodekey(f"TOPKERN_{name}") for name in ("BACKEND", "BATCH_INVARIANT", "DEBUG", "AVOID")
 )
@@ -33,15 +34,18 @@ _BACKEND, _INVARIANT, _DEBUG, _AVOID = (
 def fingerprint() -> tuple[Any, ...]:
     """Cheap hashable values that differ whenever `current()` does."""
     read = environment.get
-    return _scoped.get(), read(_BACKEND), read(_INVARIANT), read(_DEBUG), read(_AVOID)
+    return scoped(), read(_BACKEND), read(_INVARIANT), read(_DEBUG), read(_AVOID)
+
+
+def forced_backend() -> str | None:
+    return scoped().backend or os.environ.get("TOPKERN_BACKEND") or None
 
 
 def current() -> Settings:
     own = scoped()
     if own.ignores_environment:
         return own
-    backend = own.backend or os.environ.get("TOPKERN_BACKEND") or None
-    if backend is not None:
+    if (backend := forced_backend()) is not None:
         _check_backend("TOPKERN_BACKEND", backend)
     return own._replace(
         backend=backend,
@@ -49,11 +53,6 @@ def current() -> Settings:
         debug=own.debug or _flag("TOPKERN_DEBUG"),
         avoided=own.avoided | _avoided(),
     )
-
-
-def scoped() -> Settings:
-    """Without those of the environment."""
-    return _scoped.get()
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""An operation's arguments are a NamedTuple. Its annotations give the type checks and the `torch.ops` schema."""
+"""An operation's arguments are a NamedTuple. Its annotations give the type checks, the key of plans and the schema."""
 
 import functools
 import math
@@ -11,30 +11,30 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, FP32_MAX, check_dense, check_dtype, check_finite
+from topkern._core.checks import FLOATS, FP32_MAX, Namer, check_device, check_dtype, check_finite, check_tensor
 
 Scale = float | Tensor | None
 """A descale. A kernel gets a Python float that FP32 holds exactly, or a one-element tensor on its own device."""
 
-_SCHEMA_TYPES = {int: "SymInt", float: "float", bool: "bool", str: "str"}
-_ACCEPTED: dict[type, tuple[type, ...]] = {
-    int: (int, np.integer, torch.SymInt),
-    float: (float, int, np.floating, np.integer, torch.SymFloat, torch.SymInt),
-    bool: (bool, np.bool_),
-    str: (str,),
+_PLAIN: dict[type, tuple[str, str, tuple[type, ...]]] = {  # its name in a schema and in an error; what passes
+    int: ("SymInt", "an int", (int, np.integer, torch.SymInt)),
+    float: ("float", "a number", (float, int, np.floating, np.integer, torch.SymFloat, torch.SymInt)),
+    bool: ("bool", "a bool", (bool, np.bool_)),
+    str: ("str", "a str", (str,)),
+    torch.dtype: ("ScalarType", "a torch.dtype", (torch.dtype,)),
 }
-_PHRASES = {int: "an int", float: "a number", bool: "a bool", str: "a str"}
 _library = torch.library.Library("topkern", "FRAGMENT")
 
 
 class Field(NamedTuple):
     name: str
     takes_tensor: bool
-    plain: type | None  # int, float, bool or str
+    plain: type | None  # the type that it takes beside tensors, or instead
     optional: bool
     is_result: bool
     is_written: bool
     varies: bool  # a float that kernels read at each call
+    default: Any
 
     @property
     def is_scale(self) -> bool:
@@ -46,17 +46,33 @@ class Field(NamedTuple):
         return self.varies or (self.takes_tensor and self.plain is not None)
 
 
-def fields_of(
-    arguments: type, results: Sequence[str], updates: Sequence[str] = (), varying: Sequence[str] = ()
-) -> tuple[Field, ...]:
+def fields_of(arguments: Any, results: Sequence[str], updates: Sequence[str], varying: Sequence[str]) -> list[Field]:
     fields = []
     for name, annotation in typing.get_type_hints(arguments).items():
         kinds = typing.get_args(annotation) or (annotation,)
-        plain = next((kind for kind in kinds if kind in _SCHEMA_TYPES), None)
+        plain = next((kind for kind in kinds if kind in _PLAIN), None)
         optional, is_written = type(None) in kinds or name in results, name in (*results, *updates)
-        varies = name in varying or (Tensor in kinds and plain is float)
-        fields.append(Field(name, Tensor in kinds, plain, optional, name in results, is_written, varies))
-    return tuple(fields)
+        varies, default = name in varying or (Tensor in kinds and plain is float), arguments._field_defaults.get(name)
+        fields.append(Field(name, Tensor in kinds, plain, optional, name in results, is_written, varies, default))
+    return fields
+
+
+def key_source(field: Field) -> str:
+    """The source of an argument's terms in the key of plans, which holds all that a plan may depend on."""
+    x = field.name
+    terms = tensor = f"{x}.shape, {x}.stride(), {x}.dtype, {x}.device, {x}.data_ptr() & 15, {x}.is_neg()"
+    if field.plain:
+        terms = f"type({x}), signature.sign({x})" if field.varies else f"type({x}), {x}"
+    if field.plain and field.takes_tensor:
+        terms = f"({tensor}) if issubclass(type({x}), Tensor) else ({terms})"
+    return f"None if {x} is None else ({terms})" if field.optional else terms
+
+
+@functools.lru_cache(typed=True)
+def sign(number: Any) -> Any:
+    """Zero, and what the checks refuse, stand for themselves."""
+    is_ordinary = isinstance(number, (float, np.floating)) and 0 < abs(float(number)) <= FP32_MAX
+    return math.copysign(1, number) if is_ordinary else number
 
 
 @functools.lru_cache
@@ -64,52 +80,47 @@ def round_to_fp32(value: float) -> float:
     return value * math.inf if abs(float(value)) > FP32_MAX else struct.unpack("f", struct.pack("f", value))[0]
 
 
-def normalise(fields: Sequence[Field], values: Sequence[Any]) -> list[Any]:
+def normalise(fields: Sequence[Field], values: Sequence[Any], name: Namer) -> list[Any]:
     """Check types and devices, and turn NumPy scalars into Python's. The first argument decides the device."""
-    result = [_normalise(field, value) for field, value in zip(fields, values, strict=True)]
-    device = result[0].device
+    result = [_normalise(name(field.name), field, value) for field, value in zip(fields, values, strict=True)]
     for field, value in zip(fields, result, strict=True):
-        if isinstance(value, Tensor) and value.device != device and not (field.is_scale and value.is_cpu):
-            raise ValueError(f"{field.name} must be on {device} like {fields[0].name}, got {value.device}")
+        if isinstance(value, Tensor) and not (field.is_scale and value.is_cpu):
+            check_device(name(field.name), value, name(fields[0].name), result[0].device)
     return result
 
 
-def _normalise(field: Field, value: Any) -> Any:
+def _normalise(name: str, field: Field, value: Any) -> Any:
     if value is None and field.optional:
         return None
     if field.plain is not None and isinstance(value, np.ndarray) and torch.compiler.is_compiling():
         # This is how torch.compile shows a NumPy scalar.
         value = torch.as_tensor(value) if field.is_scale else value.item()
-    if field.takes_tensor and isinstance(value, Tensor):
-        check_dense(field.name, value)
+    if field.plain is None or (field.takes_tensor and isinstance(value, Tensor)):
+        check_tensor(name, value)
         if field.is_scale:
-            check_dtype(field.name, value, (*FLOATS, torch.float64))
+            check_dtype(name, value, (*FLOATS, torch.float64))
             if value.numel() != 1:
-                raise ValueError(f"{field.name} must have one element, got shape {list(value.shape)}")
+                raise ValueError(f"{name} must have one element, got shape {list(value.shape)}")
         return value
-    if field.plain is None or not _is_a(field.plain, value):
-        wanted = ([_PHRASES[field.plain]] if field.plain else []) + (["a tensor"] if field.takes_tensor else [])
-        raise TypeError(f"{field.name} must be {' or '.join(wanted)}, got {type(value).__name__}")
+    _, wanted, accepted = _PLAIN[field.plain]
+    if not isinstance(value, accepted) or (isinstance(value, bool) and field.plain is not bool):
+        raise TypeError(f"{name} must be {wanted}{' or a tensor' * field.takes_tensor}, got {type(value).__name__}")
     if isinstance(value, np.generic):
         value = value.item()
     if field.plain is float and isinstance(value, (int, float)):
-        check_finite(field.name, value)
+        check_finite(name, value)
         value = float(value)
     return value
 
 
-def _is_a(kind: type, value: Any) -> bool:
-    return isinstance(value, _ACCEPTED[kind]) and (kind is bool or not isinstance(value, bool))
-
-
-def register(name: str, fields: Sequence[Field], run: Callable[[list[Any]], Any]) -> list[Any]:
+def register(name: str, fields: Sequence[Field], run: Callable[..., Any]) -> list[Any]:
     """Define `torch.ops.topkern.<name>`, which returns nothing and writes into tensors that it is given.
 
     Returns its default overload, and one that torch.compile keeps out of CUDA graphs.
     """
 
     def implementation(*flat: Any) -> None:
-        run(_from_schema(fields, flat))
+        run(*_from_schema(fields, flat), _directly=True)
 
     slots = []
     for i, field in enumerate(fields):
@@ -117,7 +128,7 @@ def register(name: str, fields: Sequence[Field], run: Callable[[list[Any]], Any]
         if field.takes_tensor or field.varies:
             slots.append(f"Tensor{f'(a{i}!)' if field.is_written else ''}{mark} {field.name}")
         if field.plain:
-            slots.append(f"{_SCHEMA_TYPES[field.plain]}{mark} {field.name}{'_value' if field.has_two_slots else ''}")
+            slots.append(f"{_PLAIN[field.plain][0]}{mark} {field.name}{'_value' if field.has_two_slots else ''}")
     for overload, tags in ((name, ()), (f"{name}.uncaptured", (torch.Tag.cudagraph_unsafe,))):
         _library.define(f"{overload}({', '.join(slots)}) -> ()", tags=tags)
         _library.impl(overload, implementation, "CompositeExplicitAutograd")

@@ -59,13 +59,14 @@ def direct_launcher(compiled: Any, grid: Sequence[int], trailing: tuple[Any, ...
     driver, hooks = _private("triton.runtime:driver").active, _private("triton:knobs.runtime")
     _private("triton.compiler:CompiledKernel.run")
     stream_of, device = driver.get_current_stream, driver.get_current_device()
-    with_hooks, run, handles = compiled[grid], compiled.run, (compiled.function, compiled.packed_metadata)
+    with_hooks, run = compiled[grid], functools.partial(compiled.run.__call__, *grid)
+    function, metadata = compiled.function, compiled.packed_metadata
 
-    def launch(leading: tuple[Any, ...]) -> None:
+    def launch(*leading: Any) -> None:
         if getattr(hooks.launch_enter_hook, "calls", True) or getattr(hooks.launch_exit_hook, "calls", True):
             with_hooks(*leading, *trailing)
         else:
-            run(*grid, stream_of(device), *handles, None, None, None, *leading, *trailing)
+            run(stream_of(device), function, metadata, None, None, None, *leading, *trailing)
 
     return launch
 

@@ -15,7 +15,6 @@ import torch
 
 from topkern._core import settings
 from topkern._core.device import Device
-from topkern._core.errors import WrongResult
 from topkern._explain import explain
 from topkern._measure import peers
 from topkern._measure.check import Source, call_watched
@@ -24,7 +23,7 @@ from topkern._measure.roofline import Ceilings, measure_ceilings
 from topkern._measure.tensors import poison
 from topkern._measure.timing import Captured, Timer, timer_for
 from topkern._measure.workers import DEADLINE_SECONDS, Failure, Worker, attempt, one_line, run_in_parallel
-from topkern._testing.case import Case, Inputs, Sampler
+from topkern._testing.case import Case, Inputs, Sampler, WrongResult
 
 
 class Entry(NamedTuple):

@@ -11,14 +11,13 @@ from torch import Tensor
 
 from topkern._core.backends import BACKENDS, backend_of
 from topkern._core.device import Device
-from topkern._core.errors import WrongResult
 from topkern._core.settings import override
 from topkern._measure import machine
 from topkern._measure.soak import soak_case
 from topkern._measure.tensors import bits, memory, poison, refill, tensors_in
 from topkern._measure.timing import Timer, WallTimer, timer_for
 from topkern._measure.workers import DEADLINE_SECONDS, Failure, attempt, hangs_after, run_in_parallel
-from topkern._testing.case import Case, Inputs, Sampler
+from topkern._testing.case import Case, Inputs, Sampler, WrongResult
 
 HANG_SECONDS = 20.0  # for one compiled call, on a GPU that other children share
 

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._core.errors import WrongResult
 from topkern._measure.tensors import bits, poison, refill, tensors_in
 from topkern._measure.timing import Thunk, Timer
-from topkern._testing.case import Case, Inputs, Sampler
+from topkern._testing.case import Case, Inputs, Sampler, WrongResult
 
 VARIANTS = 4
 REPLAYS_A_SYNC = 1000

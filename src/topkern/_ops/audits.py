@@ -5,6 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from topkern._core.checks import Namer
+
 
 def audit_values(name: str, values: Tensor, is_wrong: Callable[[Tensor], Tensor], wanted: str) -> None:
     """Sync, and name the first element that `is_wrong` marks."""
@@ -29,10 +31,9 @@ def audit_indices(name: str, indices: Tensor, rows: int, lengths_name: str = "",
     audit_values(name, indices, lambda index: used & ((index < -1) | (index >= rows)), f"-1 or below {rows}")
 
 
-def audit_block_table(block_table: Tensor, seq_lens: Tensor, pages: int, page_size: int) -> None:
-    width = block_table.shape[1]
-    audit_lengths("seq_lens", seq_lens, width * page_size)
-    used = torch.arange(width, device=block_table.device) * page_size < seq_lens[:, None]
-    audit_values(
-        "block_table", block_table, lambda page: used & ((page < -1) | (page >= pages)), f"-1 or below {pages}"
-    )
+def audit_block_table(table: Tensor, seq_lens: Tensor, cache: Tensor, name: Namer, page_size: int = 0) -> None:
+    """`cache` has an entry for each page, and without `page_size` a row in it for each token."""
+    width, pages, page_size = table.shape[1], len(cache), page_size or cache.shape[1]
+    audit_lengths(name("seq_lens"), seq_lens, width * page_size)
+    used = torch.arange(width, device=table.device) * page_size < seq_lens[:, None]
+    audit_values("block_table", table, lambda page: used & ((page < -1) | (page >= pages)), f"-1 or below {pages}")

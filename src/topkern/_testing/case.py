@@ -15,11 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._core.errors import WrongResult
 from topkern._core.operation import OPERATIONS, Operation
 from topkern._fp8 import narrow
 
 Inputs = dict[str, Any]
+
+
+class WrongResult(AssertionError):
+    """A kernel's result is further from the reference than its limit allows."""
 
 
 class Sampler:

@@ -41,12 +41,11 @@ def to_record(outline: Outline) -> dict[str, Any]:
 
 def from_record(name: str, record: Any, facts: Device, device: torch.device) -> Outline:
     """Checks the arguments as a call would. A record that is not one, or that nothing here can run, raises."""
-    operation = OPERATIONS[name]
-    given = dict.fromkeys(operation.arguments._fields) | operation.arguments._field_defaults
-    for field in given.keys() & record["arguments"].keys():
-        x = record["arguments"][field]
-        is_aligned = field not in record["unaligned"]
-        given[field] = _spec(x["shape"], getattr(torch, x["dtype"]), is_aligned).empty() if isinstance(x, dict) else x
+    operation, given = OPERATIONS[name], {}
+    for field in operation.fields:
+        if isinstance(x := record["arguments"].get(field.name, field.default), dict):
+            x = _spec(x["shape"], getattr(torch, x["dtype"]), field.name not in record["unaligned"]).empty()
+        given[field.name] = getattr(torch, x) if field.plain is torch.dtype and isinstance(x, str) else x
     now = Settings(backend=record["backend"], avoided=current().avoided, device=facts)
     outline = Outline.of(operation.resolve(list(given.values()), now))._replace(device=device)
     if not (outline.has_work and is_tunable(name)):

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from topkern._core import settings, unstable
-from topkern._core.dispatch import RULE, Choice, did_not_fit
-from topkern._core.errors import UnsupportedError, WrongResult
+from topkern._core.dispatch import RULE, Choice, UnsupportedError, did_not_fit
 from topkern._core.memory import rows_are_aligned, twin
 from topkern._core.operation import OPERATIONS
 from topkern._measure.tensors import poison_results
 from topkern._measure.timing import Timer, Timing
 from topkern._measure.workers import Failure
-from topkern._testing.case import Case, Inputs, Sampler
+from topkern._testing.case import Case, Inputs, Sampler, WrongResult
 from topkern._testing.outline import Outline, TensorSpec
 from topkern._tuning.file import Entry, plain, text_of
 from topkern._tuning.keys import key_of, source_hash, triton_version, tuning_of

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from topkern._core.backends import CPU
 from topkern._core.checks import check_int
-from topkern._core.dispatch import why_not
-from topkern._core.errors import UnsupportedError
+from topkern._core.dispatch import UnsupportedError, why_not
 from topkern._core.launch import cdiv
 from topkern._core.operation import Call
 from topkern._testing.outline import Outline

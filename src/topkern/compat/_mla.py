@@ -1,25 +1,27 @@
 """What the three builds of FlashMLA share: their layouts, their statistics and their scheduler metadata."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FP8, INDICES, check_dense, check_dtype, check_int
+from topkern._core.checks import FP8, INDICES, Names, check_dtype, check_int
 from topkern._core.device import describe_device
 from topkern._core.launch import cdiv
-from topkern._core.memory import check_written, write_back
+from topkern._core.memory import check_written, share_memory, write_back
+from topkern._core.operation import Operation
 from topkern._core.settings import scoped
 from topkern._core.signature import Scale
 from topkern._fp8 import descale_of
 from topkern._ops.cache.formats import FORMATS
-from topkern._ops.mla.api import DECODE, PREFILL, DecodeArgs, PrefillArgs
-from topkern._ops.mla.sparse_api import SPARSE_DECODE, SparseDecodeArgs
-from topkern.compat._arguments import check_tensor, under_names
+from topkern._ops.mla.api import DECODE, PREFILL
+from topkern._ops.mla.sparse_api import SPARSE_DECODE
+from topkern.compat._arguments import check_rank
 
 FORMAT_OF_WIDTH = {FORMATS[name].token_bytes: name for name in ("dsv32", "dsv4")}
 HEADS_OF_A_PART = 64  # query rows that one part of FlashMLA's schedule takes
@@ -71,7 +73,7 @@ def get_mla_metadata(
 
 def schedule(cache_seqlens: Any, num_q_tokens_per_head_k: Any, num_heads_k: Any) -> tuple[Tensor, Tensor]:
     """Zeros in the shapes of FlashMLA's schedule, for engines that copy and slice it."""
-    check_tensor("cache_seqlens", cache_seqlens, "b")
+    check_rank("cache_seqlens", cache_seqlens, "b")
     check_dtype("cache_seqlens", cache_seqlens, INDICES)
     check_int("num_q_tokens_per_head_k", num_q_tokens_per_head_k)
     check_int("num_heads_k", num_heads_k, 1)
@@ -90,50 +92,46 @@ vars(_processors)["_dynamo_marked_constant"] = True
 
 
 def prefill(
-    q: Tensor, kv: Tensor, indices: Tensor, sm_scale: float, d_v: int, attn_sink: Tensor | None,
-    topk_length: Tensor | None, *, base2: bool = False, empty_is_inf: bool = True, q_scale: Scale = None,
+    q: Tensor, kv: Tensor, indices: Tensor, sm_scale: float, d_v: int, attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None, *, base2: bool = False, empty_is_inf: bool = True, q_scale: Scale = None,
     kv_scale: Scale = None, out: Tensor | None = None, max_logits: Tensor | None = None, lse: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """(out, max_logits, lse) of sparse prefill."""
-    check_tensor("q", q, "s_q h_q d_qk")
-    check_tensor("kv", kv, "s_kv h_kv d_qk")
-    check_tensor("indices", indices, "s_q h_kv topk")
-    if kv.shape[2] != q.shape[2]:
-        raise ValueError(f"kv must have shape [s_kv, h_kv, {q.shape[2]}] to go with q, got {list(kv.shape)}")
-    if indices.shape[:2] != (q.shape[0], kv.shape[1]):
-        wanted = f"[{q.shape[0]}, {kv.shape[1]}, topk] to go with q and kv"
-        raise ValueError(f"indices must have shape {wanted}, got {list(indices.shape)}")
-    q_scale, kv_scale = descale_of(q, q_scale), descale_of(kv, kv_scale)
-
-    def attend(head: int, q: Tensor, sink: Any, out: Any, max_logits: Any, lse: Any) -> tuple[Tensor, ...]:
-        args = PrefillArgs(
-            q=q, kv=kv.select(1, head), indices=indices.select(1, head), topk_lens=topk_length, sink=sink,
-            q_scale=q_scale, kv_scale=kv_scale, softmax_scale=sm_scale, d_v=d_v, return_max_logits=True, out=out,
-            lse=lse, max_logits=max_logits, base2=base2, empty_is_inf=empty_is_inf,
-        )  # fmt: skip
-        done: Any = PREFILL(*args)
-        return done.out, done.max_logits, done.lse
-
-    results = {"out": out, "max_logits": max_logits, "lse": lse}
-    return under_names(PREFILL_NAMES, _each_kv_head, attend, q, "kv", kv.shape[1], attn_sink, results)
+    check_rank("q", q, "s_q h_q d_qk")
+    check_rank("kv", kv, "s_kv h_kv d_qk")
+    check_rank("indices", indices, "s_q h_kv topk")
+    (s_q, _, d_qk), (_, h_kv, width) = q.shape, kv.shape
+    if width != d_qk:
+        raise ValueError(f"kv must have shape [s_kv, h_kv, {d_qk}] to go with q, got {list(kv.shape)}")
+    if indices.shape[:2] != (s_q, h_kv):
+        raise ValueError(
+            f"indices must have shape [{s_q}, {h_kv}, topk] to go with q and kv, got {list(indices.shape)}"
+        )
+    done = _over_heads(PREFILL, "kv", h_kv)(
+        q, kv=_heads(kv, 1, h_kv), indices=_heads(indices, 1, h_kv), topk_lens=topk_length, sink=attn_sink,
+        q_scale=descale_of(q, q_scale), kv_scale=descale_of(kv, kv_scale), softmax_scale=sm_scale, d_v=d_v,
+        return_max_logits=True, out=out, lse=lse, max_logits=max_logits, base2=base2, empty_is_inf=empty_is_inf,
+        names=PREFILL_NAMES,
+    )  # fmt: skip
+    return done.out, done.max_logits, done.lse
 
 
 def decode(
     q: Tensor, k_cache: Tensor, block_table: Any, cache_seqlens: Any, head_dim_v: int,
-    softmax_scale: float | None, causal: bool, *, descale_q: Scale = None, descale_k: Scale = None,
+    softmax_scale: float | None, causal: bool, descale_q: Scale = None, descale_k: Scale = None, *,
     is_fp8_kvcache: bool = False, indices: Tensor | None = None, attn_sink: Tensor | None = None,
     extra_k_cache: Tensor | None = None, extra_indices_in_kvcache: Tensor | None = None,
     topk_length: Tensor | None = None, extra_topk_length: Tensor | None = None, out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """(out, lse) of dense or sparse decode. The dtypes, the cache's width and `indices` choose; no flag does."""
-    check_tensor("q", q, "b s_q h_q d")
-    check_tensor("k_cache", k_cache, "blocks page_size h_k width")
+    check_rank("q", q, "b s_q h_q d")
+    check_rank("k_cache", k_cache, "blocks page_size h_k width")
     _check_tenth_argument(descale_q, is_fp8_kvcache)
     cache_format = _format_of(q, k_cache, indices)
     if cache_format is None:
         _check_descales(q, k_cache, descale_q, descale_k)
     q_scale, kv_scale = descale_of(q, descale_q), None if cache_format else descale_of(k_cache, descale_k)
-    scale = max(q.shape[3], 1) ** -0.5 if softmax_scale is None else softmax_scale
+    scale, h_k = max(q.shape[3], 1) ** -0.5 if softmax_scale is None else softmax_scale, k_cache.shape[2]
     if indices is None:
         for name, x in (
             ("extra_k_cache", extra_k_cache), ("extra_indices_in_kvcache", extra_indices_in_kvcache),
@@ -141,62 +139,58 @@ def decode(
         ):  # fmt: skip
             if x is not None:
                 raise ValueError(f"{name} belongs to sparse attention, so it needs indices, got indices=None")
-    elif causal:
+        done = _over_heads(DECODE, "k_cache", h_k)(
+            q, kv_cache=_heads(k_cache, 2, h_k), block_table=block_table, seq_lens=cache_seqlens, sink=attn_sink,
+            q_scale=q_scale, kv_scale=kv_scale, softmax_scale=scale, d_v=head_dim_v, causal=causal, out=out,
+            empty_is_inf=True, names=DECODE_NAMES,
+        )  # fmt: skip
+        return done.out, done.lse.transpose(1, 2)
+    if causal:
         raise ValueError("causal must be False with indices, which alone say what each query sees, got True")
     if extra_k_cache is not None:
-        check_tensor("extra_k_cache", extra_k_cache, "blocks page_size h_k width")
+        check_rank("extra_k_cache", extra_k_cache, "blocks page_size h_k width")
         if extra_k_cache.shape[2:] != k_cache.shape[2:]:
-            wanted = f"[blocks, page_size, {k_cache.shape[2]}, {k_cache.shape[3]}] like k_cache"
+            wanted = f"[blocks, page_size, {h_k}, {k_cache.shape[3]}] like k_cache"
             raise ValueError(f"extra_k_cache must have shape {wanted}, got {list(extra_k_cache.shape)}")
-
-    def attend(head: int, q: Tensor, sink: Any, out: Any, lse: Any) -> tuple[Tensor, ...]:
-        cache = k_cache.select(2, head)
-        if indices is None:
-            dense = DecodeArgs(
-                q=q, kv_cache=cache, block_table=block_table, seq_lens=cache_seqlens, sink=sink, q_scale=q_scale,
-                kv_scale=kv_scale, softmax_scale=scale, d_v=head_dim_v, causal=causal, out=out, lse=lse,
-                empty_is_inf=True,
-            )  # fmt: skip
-            done: Any = DECODE(*dense)
-        else:
-            extra = None if extra_k_cache is None else extra_k_cache.select(2, head)
-            sparse = SparseDecodeArgs(
-                q=q, kv_cache=cache, indices=indices, topk_lens=topk_length, sink=sink, q_scale=q_scale,
-                kv_scale=kv_scale, extra_cache=extra, extra_indices=extra_indices_in_kvcache,
-                extra_topk_lens=extra_topk_length, softmax_scale=scale, cache_format=cache_format, d_v=head_dim_v,
-                out=out, lse=lse, empty_is_inf=True,
-            )  # fmt: skip
-            done = SPARSE_DECODE(*sparse)
-        return done.out, done.lse
-
-    results = {"out": out, "lse": None}
-    out, lse = under_names(DECODE_NAMES, _each_kv_head, attend, q, "k_cache", k_cache.shape[2], attn_sink, results)
-    return out, lse.transpose(1, 2)
+        extra_k_cache = _heads(extra_k_cache, 2, h_k)
+    done = _over_heads(SPARSE_DECODE, "k_cache", h_k)(
+        q, kv_cache=_heads(k_cache, 2, h_k), indices=indices, topk_lens=topk_length, sink=attn_sink, q_scale=q_scale,
+        kv_scale=kv_scale, extra_cache=extra_k_cache, extra_indices=extra_indices_in_kvcache,
+        extra_topk_lens=extra_topk_length, softmax_scale=scale, cache_format=cache_format, d_v=head_dim_v, out=out,
+        empty_is_inf=True, names=DECODE_NAMES,
+    )  # fmt: skip
+    return done.out, done.lse.transpose(1, 2)
 
 
-def _each_kv_head(
-    attend: Callable[..., Any], q: Tensor, kv_name: str, kv_heads: int, sink: Tensor | None,
-    results: dict[str, Tensor | None],
-) -> tuple[Tensor, ...]:  # fmt: skip
-    """Each KV head is a view of the cache, attended to by its own run of query heads."""
-    if kv_heads == 1:
-        return attend(0, q, sink, *results.values())
-    axis, heads = q.dim() - 2, q.shape[-2]
-    if kv_heads == 0 or heads % kv_heads != 0:
-        raise ValueError(f"q must have a multiple of the {kv_heads} heads of {kv_name}, got {heads}")
-    if sink is not None:
-        check_tensor("attn_sink", sink, "h_q")
-        if sink.shape[0] != heads:
-            raise ValueError(f"attn_sink must have shape [{heads}], got {list(sink.shape)}")
-    group, parts = heads // kv_heads, []
-    for head in range(kv_heads):
-        own_sink = None if sink is None else sink.narrow(0, head * group, group)
-        parts.append(attend(head, q.narrow(axis, head * group, group), own_sink, *[None] * len(results)))
-    joined = [torch.cat(pieces, axis) for pieces in zip(*parts, strict=True)]
-    for (name, given), x in zip(results.items(), joined, strict=True):
-        if given is not None:
-            _check_buffer(name, given, x)
-    return tuple(x if given is None else _fill(given, x) for given, x in zip(results.values(), joined, strict=True))
+class _Heads(NamedTuple):
+    """An argument that differs between KV heads."""
+
+    views: tuple[Tensor, ...]
+
+
+def _heads(x: Tensor, axis: int, count: int) -> Any:
+    return x.select(axis, 0) if count == 1 else _Heads(x.unbind(axis))
+
+
+def _over_heads(operation: Operation[Any], kv_name: str, count: int) -> Callable[..., Any]:
+    return operation.run if count == 1 else functools.partial(_head_by_head, operation, kv_name, count)
+
+
+def _head_by_head(operation: Operation[Any], kv_name: str, count: int, q: Tensor, names: Names, **named: Any) -> Any:
+    """Each KV head is attended to by its own run of query heads."""
+    if count == 0 or q.shape[-2] % count != 0:
+        raise ValueError(f"q must have a multiple of the {count} heads of {kv_name}, got {q.shape[-2]}")
+    heads = [{name: x.views[i] if isinstance(x, _Heads) else x for name, x in named.items()} for i in range(count)]
+    whole, _ = operation.check(operation.bind(q, **heads[0]), names)
+    given = {name: x for name in operation.results if (x := getattr(whole, name)) is not None}
+    _check_buffers(given)
+    axis, group, parts = q.dim() - 2, q.shape[-2] // count, []
+    for i, head in enumerate(heads):
+        sink = None if whole.sink is None else whole.sink.narrow(0, i * group, group)
+        own = {**head, "sink": sink, **dict.fromkeys(given)}
+        parts.append(operation.run(q.narrow(axis, i * group, group), **own, names=names))
+    joined = {name: torch.cat([getattr(part, name) for part in parts], axis) for name in operation.results}
+    return whole._replace(**{name: _fill(given[name], x) if name in given else x for name, x in joined.items()})
 
 
 def _fill(given: Tensor, x: Tensor) -> Tensor:
@@ -208,14 +202,15 @@ def _fill(given: Tensor, x: Tensor) -> Tensor:
     return given
 
 
-def _check_buffer(name: str, given: Any, like: Tensor) -> None:
-    if not isinstance(given, Tensor) or given.dtype != like.dtype:
-        raise TypeError(f"{name} must be a {like.dtype} tensor, got {getattr(given, 'dtype', type(given).__name__)}")
-    if given.shape != like.shape or given.device != like.device:
-        wanted = f"{list(like.shape)} on {like.device}"
-        raise ValueError(f"{name} must have shape {wanted}, got {list(given.shape)} on {given.device}")
-    if not torch.compiler.is_compiling():
-        check_written(name, given)
+def _check_buffers(given: dict[str, Tensor]) -> None:
+    """As an operation checks what it writes. A tensor that is being traced has no address."""
+    if torch.compiler.is_compiling():
+        return
+    for name, x in given.items():
+        check_written(name, x)
+    for (first, a), (second, b) in itertools.combinations(given.items(), 2):
+        if type(a) is Tensor and not a.is_meta and share_memory(a, b):
+            raise ValueError(f"{first} and {second} are both written, so they must not share memory")
 
 
 def _check_tenth_argument(descale_q: Any, is_fp8_kvcache: Any) -> None:
@@ -257,25 +252,12 @@ def _check_descales(q: Tensor, k_cache: Tensor, descale_q: Scale, descale_k: Sca
         )
 
 
-def refuse_fp8(**tensors: Any) -> None:
-    """Refuse FP8 inputs in a function that has no argument for their scale."""
-    for name, x in tensors.items():
+def prefill_floats(q: Tensor, kv: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """`prefill`, for a function that has no argument for the scale of an FP8 input."""
+    for name, x in (("q", q), ("kv", kv)):
         if isinstance(x, Tensor) and x.dtype == FP8:
             raise TypeError(
                 f"{name} must be bfloat16, float16 or float32, got float8_e4m3fn, whose scale this function has no "
                 "argument for; compat.sglang.sparse_mla_q8kv8_prefill_fwd takes q_scale and kv_scale"
             )
-
-
-def check_distinct(**buffers: Any) -> None:
-    """Refuse results that share memory. Those that interleave, as two columns of one buffer do, are let through."""
-    given = [(name, x) for name, x in buffers.items() if isinstance(x, Tensor) and x.numel() > 0]
-    for name, x in given:
-        check_dense(name, x)
-    for (first, a), (second, b) in itertools.combinations(given, 2):
-        shared = a is b
-        if not shared and not torch.compiler.is_compiling() and type(a) is Tensor and not a.is_meta:
-            gap = b.data_ptr() - a.data_ptr()
-            shared = gap == 0 or (a.is_contiguous() and b.is_contiguous() and -b.nbytes < gap < a.nbytes)
-        if shared:
-            raise ValueError(f"{first} and {second} are both written, so they must not share memory")
+    return prefill(q, kv, *args, **options)

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FP8, INDICES, check_dtype, check_int, dtype_name
+from topkern._core.checks import FP8, INDICES, check_dtype, check_int, check_tensor, dtype_name
 from topkern._core.device import describe_device
-from topkern._core.errors import UnsupportedError
-from topkern._ops.dsa.logits_api import _dsa_decode_logits, _dsa_prefill_logits
-from topkern.compat._arguments import check_tensor, under_names
+from topkern._core.dispatch import UnsupportedError
+from topkern._ops.dsa.api import _dsa_decode_logits, _dsa_prefill_logits
+from topkern.compat._arguments import check_rank
 
 __all__ = [
     "fp8_fp4_mqa_logits",
@@ -160,13 +160,11 @@ def _prefill(
 ) -> Tensor:  # fmt: skip
     k, k_scale = _pair("kv", kv)
     _check_fp8("q", q)
-    check_tensor("kv[0]", k, "n d")
+    check_rank("kv[0]", k, "n d")
     check_int("max_seqlen_k", max_seqlen_k)
     shifted, columns = (True, max_seqlen_k) if max_seqlen_k > 0 else (False, k.shape[0])
-    return under_names(
-        _PREFILL_NAMES, _dsa_prefill_logits, q, k, k_scale, weights, starts, ends, columns=columns, shifted=shifted,
-        clean=clean, logits_dtype=dtype,
-    )  # fmt: skip
+    options = {"columns": columns, "shifted": shifted, "clean": clean, "logits_dtype": dtype}
+    return _dsa_prefill_logits(q, k, k_scale, weights, starts, ends, **options, names=_PREFILL_NAMES)
 
 
 def _paged(
@@ -174,8 +172,8 @@ def _paged(
     dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
     _check_fp8("q", q)
-    check_tensor("q", q, "b next_n h d")
-    check_tensor("kv_cache", kv_cache, "blocks block_kv 1 d+4")
+    check_rank("q", q, "b next_n h d")
+    check_rank("kv_cache", kv_cache, "blocks block_kv 1 d+4")
     check_tensor("weights", weights)
     b, next_n, heads, d = q.shape
     if kv_cache.shape[2:] != (1, d + 4):
@@ -183,10 +181,8 @@ def _paged(
         raise ValueError(f"kv_cache must have shape {wanted}, got {list(kv_cache.shape)}")
     if weights.shape != (b * next_n, heads):
         raise ValueError(f"weights must have shape [{b * next_n}, {heads}] to go with q, got {list(weights.shape)}")
-    return under_names(
-        _PAGED_NAMES, _dsa_decode_logits, q, kv_cache.select(2, 0), weights.view(b, next_n, heads), block_table,
-        lengths, columns=columns, clean=clean, logits_dtype=dtype,
-    )  # fmt: skip
+    inputs = q, kv_cache.select(2, 0), weights.view(b, next_n, heads), block_table, lengths
+    return _dsa_decode_logits(*inputs, columns=columns, clean=clean, logits_dtype=dtype, names=_PAGED_NAMES)
 
 
 def _pair(name: str, pair: Any) -> tuple[Any, Any]:

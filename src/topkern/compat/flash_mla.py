@@ -81,5 +81,4 @@ def flash_mla_sparse_fwd(
     Returns:
         out [s_q, h_q, d_v], and FP32 max_logits and lse [s_q, h_q].
     """
-    _mla.refuse_fp8(q=q, kv=kv)
-    return _mla.prefill(q, kv, indices, sm_scale, d_v, attn_sink, topk_length)
+    return _mla.prefill_floats(q, kv, indices, sm_scale, d_v, attn_sink, topk_length)

@@ -82,8 +82,9 @@ def flash_mla_sparse_fwd(
     use_legacy: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Sparse prefill: (out, max_logits, lse). Both statistics are in base 2, or natural logs without `use_legacy`."""
-    _mla.refuse_fp8(q=q, kv=kv)
-    return _mla.prefill(q, kv, indices, sm_scale, d_v, attn_sink, topk_length, base2=flag("use_legacy", use_legacy))
+    return _mla.prefill_floats(
+        q, kv, indices, sm_scale, d_v, attn_sink, topk_length, base2=flag("use_legacy", use_legacy)
+    )
 
 
 def sparse_mla_q8kv8_prefill_fwd(
@@ -105,7 +106,8 @@ def sparse_mla_q8kv8_prefill_fwd(
 
     A scale is a number or a one-element tensor. Given buffers are filled and returned.
     """
-    _mla.check_distinct(out=out, max_logits=max_logits, lse=lse)
+    if lse is not None and lse is max_logits:  # under torch.compile, no later check sees this
+        raise ValueError("max_logits and lse are both written, so they must not share memory")
     return _mla.prefill(
         q, kv, indices, sm_scale, d_v, attn_sink, topk_length, q_scale=q_scale, kv_scale=kv_scale, out=out,
         max_logits=max_logits, lse=lse,

@@ -89,17 +89,7 @@ def flash_mla_with_kvcache_fp8(
     descale_k: Scale = None,
 ) -> tuple[Tensor, Tensor]:
     """Dense decode of an FP8 q over an FP8 cache: BF16 out, and lse."""
-    return _mla.decode(
-        q,
-        k_cache,
-        block_table,
-        cache_seqlens,
-        head_dim_v,
-        softmax_scale,
-        causal,
-        descale_q=descale_q,
-        descale_k=descale_k,
-    )
+    return _mla.decode(q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, causal, descale_q, descale_k)
 
 
 def flash_mla_sparse_fwd(
@@ -113,13 +103,11 @@ def flash_mla_sparse_fwd(
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Sparse prefill: (out, max_logits, lse), with natural logs. A given `out` is filled and returned."""
-    _mla.refuse_fp8(q=q, kv=kv)
-    return _mla.prefill(q, kv, indices, sm_scale, d_v, attn_sink, topk_length, out=out)
+    return _mla.prefill_floats(q, kv, indices, sm_scale, d_v, attn_sink, topk_length, out=out)
 
 
 def flash_mla_sparse_prefill(
     q: Tensor, kv: Tensor, indices: Tensor, sm_scale: float, d_v: int = 512
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Sparse prefill as of October 2025: statistics in base 2, and an lse of -inf for a query with no key."""
-    _mla.refuse_fp8(q=q, kv=kv)
-    return _mla.prefill(q, kv, indices, sm_scale, d_v, None, None, base2=True, empty_is_inf=False)
+    return _mla.prefill_floats(q, kv, indices, sm_scale, d_v, base2=True, empty_is_inf=False)

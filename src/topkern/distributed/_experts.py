@@ -1,5 +1,7 @@
 """`expert_parallel_moe`: counts, tokens and results each take one all-to-all."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -9,13 +11,21 @@ from topkern._core.checks import FP8, HALVES, dtype_name
 from topkern._core.memory import check_written, write_back
 from topkern._fp8 import descale_of
 from topkern._ops.audits import audit_values
-from topkern._ops.moe.api import FUSED_MOE
+from topkern._ops.moe.api import FUSED_MOE, fused_moe
 from topkern._ops.moe.problem import MoeArgs
 from topkern._ops.quantize.api import quantize_fp8
 from topkern.distributed._agreement import Terms, collectively
 from topkern.distributed._records import Record
 
 _OPTIONAL = "w13_factor", "w2_factor", "w13_bias", "w2_bias"
+_DEFAULTS = {name: x for name, x in (fused_moe.__kwdefaults__ or {}).items() if name != "expert_offset"}
+
+
+def _bind(options: dict[str, Any], **tensors: Tensor) -> MoeArgs:
+    if unknown := options.keys() - _DEFAULTS.keys():
+        raise TypeError(f"expert_parallel_moe() got an unexpected keyword argument {min(unknown)!r}")
+    scales = {f"{name}_scale": descale_of(tensors[name], options.get(f"{name}_scale")) for name in ("x", "w13", "w2")}
+    return FUSED_MOE.bind(**tensors, **_DEFAULTS | options | scales)
 
 
 def _terms(args: MoeArgs, fp8_dispatch: bool, size: int) -> Terms:
@@ -77,7 +87,7 @@ def _run_experts(args: MoeArgs, record: Record, rows: Tensor, first_expert: int)
         x=x, topk_weights=weights, topk_ids=ids, x_scale=scales[0] if scales else None, expert_offset=first_expert,
         fp32_out=x.dtype == torch.float16, out=None,  # type: ignore[arg-type]
     )  # fmt: skip
-    return FUSED_MOE(*arrived).out
+    return FUSED_MOE.run(*arrived).out
 
 
 def _sum_rows(rows: Tensor, places: Tensor) -> Tensor:
@@ -95,21 +105,8 @@ def expert_parallel_moe(
     topk_ids: Tensor,
     *,
     group: dist.ProcessGroup | None = None,
-    w13_scale: Tensor | None = None,
-    w2_scale: Tensor | None = None,
-    x_scale: Tensor | None = None,
-    swiglu_limit: float | None = None,
-    weight_format: str | None = None,
-    w13_factor: Tensor | None = None,
-    w2_factor: Tensor | None = None,
-    w13_bias: Tensor | None = None,
-    w2_bias: Tensor | None = None,
-    activation: str = "swiglu",
-    gate_cap: float | None = None,
-    up_cap: float | None = None,
-    interleaved: bool = False,
     fp8_dispatch: bool = True,
-    out: Tensor | None = None,
+    **options: Any,
 ) -> Tensor:
     """`fused_moe` with the experts spread over the ranks. A token goes once to each rank that holds one of its experts.
 
@@ -122,21 +119,16 @@ def expert_parallel_moe(
         topk_ids: [t, top_k], ids among all the group's experts. One that is out of range adds nothing.
         group: the ranks that take part; None for all.
         fp8_dispatch: beside FP8 weights, send a 16-bit `x` as FP8 with a scale for every 128 values.
-
-    The other arguments are those of `fused_moe`. Scales, factors and biases are of this rank's experts.
+        options: the keywords of `fused_moe`, but for `expert_offset`. Scales, factors and biases are of this rank's
+            experts.
 
     Returns:
         out [t, hidden] in the dtype of `x`, or BF16 for an FP8 `x`.
     """
     with collectively("expert_parallel_moe", group) as call:
-        if weight_format is None:
-            w13_scale, w2_scale = descale_of(w13, w13_scale), descale_of(w2, w2_scale)
-        given = MoeArgs(
-            x, w13, w2, topk_weights, topk_ids, w13_scale, w2_scale, descale_of(x, x_scale), 0, swiglu_limit,
-            weight_format, w13_factor, w2_factor, w13_bias, w2_bias, activation, gate_cap, up_cap, interleaved,
-            out=out,  # type: ignore[arg-type]
-        )  # fmt: skip
-        args, problem = FUSED_MOE.check(given)
+        args, problem = FUSED_MOE.check(
+            _bind(options, x=x, w13=w13, w2=w2, topk_weights=topk_weights, topk_ids=topk_ids)
+        )
         call.runs_on("x", x)
         terms, share = _terms(args, fp8_dispatch, call.size), len(w13)
         ids = topk_ids.clamp(-1, call.size * share)  # so that no int64 wraps into range
@@ -156,7 +148,7 @@ def expert_parallel_moe(
         returned = results.new_empty(1 + sum(leaving), x.shape[1])
         call.exchange(returned[1:].view(torch.uint8), results.view(torch.uint8), leaving, arriving)
         total = _sum_rows(returned, places)
-        if out is None:
+        if args.out is None:
             return total.to(problem.outputs()["out"][1])
-        write_back(out, total)
-        return out
+        write_back(args.out, total)
+        return args.out

@@ -1,13 +1,10 @@
 """`merge_across_ranks`. A row is one head of one query, with its lse."""
 
-from typing import NamedTuple
-
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from topkern._core import signature
-from topkern._core.checks import FLOATS, check_dtype, check_range, dtype_name
+from topkern._core.checks import FLOATS, check_device, check_dtype, check_range, check_tensor, dtype_name
 from topkern._core.launch import cdiv
 from topkern._ops.merge.api import merge_attention
 from topkern.distributed._agreement import Terms, collectively
@@ -16,17 +13,10 @@ from topkern.distributed._records import Record
 LARGEST_SINK = 1e38  # takes all the weight, as +inf does, without inf - inf
 
 
-class _Arguments(NamedTuple):
-    out: Tensor
-    lse: Tensor
-    sink: Tensor | None
-
-
-_FIELDS = signature.fields_of(_Arguments, ())
-
-
 def _terms(out: Tensor, lse: Tensor, sink: Tensor | None) -> Terms:
-    signature.normalise(_FIELDS, (out, lse, sink))
+    for name, x in {"out": out, "lse": lse, **({} if sink is None else {"sink": sink})}.items():
+        check_tensor(name, x)
+        check_device(name, x, "out", out.device)
     check_dtype("out", out, FLOATS)
     check_dtype("lse", lse, FLOATS)
     if out.dim() == 0:

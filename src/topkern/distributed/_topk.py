@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from topkern._core import settings, signature
-from topkern._core.checks import FLOATS, INDICES, INT32_MAX, Shapes, dtype_name
+from topkern._core import settings
+from topkern._core.checks import FLOATS, INDICES, INT32_MAX, Shapes, check_device, check_tensor, dtype_name
 from topkern._ops.audits import audit_values
 from topkern._ops.topk.api import topk_indices
 from topkern.distributed._agreement import collectively
@@ -29,20 +29,14 @@ class Selection(NamedTuple):
     counts: Tensor  # [rows]: how many this rank holds, for `topk_lens`
 
 
-class _Positioned(NamedTuple):
-    scores: Tensor
-    positions: Tensor
-
-
-_FIELDS = signature.fields_of(_Positioned, ())
-
-
 def _check_positions(scores: Tensor, positions: Tensor | None, check: bool) -> None:
     if positions is None:
         if not check:
             raise ValueError("positions is required with check=False, as the ranks then exchange no widths; got None")
         return
-    signature.normalise(_FIELDS, (scores, positions))
+    check_tensor("scores", scores)
+    check_tensor("positions", positions)
+    check_device("positions", positions, "scores", scores.device)
     shapes = Shapes()
     shapes.check("scores", scores, "rows n", FLOATS)
     shapes.check("positions", positions, "n" if positions.dim() < 2 else "rows n", INDICES)

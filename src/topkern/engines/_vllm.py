@@ -17,7 +17,7 @@ def flash_mla_with_kvcache(
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     return vllm.flash_mla_with_kvcache(
         q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, num_splits, softmax_scale, causal,
-        None, None, is_fp8_kvcache, indices, attn_sink=attn_sink, extra_k_cache=extra_k_cache,
+        is_fp8_kvcache=is_fp8_kvcache, indices=indices, attn_sink=attn_sink, extra_k_cache=extra_k_cache,
         extra_indices_in_kvcache=extra_indices_in_kvcache, topk_length=topk_length,
         extra_topk_length=extra_topk_length, out=out, enable_batch_invariant=enable_batch_invariant,
     )  # fmt: skip

@@ -14,11 +14,10 @@ from topkern import dsa_decode_topk, dsa_prefill_topk
 from topkern._core.checks import FP8
 from topkern._core.settings import override
 from topkern._ops.dsa import cpu_indexer
-from topkern._ops.dsa.api import SCRATCH_BYTES
+from topkern._ops.dsa.api import SCRATCH_BYTES, _dsa_decode_logits, _dsa_prefill_logits
 from topkern._ops.dsa.cases import Decode, Prefill
 from topkern._ops.dsa.cpu_keys import PANEL, Keys, depth_of
 from topkern._ops.dsa.cpu_scores import Query, ScoreSpec
-from topkern._ops.dsa.logits_api import _dsa_decode_logits, _dsa_prefill_logits
 from topkern._ops.dsa.problem import least_scratch
 from topkern._ops.topk.reference import topk_indices
 from topkern._testing.case import Sampler

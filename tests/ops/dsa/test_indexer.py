@@ -24,8 +24,8 @@ from topkern._core.settings import current, override
 from topkern._measure.tensors import poison_results
 from topkern._ops.cache.formats.views import field_views, typed
 from topkern._ops.cache.index_format import index_format
+from topkern._ops.dsa.api import _dsa_decode_logits, _dsa_prefill_logits
 from topkern._ops.dsa.cases import Decode, Prefill
-from topkern._ops.dsa.logits_api import _dsa_decode_logits, _dsa_prefill_logits
 from topkern._ops.topk.cases import DISTRIBUTIONS
 from topkern._ops.topk.reference import topk_indices
 from topkern._testing.case import Sampler

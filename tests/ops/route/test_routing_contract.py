@@ -8,11 +8,10 @@ import torch
 from support.allocations import allocations
 from support.backends import DEVICE, running_on
 from topkern import autotune, explain, moe_route, quantize_fp8
-from topkern._core.errors import WrongResult
 from topkern._core.settings import override
 from topkern._ops.quantize import cases as quantize_cases
 from topkern._ops.route import cases as route_cases
-from topkern._testing.case import Sampler
+from topkern._testing.case import Sampler, WrongResult
 from topkern._testing.targets import TARGETS
 from topkern._tuning import store, trials
 from topkern._tuning.keys import tuning_of

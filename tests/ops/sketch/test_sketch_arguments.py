@@ -5,10 +5,9 @@ import torch
 
 from topkern import new_sketch, sketch_topk, sketch_update, sparse_gqa
 from topkern._core.checks import FP8
-from topkern._core.errors import WrongResult
 from topkern._ops.quest.cases import PagedBatch
 from topkern._ops.sketch import cases
-from topkern._testing.case import Sampler
+from topkern._testing.case import Sampler, WrongResult
 
 CACHE, Q = torch.zeros(3, 32, 2, 64), torch.zeros(1, 4, 64)
 PAGING = torch.zeros(1, 2, dtype=torch.int32), torch.tensor([40])

@@ -33,7 +33,7 @@ def _poisoned(shape, strides, dtype):
 def executing_calls(device, edit=None):
     """The first seed follows from the test's name, so that between them the tests take every kind of order."""
     test = os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0]
-    executor, run_plan = CallExecutor(device, zlib.crc32(test.encode()) % ORDERS, edit), Plan.__call__
+    executor, run_plan = CallExecutor(device, zlib.crc32(test.encode()) % ORDERS, edit), Plan.execute
 
     empty_strided = unstable.empty_strided
 
@@ -44,7 +44,7 @@ def executing_calls(device, edit=None):
 
     with (
         executing(executor),
-        mock.patch.object(Plan, "__call__", call),
+        mock.patch.object(Plan, "execute", call),
         mock.patch.object(unstable, "empty_strided", lambda kind: _poisoned if kind == "cpu" else empty_strided(kind)),
     ):
         yield executor

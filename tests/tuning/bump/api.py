@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, Shapes
+from topkern._core.checks import FLOATS
 from topkern._core.operation import Operation
 from topkern._core.problem import Problem
 
@@ -27,8 +27,7 @@ class BumpProblem(Problem):
         return {"out": ((self.rows, self.columns), self.dtype)}
 
 
-def _describe(args):
-    shapes = Shapes()
+def _describe(args, shapes):
     shapes.check("x", args.x, "rows columns", FLOATS)
     shapes.check("bias", args.bias, "columns", FLOATS)
     return BumpProblem(rows=shapes["rows"], columns=shapes["columns"], dtype=args.x.dtype)
@@ -38,7 +37,7 @@ BUMP = Operation("bump", BumpArgs, _describe, results=("out",), updates=("x",), 
 
 
 def bump(x, bias=None):
-    return BUMP(x, bias, None).out
+    return BUMP.run(x, bias).out
 
 
 bump.__module__ = "topkern._ops.bump"  # `explain` takes only the package's functions

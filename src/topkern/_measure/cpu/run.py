@@ -10,7 +10,6 @@ from types import ModuleType
 import torch
 
 from topkern._core import settings
-from topkern._core.errors import WrongResult
 from topkern._explain import explain
 from topkern._measure.bench import Entry, Row, Side
 from topkern._measure.cpu.memory import memory
@@ -20,7 +19,7 @@ from topkern._measure.cpu.workloads import Workload, weights_of
 from topkern._measure.roofline import Ceilings, measure_ceilings
 from topkern._measure.timing import Timing, WallTimer
 from topkern._measure.workers import Failure, Worker, one_line
-from topkern._testing.case import Inputs, Sampler
+from topkern._testing.case import Inputs, Sampler, WrongResult
 
 PEERS = "kt", "ggml", "pytorch"
 READ = "plain read"

@@ -1,12 +1,13 @@
 """`mla_cache_append`, `mla_cache_gather`, `dsa_cache_append` and `dsa_cache_gather`."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, FP8, INDICES, Shapes, check_contiguous, check_range, dtype_name
+from topkern._core.checks import FLOATS, FP8, INDICES, Namer, Shapes, check_dtype, check_range
 from topkern._core.operation import Operation
 from topkern._core.problem import Outputs, Problem
 from topkern._core.signature import Scale
@@ -15,8 +16,6 @@ from topkern._ops.audits import audit_indices
 from topkern._ops.cache.formats import BYTES, check_format
 from topkern._ops.cache.formats.layout import Format
 from topkern._ops.cache.index_format import check_index_cache
-
-_DTYPES = {dtype_name(dtype): dtype for dtype in FLOATS}
 
 
 class AppendArgs(NamedTuple):
@@ -44,7 +43,7 @@ class GatherArgs(NamedTuple):
     slots: Tensor
     cache_format: str | None
     kv_scale: Scale
-    dtype: str
+    dtype: torch.dtype
     kv: Tensor
 
     def operands(self) -> tuple[Tensor, Tensor, Any, Tensor, Tensor | None]:
@@ -104,77 +103,54 @@ def _check_kv_cache(shapes: Shapes, args: AppendArgs | GatherArgs) -> Format | N
     return packing
 
 
-def _append_problem(rows: Tensor, cache: Tensor, packing: Format | None) -> CacheProblem:
-    return CacheProblem(
-        tokens=rows.shape[0], width=rows.shape[1], pages=cache.shape[0], page_size=cache.shape[1], dtype=rows.dtype,
-        cache_dtype=cache.dtype, packing=packing,
-    )  # fmt: skip
+def _fields(shapes: Shapes, slots: Tensor, cache: Tensor, packing: Format | None) -> dict[str, Any]:
+    """Check the slots, and return all of a CacheProblem but `width` and `dtype`."""
+    shapes.check("slots", slots, "t", INDICES)
+    sizes = {"tokens": shapes["t"], "pages": cache.shape[0], "page_size": cache.shape[1]}
+    return {**sizes, "cache_dtype": cache.dtype, "packing": packing}
 
 
-def _describe_append(args: AppendArgs) -> CacheProblem:
-    shapes = Shapes()
+def _describe_append(args: AppendArgs, shapes: Shapes) -> CacheProblem:
     packing = _check_kv_cache(shapes, args)
     shapes.check("kv", args.kv, "t d_qk", FLOATS)
-    shapes.check("slots", args.slots, "t", INDICES)
-    return _append_problem(args.kv, args.kv_cache, packing)
+    return CacheProblem(
+        **_fields(shapes, args.slots, args.kv_cache, packing), width=shapes["d_qk"], dtype=args.kv.dtype
+    )
 
 
-def _describe_index_append(args: IndexAppendArgs) -> CacheProblem:
-    shapes = Shapes()
+def _describe_index_append(args: IndexAppendArgs, shapes: Shapes) -> CacheProblem:
     shapes.check("k", args.k, "t d", FLOATS)
-    shapes.check("slots", args.slots, "t", INDICES)
     check_range("the last dimension of k", shapes["d"], 1)
     packing = check_index_cache("index_cache", args.index_cache, shapes["d"], "k")
-    return _append_problem(args.k, args.index_cache, packing)
+    return CacheProblem(**_fields(shapes, args.slots, args.index_cache, packing), width=shapes["d"], dtype=args.k.dtype)
 
 
-def _describe_gather(args: GatherArgs) -> GatherProblem:
-    shapes, cache = Shapes(), args.kv_cache
-    packing = _check_kv_cache(shapes, args)
-    shapes.check("slots", args.slots, "t", INDICES)
-    if args.dtype not in _DTYPES:
-        raise TypeError(f"dtype must be {' or '.join(_DTYPES)}, got {args.dtype}")
-    check_contiguous("kv", args.kv)
-    return GatherProblem(
-        tokens=shapes["t"], width=shapes["d_qk"], pages=cache.shape[0], page_size=cache.shape[1],
-        dtype=_DTYPES[args.dtype], cache_dtype=cache.dtype, packing=packing,
-    )  # fmt: skip
+def _describe_gather(args: GatherArgs, shapes: Shapes) -> GatherProblem:
+    fields = _fields(shapes, args.slots, args.kv_cache, _check_kv_cache(shapes, args))
+    check_dtype("dtype", args.dtype, FLOATS)
+    return GatherProblem(**fields, width=shapes["d_qk"], dtype=args.dtype)
 
 
-def _describe_index_gather(args: IndexGatherArgs) -> IndexGatherProblem:
-    shapes, cache = Shapes(), args.index_cache
-    shapes.check("index_cache", cache, "pages page_size width", (*BYTES, *FLOATS))
-    shapes.check("slots", args.slots, "t", INDICES)
+def _describe_index_gather(args: IndexGatherArgs, shapes: Shapes) -> IndexGatherProblem:
+    shapes.check("index_cache", cache := args.index_cache, "pages page_size width", (*BYTES, *FLOATS))
     scale_bytes = 4 if cache.dtype in BYTES else 0
     check_range("the last dimension of index_cache", shapes["width"], scale_bytes + 1)
     packing = check_index_cache("index_cache", cache, d := shapes["width"] - scale_bytes, "its keys")
-    check_contiguous("k", args.k)
-    check_contiguous("k_scale", args.k_scale)
-    return IndexGatherProblem(
-        tokens=shapes["t"], width=d, pages=shapes["pages"], page_size=shapes["page_size"],
-        dtype=FP8 if packing else cache.dtype, cache_dtype=cache.dtype, packing=packing,
-    )  # fmt: skip
+    dtype = FP8 if packing else cache.dtype
+    return IndexGatherProblem(**_fields(shapes, args.slots, cache, packing), width=d, dtype=dtype)
 
 
-def _audit(args: AppendArgs | IndexAppendArgs | GatherArgs | IndexGatherArgs) -> None:
+def _audit(args: Any, name: Namer) -> None:
     cache = args.kv_cache if isinstance(args, (AppendArgs, GatherArgs)) else args.index_cache
-    audit_indices("slots", args.slots, cache.shape[0] * cache.shape[1])
+    audit_indices(name("slots"), args.slots, cache.shape[0] * cache.shape[1])
 
 
-_WRITERS = ("triton_append", "cpu_append", "torch_append")
-_READERS = ("triton_gather", "cpu_gather", "torch_gather")
-_APPEND = Operation(
-    "mla_cache_append", AppendArgs, _describe_append, updates=("kv_cache",), kernels=_WRITERS, audit=_audit
-)
-_INDEX_APPEND = Operation(
-    "dsa_cache_append", IndexAppendArgs, _describe_index_append, updates=("index_cache",), kernels=_WRITERS,
-    audit=_audit,
-)  # fmt: skip
-_GATHER = Operation("mla_cache_gather", GatherArgs, _describe_gather, results=("kv",), kernels=_READERS, audit=_audit)
-_INDEX_GATHER = Operation(
-    "dsa_cache_gather", IndexGatherArgs, _describe_index_gather, results=("k", "k_scale"), kernels=_READERS,
-    audit=_audit,
-)  # fmt: skip
+_writer = partial(Operation, kernels=("triton_append", "cpu_append", "torch_append"), audit=_audit)
+_reader = partial(Operation, kernels=("triton_gather", "cpu_gather", "torch_gather"), audit=_audit)
+_APPEND = _writer("mla_cache_append", AppendArgs, _describe_append, updates=("kv_cache",))
+_INDEX_APPEND = _writer("dsa_cache_append", IndexAppendArgs, _describe_index_append, updates=("index_cache",))
+_GATHER = _reader("mla_cache_gather", GatherArgs, _describe_gather, results=("kv",))
+_INDEX_GATHER = _reader("dsa_cache_gather", IndexGatherArgs, _describe_index_gather, results=("k", "k_scale"))
 
 
 def _scale_of(kv_cache: Tensor, cache_format: str | None, kv_scale: Scale) -> Scale:
@@ -198,7 +174,7 @@ def mla_cache_append(
         cache_format: None, "dsv32" or "dsv4".
         kv_scale: the descale of a plain FP8 cache, which stores `kv / kv_scale`, saturated at 448.
     """
-    _APPEND(kv, kv_cache, slots, cache_format, _scale_of(kv_cache, cache_format, kv_scale))
+    _APPEND.run(kv, kv_cache, slots, cache_format, _scale_of(kv_cache, cache_format, kv_scale))
 
 
 def mla_cache_gather(
@@ -210,10 +186,8 @@ def mla_cache_gather(
     Returns:
         [t, d_qk] in `dtype`. A slot out of range, such as -1, gives zeros.
     """
-    if not isinstance(dtype, torch.dtype):
-        raise TypeError(f"dtype must be a torch.dtype, got {type(dtype).__name__}")
     scale = _scale_of(kv_cache, cache_format, kv_scale)
-    return _GATHER(kv_cache, slots, cache_format, scale, dtype_name(dtype), None).kv
+    return _GATHER.run(kv_cache, slots, cache_format, scale, dtype).kv
 
 
 def dsa_cache_append(k: Tensor, index_cache: Tensor, slots: Tensor) -> None:
@@ -225,7 +199,7 @@ def dsa_cache_append(k: Tensor, index_cache: Tensor, slots: Tensor) -> None:
             floats [pages, page_size, d].
         slots: [t], as in `mla_cache_append`.
     """
-    _INDEX_APPEND(k, index_cache, slots)
+    _INDEX_APPEND.run(k, index_cache, slots)
 
 
 def dsa_cache_gather(index_cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
@@ -237,5 +211,5 @@ def dsa_cache_gather(index_cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor
         k [t, d] and FP32 k_scale [t]: e4m3 codes with their descales or, from a cache of floats, its values with
         ones. A slot out of range, such as -1, gives zeros in both.
     """
-    done = _INDEX_GATHER(index_cache, slots, None, None)
+    done = _INDEX_GATHER.run(index_cache, slots)
     return done.k, done.k_scale

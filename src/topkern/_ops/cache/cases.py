@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from topkern._core.checks import FP8
-from topkern._core.errors import WrongResult
 from topkern._core.launch import cdiv
 from topkern._ops.cache import reference
 from topkern._ops.cache.api import dsa_cache_append, dsa_cache_gather, mla_cache_append, mla_cache_gather
@@ -17,7 +16,7 @@ from topkern._ops.cache.formats import FORMATS
 from topkern._ops.cache.formats.layout import Format
 from topkern._ops.cache.formats.views import field_views, pack_rows
 from topkern._ops.cache.index_format import index_format
-from topkern._testing.case import Case, Inputs, Sampler, require_equal
+from topkern._testing.case import Case, Inputs, Sampler, WrongResult, require_equal
 from topkern._testing.made_up import Tuning, most_tokens
 from topkern._testing.outline import Outline
 

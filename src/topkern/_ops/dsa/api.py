@@ -1,74 +1,24 @@
-"""`dsa_prefill_topk` and `dsa_decode_topk`."""
+"""`dsa_prefill_topk` and `dsa_decode_topk`, and for `compat.deep_gemm` the scores that the same kernels rank."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
 from torch import Tensor
 
-from topkern._core.checks import check_contiguous, check_range
 from topkern._core.operation import Operation
 from topkern._fp8 import descale_of
-from topkern._ops.dsa.arguments import Fields, audit_decode, audit_prefill, check_decode, check_prefill
-from topkern._ops.dsa.problem import IndexerProblem, Operands, decode_operands, least_scratch, prefill_operands
-from topkern._ops.topk.api import MOST_COLUMNS
+from topkern._ops.dsa import arguments
+from topkern._ops.dsa.arguments import DecodeArgs, PrefillArgs, describe_logits, describe_topk
 
 SCRATCH_BYTES = 448 << 20
-PREFILL_KERNELS = ("gluon_prefill", "triton_indexer", "cpu_indexer", "torch_indexer")
-DECODE_KERNELS = ("gluon_decode", "triton_indexer", "cpu_indexer", "torch_indexer")
 
-
-class PrefillArgs(NamedTuple):
-    q: Tensor
-    k: Tensor
-    k_scale: Tensor | None
-    weights: Tensor
-    starts: Tensor
-    ends: Tensor
-    topk: int
-    scratch_bytes: int
-    indices: Tensor
-
-    def operands(self) -> Operands:
-        return prefill_operands(self, self.indices)
-
-
-class DecodeArgs(NamedTuple):
-    q: Tensor
-    index_cache: Tensor
-    weights: Tensor
-    block_table: Tensor
-    seq_lens: Tensor
-    topk: int
-    scratch_bytes: int
-    indices: Tensor
-
-    def operands(self) -> Operands:
-        return decode_operands(self, self.indices)
-
-
-def _selection(args: PrefillArgs | DecodeArgs, fields: Fields) -> IndexerProblem:
-    check_range("topk", args.topk, 0, MOST_COLUMNS)
-    check_contiguous("indices", args.indices)
-    least = least_scratch(min(args.topk, fields["n"]), fields["heads"], fields["d"])
-    if args.scratch_bytes < least:
-        raise ValueError(f"scratch_bytes must be at least {least} to serve one query, got {args.scratch_bytes}")
-    return IndexerProblem(topk=args.topk, scratch_bytes=args.scratch_bytes, **fields)
-
-
-def _describe_prefill(args: PrefillArgs) -> IndexerProblem:
-    return _selection(args, check_prefill(args))
-
-
-def _describe_decode(args: DecodeArgs) -> IndexerProblem:
-    return _selection(args, check_decode(args))
-
-
-_PREFILL = Operation(
-    "dsa_prefill_topk", PrefillArgs, _describe_prefill, results=("indices",), kernels=PREFILL_KERNELS,
-    audit=audit_prefill,
-)  # fmt: skip
-_DECODE = Operation(
-    "dsa_decode_topk", DecodeArgs, _describe_decode, results=("indices",), kernels=DECODE_KERNELS, audit=audit_decode
-)
+_SHARED = "triton_indexer", "cpu_indexer", "torch_indexer"
+_prefill: Any = partial(Operation, kernels=("gluon_prefill", *_SHARED), audit=arguments.audit_prefill)
+_decode: Any = partial(Operation, kernels=("gluon_decode", *_SHARED), audit=arguments.audit_decode)
+_PREFILL = _prefill("dsa_prefill_topk", PrefillArgs, describe_topk, results=("indices",))
+_DECODE = _decode("dsa_decode_topk", DecodeArgs, describe_topk, results=("indices",))
+_PREFILL_LOGITS = _prefill("_dsa_prefill_logits", PrefillArgs, describe_logits, results=("logits",))
+_DECODE_LOGITS = _decode("_dsa_decode_logits", DecodeArgs, describe_logits, results=("logits",))
 
 
 def dsa_prefill_topk(
@@ -90,7 +40,7 @@ def dsa_prefill_topk(
     Returns:
         int32 [t, topk] for `sparse_mla_prefill`: rows of k, ascending, padded at the end with -1.
     """
-    return _PREFILL(q, k, descale_of(k, k_scale), weights, starts, ends, topk, scratch_bytes, None).indices
+    return _PREFILL.run(q, k, descale_of(k, k_scale), weights, starts, ends, topk, scratch_bytes).indices
 
 
 def dsa_decode_topk(
@@ -112,4 +62,20 @@ def dsa_decode_topk(
         int32 [b, s_q, topk] for `sparse_mla_decode`: slots (`page * page_size + offset`) in the order of the tokens'
         positions, padded at the end with -1.
     """
-    return _DECODE(q, index_cache, weights, block_table, seq_lens, topk, scratch_bytes, None).indices
+    return _DECODE.run(q, index_cache, weights, block_table, seq_lens, topk, scratch_bytes).indices
+
+
+def _dsa_prefill_logits(q: Tensor, k: Tensor, k_scale: Tensor | None, *args: Any, **named: Any) -> Tensor:
+    """The scores that `dsa_prefill_topk` ranks, as a view [t, columns] of padded rows. It takes a PrefillArgs' fields.
+
+    Column 0 is key 0, or if `shifted` the query's first key. Outside a query's bounds a column is -inf if `clean`, and
+    otherwise undefined.
+    """
+    done = _PREFILL_LOGITS.run(q, k, descale_of(k, k_scale), *args, **named)
+    return done.logits.narrow(1, 0, done.columns)
+
+
+def _dsa_decode_logits(*args: Any, **named: Any) -> Tensor:
+    """The scores that `dsa_decode_topk` ranks, as a view [b * s_q, columns]. A page out of range scores -inf."""
+    done = _DECODE_LOGITS.run(*args, **named)
+    return done.logits.narrow(1, 0, done.columns)

@@ -12,16 +12,20 @@ import torch
 from torch import Tensor
 
 from topkern._core.checks import FP8
-from topkern._core.errors import WrongResult
 from topkern._core.launch import cdiv
 from topkern._ops.cache.formats.views import field_views, typed
 from topkern._ops.cache.index_format import index_format
 from topkern._ops.dsa import reference
-from topkern._ops.dsa.api import SCRATCH_BYTES, dsa_decode_topk, dsa_prefill_topk
-from topkern._ops.dsa.logits_api import _dsa_decode_logits, _dsa_prefill_logits
+from topkern._ops.dsa.api import (
+    SCRATCH_BYTES,
+    _dsa_decode_logits,
+    _dsa_prefill_logits,
+    dsa_decode_topk,
+    dsa_prefill_topk,
+)
 from topkern._ops.topk.reference import topk_indices
 from topkern._testing import case
-from topkern._testing.case import Case, Inputs, Sampler, relative_error, require_equal, spread_out, within
+from topkern._testing.case import Case, Inputs, Sampler, WrongResult, relative_error, require_equal, spread_out, within
 from topkern._testing.made_up import Tuning, lengths_for, most_tokens, with_table_of
 from topkern._testing.outline import Outline
 

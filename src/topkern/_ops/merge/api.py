@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, check_dtype, check_range
+from topkern._core.checks import FLOATS, Shapes, check_dtype, check_range
 from topkern._core.operation import Operation
 from topkern._core.problem import Outputs, Problem
 
@@ -34,7 +34,7 @@ class MergeProblem(Problem):
         return {"out": ((*self.heads, self.d_v), self.dtype), "lse": (self.heads, torch.float32)}
 
 
-def _describe(args: MergeArgs) -> MergeProblem:
+def _describe(args: MergeArgs, shapes: Shapes) -> MergeProblem:
     outs, lses = args.outs, args.lses
     check_dtype("outs", outs, FLOATS)
     check_dtype("lses", lses, FLOATS)
@@ -65,5 +65,5 @@ def merge_attention(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
     Returns:
         out [..., d_v] in the dtype of `outs`, and FP32 lse [...].
     """
-    done = _MERGE(outs, lses, None, None)
+    done = _MERGE.run(outs, lses)
     return done.out, done.lse

@@ -1,10 +1,11 @@
 """`sparse_mla_prefill` and `mla_decode`."""
 
+from functools import partial
 from typing import Any, Literal, NamedTuple, overload
 
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, FP8, INDICES, Shapes, check_dtype, check_range
+from topkern._core.checks import FLOATS, FP8, INDICES, Namer, Shapes, check_dtype, check_range
 from topkern._core.operation import Operation
 from topkern._core.signature import Scale
 from topkern._fp8 import descale_of, require_scale
@@ -13,9 +14,9 @@ from topkern._ops.mla.problem import MlaProblem, Operands, operands_of
 
 MOST_KEYS = 2**30  # positions are int32 in the kernels, with room to run ahead
 
-KERNELS = (
-    "gluon_narrow", "gluon_wide", "gluon_wide_fp8", "gluon_decoding", "triton_attend", "cpu_attend", "torch_attend",
-)  # fmt: skip
+_GLUON = "gluon_narrow", "gluon_wide", "gluon_wide_fp8", "gluon_decoding"
+KERNELS = *_GLUON, "triton_attend", "cpu_attend", "torch_attend"
+attention = partial(Operation, kernels=KERNELS, buffers=("out", "lse"), varying=("softmax_scale",))
 
 
 class PrefillArgs(NamedTuple):
@@ -29,9 +30,9 @@ class PrefillArgs(NamedTuple):
     softmax_scale: float
     d_v: int
     return_max_logits: bool
-    out: Tensor | None
-    lse: Tensor | None = None
-    max_logits: Tensor | None = None
+    out: Tensor
+    lse: Tensor
+    max_logits: Tensor
     base2: bool = False  # this and `empty_is_inf` serve the shims: see `MlaArgs`
     empty_is_inf: bool = False
 
@@ -50,8 +51,8 @@ class DecodeArgs(NamedTuple):
     softmax_scale: float
     d_v: int
     causal: bool
-    out: Tensor | None
-    lse: Tensor | None = None
+    out: Tensor
+    lse: Tensor
     base2: bool = False  # this and `empty_is_inf` serve the shims: see `MlaArgs`
     empty_is_inf: bool = False
 
@@ -64,13 +65,13 @@ def check_rows(args: Any, shapes: Shapes, kv_name: str, kv: Tensor | None) -> di
 
     `kv` is None for a packed cache, which goes with any q.
     """
-    q = args.q
-    require_scale("q_scale", args.q_scale, "q", q)
+    q, name = args.q, shapes.name
+    require_scale(name("q_scale"), args.q_scale, "q", q)
     if kv is not None:
-        check_dtype(kv_name, kv, (FP8,) if q.dtype == FP8 else (q.dtype, FP8), "to go with q")
-        require_scale("kv_scale", args.kv_scale, kv_name, kv)
+        check_dtype(name(kv_name), kv, (FP8,) if q.dtype == FP8 else (q.dtype, FP8), "to go with q")
+        require_scale(name("kv_scale"), args.kv_scale, name(kv_name), kv)
     if not 1 <= args.d_v <= shapes["d_qk"]:
-        raise ValueError(f"d_v must be between 1 and d_qk = {shapes['d_qk']}, got {args.d_v}")
+        raise ValueError(f"{name('d_v')} must be between 1 and d_qk = {shapes['d_qk']}, got {args.d_v}")
     shapes.check("sink", args.sink, "h", FLOATS[-1:])
     return {
         "queries": tuple(q.shape[:-2]),
@@ -83,8 +84,7 @@ def check_rows(args: Any, shapes: Shapes, kv_name: str, kv: Tensor | None) -> di
     }
 
 
-def _describe_prefill(args: PrefillArgs) -> MlaProblem:
-    shapes = Shapes()
+def _describe_prefill(args: PrefillArgs, shapes: Shapes) -> MlaProblem:
     shapes.check("q", args.q, "t h d_qk", (*FLOATS, FP8))
     shapes.check("kv", args.kv, "n d_qk", (*FLOATS, FP8))
     shapes.check("indices", args.indices, "t topk", INDICES)
@@ -102,14 +102,13 @@ def _describe_prefill(args: PrefillArgs) -> MlaProblem:
     )
 
 
-def _describe_decode(args: DecodeArgs) -> MlaProblem:
-    shapes = Shapes()
+def _describe_decode(args: DecodeArgs, shapes: Shapes) -> MlaProblem:
     shapes.check("q", args.q, "b s_q h d_qk", (*FLOATS, FP8))
     shapes.check("kv_cache", args.kv_cache, "pages page_size d_qk", (*FLOATS, FP8))
     shapes.check("block_table", args.block_table, "b max_pages", INDICES)
     shapes.check("seq_lens", args.seq_lens, "b", INDICES)
-    check_range("the number of pages of kv_cache", shapes["pages"], 0)
-    check_range("the page size of kv_cache", shapes["page_size"], 1)
+    check_range(f"the number of pages of {shapes.name('kv_cache')}", shapes["pages"], 0)
+    check_range(f"the page size of {shapes.name('kv_cache')}", shapes["page_size"], 1)
     capacity = shapes["max_pages"] * shapes["page_size"]
     check_range("the number of tokens that a row of block_table holds", capacity, 0, MOST_KEYS)
     return MlaProblem(
@@ -123,32 +122,18 @@ def _describe_decode(args: DecodeArgs) -> MlaProblem:
     )
 
 
-def _audit_prefill(args: PrefillArgs) -> None:
-    audit_indices("indices", args.indices, len(args.kv), "topk_lens", args.topk_lens)
+def _audit_prefill(args: PrefillArgs, name: Namer) -> None:
+    audit_indices("indices", args.indices, len(args.kv), name("topk_lens"), args.topk_lens)
 
 
-def _audit_decode(args: DecodeArgs) -> None:
-    audit_block_table(args.block_table, args.seq_lens, *args.kv_cache.shape[:2])
+def _audit_decode(args: DecodeArgs, name: Namer) -> None:
+    audit_block_table(args.block_table, args.seq_lens, args.kv_cache, name)
 
 
-PREFILL = Operation(
-    "sparse_mla_prefill",
-    PrefillArgs,
-    _describe_prefill,
-    results=("out", "lse", "max_logits"),
-    varying=("softmax_scale",),
-    kernels=KERNELS,
-    audit=_audit_prefill,
+PREFILL = attention(
+    "sparse_mla_prefill", PrefillArgs, _describe_prefill, buffers=("out", "lse", "max_logits"), audit=_audit_prefill
 )
-DECODE = Operation(
-    "mla_decode",
-    DecodeArgs,
-    _describe_decode,
-    results=("out", "lse"),
-    varying=("softmax_scale",),
-    kernels=KERNELS,
-    audit=_audit_decode,
-)
+DECODE = attention("mla_decode", DecodeArgs, _describe_decode, audit=_audit_decode)
 
 
 @overload
@@ -201,8 +186,7 @@ def sparse_mla_prefill(
         A query with no valid key gets 0 and -inf.
     """
     q_scale, kv_scale = descale_of(q, q_scale), descale_of(kv, kv_scale)
-    args = PrefillArgs(q, kv, indices, topk_lens, sink, q_scale, kv_scale, softmax_scale, d_v, return_max_logits, out)
-    done = PREFILL(*args)
+    done = PREFILL.run(q, kv, indices, topk_lens, sink, q_scale, kv_scale, softmax_scale, d_v, return_max_logits, out)
     return (done.out, done.lse, done.max_logits) if return_max_logits else (done.out, done.lse)
 
 
@@ -240,6 +224,5 @@ def mla_decode(
         out [b, s_q, h, d_v] and lse [b, s_q, h], as `sparse_mla_prefill` does.
     """
     q_scale, kv_scale = descale_of(q, q_scale), descale_of(kv_cache, kv_scale)
-    args = DecodeArgs(q, kv_cache, block_table, seq_lens, sink, q_scale, kv_scale, softmax_scale, d_v, causal, out)
-    done: Any = DECODE(*args)
+    done = DECODE.run(q, kv_cache, block_table, seq_lens, sink, q_scale, kv_scale, softmax_scale, d_v, causal, out)
     return done.out, done.lse

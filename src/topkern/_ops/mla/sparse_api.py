@@ -1,17 +1,18 @@
 """`sparse_mla_decode`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, FP8, INDICES, Shapes, check_dtype, check_range
-from topkern._core.operation import Operation
+from topkern._core.checks import FLOATS, FP8, INDICES, Namer, Shapes, check_dtype, check_range
 from topkern._core.signature import Scale
 from topkern._fp8 import descale_of
 from topkern._ops.audits import audit_indices
-from topkern._ops.cache.formats import BYTES, Format, check_format
-from topkern._ops.mla.api import KERNELS, MOST_KEYS, check_rows
+from topkern._ops.cache.formats import Format, check_format
+from topkern._ops.mla.api import MOST_KEYS, attention, check_rows
 from topkern._ops.mla.problem import MlaProblem, Operands, operands_of
+
+_EXTRA = "extra_cache", "extra_indices", "extra_topk_lens"
 
 
 class SparseDecodeArgs(NamedTuple):
@@ -28,8 +29,8 @@ class SparseDecodeArgs(NamedTuple):
     softmax_scale: float
     cache_format: str | None
     d_v: int
-    out: Tensor | None
-    lse: Tensor | None = None
+    out: Tensor
+    lse: Tensor
     base2: bool = False  # this and `empty_is_inf` serve the shims: see `MlaArgs`
     empty_is_inf: bool = False
 
@@ -38,35 +39,36 @@ class SparseDecodeArgs(NamedTuple):
         return operands_of(self, self.kv_cache, self.indices, self.topk_lens, extra=extra)
 
 
-def _check_source(shapes: Shapes, packing: Format | None, names: tuple[str, str, str], args: SparseDecodeArgs) -> None:
-    """Check a cache with its indices and their lengths."""
-    cache, indices, lengths = [getattr(args, name) for name in names]
-    if packing is None:
-        shapes.check(names[0], cache, f"{names[0]}_pages {names[0]}_page_size d_qk", (*FLOATS, FP8))
-    check_range(f"the page size of {names[0]}", cache.shape[1], 1)
-    check_range(f"the number of slots of {names[0]}", cache.shape[0] * cache.shape[1], 0)
-    shapes.check(names[1], indices, "b s_q " + names[1].replace("indices", "topk"), INDICES)
-    check_range(f"the width of {names[1]}", indices.shape[2], 0, MOST_KEYS // 2)
-    if lengths is not None:
-        shapes.check(names[2], lengths, "b" if lengths.dim() < 2 else "b s_q", INDICES)
-
-
-def _describe(args: SparseDecodeArgs) -> MlaProblem:
-    shapes = Shapes()
-    shapes.check("q", args.q, "b s_q h d_qk", (*FLOATS, FP8))
-    packing = check_format("kv_cache", args.kv_cache, args.cache_format)
-    if packing is not None and shapes["d_qk"] != packing.width:
-        wanted = f"[b, s_q, h, {packing.width}] for cache_format '{packing.name}'"
+def _check_source(args: SparseDecodeArgs, shapes: Shapes, cache: str, indices: str, lengths: str) -> Format | None:
+    """Check the cache, the indices and the lengths that have these names."""
+    rows, lists, counts = [getattr(args, field) for field in (cache, indices, lengths)]
+    cache, width = shapes.name(cache), indices.replace("indices", "topk")
+    if (packing := check_format(cache, rows, args.cache_format)) is None:
+        shapes.check(cache, rows, f"{cache}_pages {cache}_page_size d_qk", (*FLOATS, FP8))
+    elif shapes["d_qk"] != packing.width:
+        wanted = f"[b, s_q, h, {packing.width}] for {shapes.name('cache_format')} '{packing.name}'"
         raise ValueError(f"q must have shape {wanted}, got {list(args.q.shape)}")
-    _check_source(shapes, packing, ("kv_cache", "indices", "topk_lens"), args)
+    check_range(f"the page size of {cache}", rows.shape[1], 1)
+    check_range(f"the number of slots of {cache}", rows.shape[0] * rows.shape[1], 0)
+    shapes.check(indices, lists, f"b s_q {width}", INDICES)
+    check_range(f"the width of {shapes.name(indices)}", shapes[width], 0, MOST_KEYS // 2)
+    if counts is not None:
+        shapes.check(lengths, counts, "b" if counts.dim() < 2 else "b s_q", INDICES)
+    return packing
+
+
+def _describe(args: SparseDecodeArgs, shapes: Shapes) -> MlaProblem:
+    shapes.check("q", args.q, "b s_q h d_qk", (*FLOATS, FP8))
+    packing = _check_source(args, shapes, "kv_cache", "indices", "topk_lens")
+    extra_cache, extra_indices, extra_lengths = [shapes.name(field) for field in _EXTRA]
     if args.extra_cache is not None and args.extra_indices is not None:
-        check_format("extra_cache", args.extra_cache, args.cache_format)
-        check_dtype("extra_cache", args.extra_cache, BYTES if packing else (args.kv_cache.dtype,), "like kv_cache")
-        _check_source(shapes, packing, ("extra_cache", "extra_indices", "extra_topk_lens"), args)
+        _check_source(args, shapes, *_EXTRA)
+        if packing is None:
+            check_dtype(extra_cache, args.extra_cache, (args.kv_cache.dtype,), f"like {shapes.name('kv_cache')}")
     elif args.extra_cache is not None:
-        raise ValueError("extra_indices is required with extra_cache, got None")
+        raise ValueError(f"{extra_indices} is required with {extra_cache}, got None")
     elif args.extra_indices is not None or args.extra_topk_lens is not None:
-        raise ValueError("extra_cache is required with extra_indices or extra_topk_lens, got None")
+        raise ValueError(f"{extra_cache} is required with {extra_indices} or {extra_lengths}, got None")
     return MlaProblem(
         **check_rows(args, shapes, "kv_cache", None if packing else args.kv_cache),
         dense=False,
@@ -79,22 +81,14 @@ def _describe(args: SparseDecodeArgs) -> MlaProblem:
     )
 
 
-def _audit(args: SparseDecodeArgs) -> None:
-    audit_indices("indices", args.indices, args.kv_cache.shape[:2].numel(), "topk_lens", args.topk_lens)
+def _audit(args: SparseDecodeArgs, name: Namer) -> None:
+    audit_indices("indices", args.indices, args.kv_cache.shape[:2].numel(), name("topk_lens"), args.topk_lens)
     if args.extra_cache is not None and args.extra_indices is not None:
         slots = args.extra_cache.shape[:2].numel()
-        audit_indices("extra_indices", args.extra_indices, slots, "extra_topk_lens", args.extra_topk_lens)
+        audit_indices(name("extra_indices"), args.extra_indices, slots, name("extra_topk_lens"), args.extra_topk_lens)
 
 
-SPARSE_DECODE = Operation(
-    "sparse_mla_decode",
-    SparseDecodeArgs,
-    _describe,
-    results=("out", "lse"),
-    varying=("softmax_scale",),
-    kernels=KERNELS,
-    audit=_audit,
-)
+SPARSE_DECODE = attention("sparse_mla_decode", SparseDecodeArgs, _describe, audit=_audit)
 
 
 def sparse_mla_decode(
@@ -136,9 +130,8 @@ def sparse_mla_decode(
         out [b, s_q, h, d_v] and lse [b, s_q, h], as `sparse_mla_prefill` does.
     """
     kv_scale = descale_of(kv_cache if cache_format is None else None, kv_scale)
-    args = SparseDecodeArgs(
+    done = SPARSE_DECODE.run(
         q, kv_cache, indices, topk_lens, sink, descale_of(q, q_scale), kv_scale, extra_cache, extra_indices,
         extra_topk_lens, softmax_scale, cache_format, d_v, out,
     )  # fmt: skip
-    done: Any = SPARSE_DECODE(*args)
     return done.out, done.lse

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from topkern._core.checks import Namer
 from topkern._core.operation import Operation
 from topkern._fp8 import descale_of
 from topkern._ops.audits import audit_values
@@ -9,25 +10,14 @@ from topkern._ops.moe.arguments import describe_layer, describe_linear
 from topkern._ops.moe.problem import LinearArgs, MoeArgs
 
 
-def _audit(args: MoeArgs) -> None:
-    audit_values("topk_ids", args.topk_ids, lambda expert: expert < -1, "-1 or an expert's id")
+def _audit(args: MoeArgs, name: Namer) -> None:
+    audit_values(name("topk_ids"), args.topk_ids, lambda expert: expert < -1, "-1 or an expert's id")
 
 
-FUSED_MOE = Operation(
-    "fused_moe",
-    MoeArgs,
-    describe_layer,
-    results=("out",),
-    kernels=("triton_gemv", "gluon_grouped", "triton_few", "triton_grouped", "cpu_moe", "torch_moe"),
-    audit=_audit,
-)
-FP8_LINEAR = Operation(
-    "fp8_linear",
-    LinearArgs,
-    describe_linear,
-    results=("out",),
-    kernels=("triton_linear", "cpu_linear", "torch_linear"),
-)
+_LAYERS = "triton_gemv", "gluon_grouped", "triton_few", "triton_grouped", "cpu_moe", "torch_moe"
+_LINEARS = "triton_linear", "cpu_linear", "torch_linear"
+FUSED_MOE = Operation("fused_moe", MoeArgs, describe_layer, buffers=("out",), kernels=_LAYERS, audit=_audit)
+FP8_LINEAR = Operation("fp8_linear", LinearArgs, describe_linear, buffers=("out",), kernels=_LINEARS)
 
 
 def fused_moe(
@@ -90,14 +80,11 @@ def fused_moe(
     Returns:
         out [t, hidden] in the dtype of `x`, or BF16 for an FP8 `x`.
     """
-    if weight_format is None:
-        w13_scale, w2_scale = descale_of(w13, w13_scale), descale_of(w2, w2_scale)
-    args = MoeArgs(
-        x, w13, w2, topk_weights, topk_ids, w13_scale, w2_scale, descale_of(x, x_scale), expert_offset, swiglu_limit,
-        weight_format, w13_factor, w2_factor, w13_bias, w2_bias, activation, gate_cap, up_cap, interleaved,
-        out=out,  # type: ignore[arg-type]
-    )  # fmt: skip
-    return FUSED_MOE(*args).out
+    w13_scale, w2_scale, x_scale = descale_of(w13, w13_scale), descale_of(w2, w2_scale), descale_of(x, x_scale)
+    return FUSED_MOE.run(
+        x, w13, w2, topk_weights, topk_ids, w13_scale, w2_scale, x_scale, expert_offset, swiglu_limit, weight_format,
+        w13_factor, w2_factor, w13_bias, w2_bias, activation, gate_cap, up_cap, interleaved, out=out,
+    ).out  # fmt: skip
 
 
 def fp8_linear(
@@ -122,4 +109,4 @@ def fp8_linear(
     Returns:
         out [..., n] in the dtype of `x`, or BF16 for an FP8 `x`.
     """
-    return FP8_LINEAR(x, w, w_scale, bias, descale_of(x, x_scale), out).out
+    return FP8_LINEAR.run(x, w, w_scale, bias, descale_of(x, x_scale), out).out

@@ -110,8 +110,7 @@ def _has_whole_rows(w: Tensor) -> bool:
     return w.numel() == 0 or (row > 0 and all(w.shape[i] == 1 or w.stride(i) % row == 0 for i in range(w.dim() - 2)))
 
 
-def describe_layer(args: MoeArgs) -> MoeProblem:
-    shapes = Shapes()
+def describe_layer(args: MoeArgs, shapes: Shapes) -> MoeProblem:
     shapes.check("x", args.x, "t hidden", (*FLOATS, FP8))
     inter = _check_weights(args, shapes)
     shapes.check("topk_weights", args.topk_weights, "t top_k", (*FLOATS, torch.float64))
@@ -132,12 +131,11 @@ def describe_layer(args: MoeArgs) -> MoeProblem:
     )  # fmt: skip
 
 
-def describe_linear(args: LinearArgs) -> LinearProblem:
+def describe_linear(args: LinearArgs, shapes: Shapes) -> LinearProblem:
     check_dtype("x", args.x, (*FLOATS, FP8))
     if args.x.dim() == 0:
         raise ValueError("x must have shape [..., k], got []")
     _check_x_scale(args.x, args.x_scale)
-    shapes = Shapes()
     shapes.bind("k", args.x.shape[-1], "x")
     if args.w_scale is not None:
         check_dtype("w", args.w, (FP8,), "to go with w_scale")

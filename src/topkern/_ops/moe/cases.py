@@ -12,7 +12,7 @@ from topkern._core.checks import FP8
 from topkern._core.launch import cdiv
 from topkern._ops.moe import api, reference
 from topkern._ops.moe.formats import E8M0, PACKED, format_of
-from topkern._ops.moe.problem import BLOCK, BY_TOKEN, MoeArgs
+from topkern._ops.moe.problem import BLOCK, BY_TOKEN
 from topkern._testing.case import (
     Case,
     Inputs,
@@ -81,7 +81,7 @@ def _choices(tokens: int, routed: int, top_k: int, skewed: bool, seed: int) -> T
 
 def fused_moe(**inputs: Any) -> Tensor:
     """The public function with the private options beside it."""
-    return api.FUSED_MOE(*MoeArgs(**inputs)).out
+    return api.FUSED_MOE.run(**inputs).out
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class MoeArgs(NamedTuple):
     fp32_out: the result is a part of a later sum, and is not rounded.
 
     `x_scale` may be a transposed view and `topk_weights` BF16; neither needs an option. Call it by keyword:
-    `FUSED_MOE(*MoeArgs(x, w13, w2, weights, ids, w13_scale=..., up_first=True)).out`.
+    `FUSED_MOE.run(x, w13, w2, weights, ids, w13_scale=..., up_first=True).out`.
     """
 
     x: Tensor

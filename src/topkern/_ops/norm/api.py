@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, Shapes, check_contiguous, check_dtype
+from topkern._core.checks import FLOATS, Shapes, check_dtype
 from topkern._core.operation import Operation
 from topkern._core.problem import Outputs, Problem
 
@@ -27,14 +27,12 @@ class NormProblem(Problem):
         return {"out": (self.shape, self.dtype)}
 
 
-def _describe(args: NormArgs) -> NormProblem:
+def _describe(args: NormArgs, shapes: Shapes) -> NormProblem:
     check_dtype("x", args.x, FLOATS)
     if args.x.dim() == 0:
         raise ValueError("x must have shape [..., d], got []")
-    shapes = Shapes()
     shapes.bind("d", args.x.shape[-1], "x")
     shapes.check("weight", args.weight, "d", (args.x.dtype,))
-    check_contiguous("out", args.out)
     return NormProblem(shape=tuple(args.x.shape), dtype=args.x.dtype)
 
 
@@ -43,4 +41,4 @@ _NORM = Operation("_rms_norm", NormArgs, _describe, results=("out",), kernels=("
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """x [..., d] over the root of its mean square plus `eps`, rounded to its dtype as Llama does, times weight [d]."""
-    return _NORM(x, weight, eps, None).out
+    return _NORM.run(x, weight, eps).out

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, FP8, check_contiguous, check_dtype, check_range
+from topkern._core.checks import FLOATS, FP8, Shapes, check_dtype, check_range
 from topkern._core.launch import cdiv
 from topkern._core.operation import Operation
 from topkern._core.problem import Outputs, Problem
@@ -54,10 +54,8 @@ class QuantizeProblem(Problem):
         return {"x_fp8": (self.shape, FP8), "scales": (self.scales_shape, torch.float32)}
 
 
-def _describe(args: QuantizeArgs) -> QuantizeProblem:
+def _describe(args: QuantizeArgs, shapes: Shapes) -> QuantizeProblem:
     check_dtype("x", args.x, FLOATS)
-    check_contiguous("x_fp8", args.x_fp8)
-    check_contiguous("scales", args.scales)
     block = None
     if args.block_rows is not None and args.block_cols is not None:
         block = args.block_rows, args.block_cols
@@ -70,13 +68,8 @@ def _describe(args: QuantizeArgs) -> QuantizeProblem:
     return QuantizeProblem(shape=tuple(args.x.shape), block=block, pow2_scales=args.pow2_scales, dtype=args.x.dtype)
 
 
-QUANTIZE = Operation(
-    "quantize_fp8",
-    QuantizeArgs,
-    _describe,
-    results=("x_fp8", "scales"),
-    kernels=("triton_quantize", "cpu_quantize", "torch_quantize"),
-)
+_KERNELS = "triton_quantize", "cpu_quantize", "torch_quantize"
+_QUANTIZE = Operation("quantize_fp8", QuantizeArgs, _describe, results=("x_fp8", "scales"), kernels=_KERNELS)
 
 
 def quantize_fp8(
@@ -97,11 +90,11 @@ def quantize_fp8(
         x_fp8 in x's shape, and FP32 scales [..., ceil(rows / block[0]), ceil(cols / block[1])], or [] for None.
     """
     if block is None:
-        done = QUANTIZE(x, None, None, pow2_scales, None, None)
+        done = _QUANTIZE.run(x, pow2_scales=pow2_scales)
     elif not isinstance(block, (tuple, list)) or not all(isinstance(size, _SIZES) for size in block):
         raise TypeError(f"block must be two ints or None, got {block!r}")
     elif len(block) != 2:
         raise ValueError(f"block must be two ints or None, got {block!r}")
     else:
-        done = QUANTIZE(x, block[0], block[1], pow2_scales, None, None)
+        done = _QUANTIZE.run(x, block[0], block[1], pow2_scales)
     return done.x_fp8, done.scales

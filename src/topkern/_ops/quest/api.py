@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, INDICES, Shapes, check_contiguous, check_dtype, check_range
+from topkern._core.checks import FLOATS, INDICES, Namer, Shapes, check_dtype, check_range
 from topkern._core.operation import Operation
 from topkern._core.problem import Outputs, Problem
 from topkern._ops.audits import audit_block_table, audit_values
@@ -130,9 +130,9 @@ def group_size(h_q: int, h_kv: int, source: str) -> int:
     return h_q // h_kv
 
 
-def audit_paging(summaries_name: str, args: Any) -> None:
+def audit_paging(summaries: str, args: Any, name: Namer) -> None:
     page_size = args.k_cache.shape[1] if hasattr(args, "k_cache") else args.page_size
-    audit_block_table(args.block_table, args.seq_lens, len(getattr(args, summaries_name)), page_size)
+    audit_block_table(args.block_table, args.seq_lens, getattr(args, summaries), name, page_size)
     if isinstance(getattr(args, "new_lens", None), Tensor):
         audit_values("new_lens", args.new_lens, lambda x: x < 0, "at least 0")
 
@@ -171,26 +171,22 @@ def most_new_tokens(new_lens: int | Tensor | None, shapes: Shapes) -> int:
     return MOST_TOKENS
 
 
-def _describe_update(args: UpdateArgs) -> UpdateProblem:
-    shapes = Shapes()
+def _describe_update(args: UpdateArgs, shapes: Shapes) -> UpdateProblem:
     shapes.check("k_cache", args.k_cache, "pages page_size h_kv d", FLOATS)
     shapes.check("summaries", args.summaries, "pages 2 h_kv d", (args.k_cache.dtype,))
     paging = check_paging(args, shapes, args.k_cache.dtype)
     return UpdateProblem(**paging, new_tokens=most_new_tokens(args.new_lens, shapes))
 
 
-def _describe_select(args: SelectArgs) -> SelectProblem:
-    shapes = Shapes()
+def _describe_select(args: SelectArgs, shapes: Shapes) -> SelectProblem:
     check_dtype("q", args.q, FLOATS)
     shapes.bind("page_size", args.page_size, "page_size")
     selection = _selection(args, shapes)
     check_range("budget", args.budget, 1, MOST_TOKENS)  # it sets the result's size
-    check_contiguous("positions", args.positions)
     return SelectProblem(**selection)
 
 
-def _describe_decode(args: DecodeArgs) -> DecodeProblem:
-    shapes = Shapes()
+def _describe_decode(args: DecodeArgs, shapes: Shapes) -> DecodeProblem:
     check_dtype("q", args.q, FLOATS)
     check_dtype("k_cache", args.k_cache, (args.q.dtype,), "like q")
     shapes.check("k_cache", args.k_cache, "pages page_size h_kv d", FLOATS)
@@ -200,35 +196,22 @@ def _describe_decode(args: DecodeArgs) -> DecodeProblem:
     selection = _selection(args, shapes)
     shapes.bind("h_q", shapes["h_kv"] * selection["group"], "q")
     shapes.check("sink", args.sink, "h_q", (torch.float32,))
-    check_contiguous("lse", args.lse)
     return DecodeProblem(**selection, d_v=shapes["d_v"])
 
 
-_audit = functools.partial(audit_paging, "summaries")
-_UPDATE = Operation(
-    "quest_update",
-    UpdateArgs,
-    _describe_update,
-    updates=("summaries",),
-    kernels=("triton_update", "cpu_update", "torch_update"),
-    audit=_audit,
-)
-_SELECT = Operation(
-    "quest_select",
-    SelectArgs,
-    _describe_select,
-    results=("positions",),
-    kernels=("triton_select", "cpu_select", "torch_select"),
-    audit=_audit,
-)
-_DECODE = Operation(
+_paged = functools.partial(Operation, audit=functools.partial(audit_paging, "summaries"))
+_UPDATERS = "triton_update", "cpu_update", "torch_update"
+_SELECTORS = "triton_select", "cpu_select", "torch_select"
+_UPDATE = _paged("quest_update", UpdateArgs, _describe_update, updates=("summaries",), kernels=_UPDATERS)
+_SELECT = _paged("quest_select", SelectArgs, _describe_select, results=("positions",), kernels=_SELECTORS)
+_DECODE = _paged(
     "quest_decode",
     DecodeArgs,
     _describe_decode,
-    results=("out", "lse"),
+    buffers=("out",),
+    results=("lse",),
     varying=("softmax_scale",),
     kernels=("triton_decode", "cpu_decode", "torch_decode"),
-    audit=_audit,
 )
 
 
@@ -245,7 +228,7 @@ def quest_update(
         seq_lens: [b], counting the new tokens.
         new_lens: how many of each request's last tokens are new: an int, or [b]. None means all.
     """
-    _UPDATE(k_cache, summaries, block_table, seq_lens, new_lens)
+    _UPDATE.run(k_cache, summaries, block_table, seq_lens, new_lens)
 
 
 def quest_select(
@@ -278,8 +261,9 @@ def quest_select(
     Returns:
         int32 [b, h_kv, ceil(budget / page_size)]: positions in the block table, ascending, padded with -1.
     """
-    done = _SELECT(q, summaries, block_table, seq_lens, page_size, budget, first_pages, recent_pages, spread, None)
-    return done.positions
+    return _SELECT.run(
+        q, summaries, block_table, seq_lens, page_size, budget, first_pages, recent_pages, spread
+    ).positions
 
 
 def quest_decode(
@@ -311,8 +295,8 @@ def quest_decode(
     Returns:
         out [b, h_q, d_v] and FP32 lse [b, h_q], a natural log that leaves the sink out.
     """
-    done = _DECODE(
+    done = _DECODE.run(
         q, k_cache, v_cache, summaries, block_table, seq_lens, budget, first_pages, recent_pages, spread,
-        softmax_scale, sink, out, None,
+        softmax_scale, sink, out,
     )  # fmt: skip
     return done.out, done.lse

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, Shapes, check_contiguous, check_dtype, check_range
+from topkern._core.checks import FLOATS, Shapes, check_dtype, check_range
 from topkern._core.operation import Operation
 from topkern._core.problem import Outputs
 from topkern._ops.quest.api import MOST_TOKENS, PagedProblem, check_paging
@@ -34,8 +34,8 @@ class AppendTokenProblem(PagedProblem):
         return {"rotated": ((self.b, self.h_kv * self.group, self.d), self.dtype)}
 
 
-def _describe(args: AppendTokenArgs) -> AppendTokenProblem:
-    shapes, dtype = Shapes(), args.q.dtype
+def _describe(args: AppendTokenArgs, shapes: Shapes) -> AppendTokenProblem:
+    dtype = args.q.dtype
     check_dtype("q", args.q, FLOATS)
     shapes.check("k_cache", args.k_cache, "pages page_size h_kv d", (dtype,))
     shapes.check("v_cache", args.v_cache, "pages page_size h_kv d_v", (dtype,))
@@ -52,7 +52,6 @@ def _describe(args: AppendTokenArgs) -> AppendTokenProblem:
         check_angles(args.cos, args.sin, shapes, dtype)
     elif args.cos is not None or args.sin is not None:
         raise ValueError("cos and sin must be given together")
-    check_contiguous("rotated", args.rotated)
     return AppendTokenProblem(**paging, d_v=shapes["d_v"], group=shapes["h_q*d"] // shapes["h_kv*d"])
 
 
@@ -76,4 +75,4 @@ def _append_token(
     `seq_lens` is clamped and raised by one in place. A token for which the table has no room, or names a page outside
     the cache, is dropped. No other request may use the page that a token goes to.
     """
-    return _APPEND(q, k, v, cos, sin, k_cache, v_cache, block_table, seq_lens, None).rotated
+    return _APPEND.run(q, k, v, cos, sin, k_cache, v_cache, block_table, seq_lens).rotated

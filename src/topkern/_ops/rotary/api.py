@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, Shapes, check_contiguous
+from topkern._core.checks import FLOATS, Shapes
 from topkern._core.operation import Operation
 from topkern._core.problem import Outputs, Problem
 
@@ -43,13 +43,11 @@ def check_angles(cos: Tensor, sin: Tensor, shapes: Shapes, dtype: torch.dtype) -
         raise ValueError(f"cos must be [b or 1, t, r] with r even and at most {d}, got {list(cos.shape)}")
 
 
-def _describe(args: RotaryArgs) -> RotaryProblem:
-    shapes, dtype = Shapes(), args.q.dtype
+def _describe(args: RotaryArgs, shapes: Shapes) -> RotaryProblem:
+    dtype = args.q.dtype
     shapes.check("q", args.q, "b t h_q d", FLOATS)
     shapes.check("k", args.k, "b t h_kv d", (dtype,))
     check_angles(args.cos, args.sin, shapes, dtype)
-    check_contiguous("rotated_q", args.rotated_q)
-    check_contiguous("rotated_k", args.rotated_k)
     b, t, h_q, d = args.q.shape
     return RotaryProblem(b=b, t=t, h_q=h_q, h_kv=shapes["h_kv"], d=d, dtype=dtype)
 
@@ -64,5 +62,5 @@ def _rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Ten
 
     `cos` and `sin` are [b or 1, t, r]. Each product and the sum are rounded to the dtype, as in transformers.
     """
-    done = _ROTARY(q, k, cos, sin, None, None)
+    done = _ROTARY.run(q, k, cos, sin)
     return done.rotated_q, done.rotated_k

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, Shapes, check_contiguous, check_range
+from topkern._core.checks import FLOATS, Shapes, check_range
 from topkern._core.operation import Operation
 from topkern._core.problem import Outputs, Problem
 
@@ -58,8 +58,7 @@ def _wrong_scoring(scoring: str) -> ValueError:
     return ValueError(f"scoring must be 'softmax', 'sigmoid' or 'sqrt_softplus', got {scoring!r}")
 
 
-def _describe(args: RouteArgs) -> RouteProblem:
-    shapes = Shapes()
+def _describe(args: RouteArgs, shapes: Shapes) -> RouteProblem:
     shapes.check("logits", args.logits, "t experts", FLOATS)
     shapes.check("bias", args.bias, "experts", FLOATS)
     experts = shapes["experts"]
@@ -78,8 +77,6 @@ def _describe(args: RouteArgs) -> RouteProblem:
         shapes.bind("top_k", args.top_k, "top_k")
         shapes.check("replay", args.replay, "t top_k", (torch.int16,))
         check_range("the number of experts, for int16 ids,", experts, 1, 2**15)
-    check_contiguous("topk_weights", args.topk_weights)
-    check_contiguous("topk_ids", args.topk_ids)
     n_groups, topk_groups = (args.n_groups, args.topk_groups) if args.topk_groups < args.n_groups else (1, 1)
     return RouteProblem(
         tokens=shapes["t"], experts=experts, top_k=args.top_k, scoring=args.scoring, n_groups=n_groups,
@@ -90,9 +87,14 @@ def _describe(args: RouteArgs) -> RouteProblem:
 
 
 ROUTE = Operation(
-    "moe_route", RouteArgs, _describe, results=("topk_weights", "topk_ids"), updates=("replay",),
-    varying=("scale",), kernels=("triton_route", "cpu_route", "torch_route"),
-)  # fmt: skip
+    "moe_route",
+    RouteArgs,
+    _describe,
+    results=("topk_weights", "topk_ids"),
+    updates=("replay",),
+    varying=("scale",),
+    kernels=("triton_route", "cpu_route", "torch_route"),
+)
 
 
 def moe_route(
@@ -124,5 +126,7 @@ def moe_route(
     """
     if isinstance(scoring, str) and scoring == RAW:
         raise _wrong_scoring(scoring)
-    done = ROUTE(*RouteArgs(logits, top_k, scoring, bias, n_groups, topk_groups, renormalize, scale, bias is not None))
+    done = ROUTE.run(
+        logits, top_k, scoring, bias, n_groups, topk_groups, renormalize, scale, rank_scores=bias is not None
+    )
     return done.topk_weights, done.topk_ids

@@ -23,7 +23,7 @@ def _arguments(inputs: Inputs) -> RouteArgs:
 
 @functools.wraps(moe_route, assigned=("__name__",))
 def _with_private_options(**inputs: Any) -> tuple[Tensor, Tensor]:
-    done = ROUTE(*_arguments(inputs))
+    done = ROUTE.run(*_arguments(inputs))
     return done.topk_weights, done.topk_ids
 
 

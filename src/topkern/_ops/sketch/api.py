@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, FP8, Shapes, check_contiguous, check_dense, check_range
+from topkern._core.checks import FLOATS, FP8, Shapes, check_range, check_tensor
 from topkern._core.operation import Operation
 from topkern._core.problem import Outputs
 from topkern._ops.quest import api as quest
@@ -80,39 +80,25 @@ def check_topk(topk: int, first_tokens: int, recent_tokens: int) -> dict[str, An
     return rule
 
 
-def _describe_update(args: UpdateArgs) -> UpdateProblem:
-    check_keys(args.k_cache, shapes := Shapes())
+def _describe_update(args: UpdateArgs, shapes: Shapes) -> UpdateProblem:
+    check_keys(args.k_cache, shapes)
     paging = check_sketch(args, shapes, args.k_cache.dtype)
     return UpdateProblem(**paging, new_tokens=quest.most_new_tokens(args.new_lens, shapes))
 
 
-def _describe_topk(args: SelectArgs) -> SelectProblem:
-    shapes = Shapes()
+def _describe_topk(args: SelectArgs, shapes: Shapes) -> SelectProblem:
     shapes.check("q", args.q, "b h_q d", FLOATS)
     shapes.bind("page_size", args.page_size, "page_size")
     paging = check_sketch(args, shapes, args.q.dtype)
-    check_contiguous("indices", args.indices)
     rule = check_topk(args.topk, args.first_tokens, args.recent_tokens)
     return SelectProblem(**paging, **rule, group=quest.group_size(shapes["h_q"], shapes["h_kv"], "sketch"))
 
 
-_audit = functools.partial(quest.audit_paging, "sketch")
-_UPDATE = Operation(
-    "sketch_update",
-    UpdateArgs,
-    _describe_update,
-    updates=("sketch",),
-    kernels=("triton_sketch_update", "cpu_sketch_update", "torch_sketch_update"),
-    audit=_audit,
-)
-_TOPK = Operation(
-    "sketch_topk",
-    SelectArgs,
-    _describe_topk,
-    results=("indices",),
-    kernels=("triton_sketch_topk", "cpu_sketch_topk", "torch_sketch_topk"),
-    audit=_audit,
-)
+_paged = functools.partial(Operation, audit=functools.partial(quest.audit_paging, "sketch"))
+_UPDATERS = "triton_sketch_update", "cpu_sketch_update", "torch_sketch_update"
+_SELECTORS = "triton_sketch_topk", "cpu_sketch_topk", "torch_sketch_topk"
+_UPDATE = _paged("sketch_update", UpdateArgs, _describe_update, updates=("sketch",), kernels=_UPDATERS)
+_TOPK = _paged("sketch_topk", SelectArgs, _describe_topk, results=("indices",), kernels=_SELECTORS)
 
 
 def new_sketch(k_cache: Tensor) -> Tensor:
@@ -121,9 +107,7 @@ def new_sketch(k_cache: Tensor) -> Tensor:
     Returns:
         uint8 [pages, h_kv, bytes]. The bytes are private. Where a page of the cache moves, move its sketch with it.
     """
-    if not isinstance(k_cache, Tensor):
-        raise TypeError(f"k_cache must be a Tensor, got {type(k_cache).__name__}")
-    check_dense("k_cache", k_cache)
+    check_tensor("k_cache", k_cache)
     layout = check_keys(k_cache, shapes := Shapes())
     return k_cache.new_empty(shapes["pages"], shapes["h_kv"], layout.nbytes, dtype=torch.uint8)
 
@@ -143,7 +127,7 @@ def sketch_update(
         seq_lens: [b], counting the new tokens.
         new_lens: how many of each request's last tokens are new: an int, or [b]. None means all.
     """
-    _UPDATE(k_cache, sketch, block_table, seq_lens, new_lens)
+    _UPDATE.run(k_cache, sketch, block_table, seq_lens, new_lens)
 
 
 def sketch_topk(
@@ -175,4 +159,4 @@ def sketch_topk(
     Returns:
         int32 [b, h_kv, topk]: slots, `page * page_size + offset`, in the order of their positions, padded with -1.
     """
-    return _TOPK(q, sketch, block_table, seq_lens, page_size, topk, first_tokens, recent_tokens, None).indices
+    return _TOPK.run(q, sketch, block_table, seq_lens, page_size, topk, first_tokens, recent_tokens).indices

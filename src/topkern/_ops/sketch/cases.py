@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from topkern._core.checks import FP8
-from topkern._core.errors import WrongResult
 from topkern._fp8 import narrow
 from topkern._ops.quest.cases import VERIFIED_REQUESTS, PagedBatch, layout_like, new_lens_like, paged_inputs
 from topkern._ops.sketch import reference
@@ -15,7 +14,16 @@ from topkern._ops.sketch.api import new_sketch, sketch_topk, sketch_update
 from topkern._ops.sketch.decode_api import _sketch_decode
 from topkern._ops.sketch.gqa_api import sparse_gqa
 from topkern._ops.sketch.layout import SketchLayout
-from topkern._testing.case import Case, Inputs, Sampler, require_equal, spread_out, verify_attention, within
+from topkern._testing.case import (
+    Case,
+    Inputs,
+    Sampler,
+    WrongResult,
+    require_equal,
+    spread_out,
+    verify_attention,
+    within,
+)
 from topkern._testing.made_up import Tuning, most_tokens, with_table_of
 from topkern._testing.outline import Outline
 

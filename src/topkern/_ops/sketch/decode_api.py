@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, Shapes, check_contiguous, check_dtype
+from topkern._core.checks import FLOATS, Shapes, check_dtype
 from topkern._core.dispatch import Kernel
 from topkern._core.operation import Operation
 from topkern._core.plan import Run
@@ -78,18 +78,18 @@ class StepKernels(NamedTuple):
 
 def _split(args: DecodeArgs) -> tuple[api.UpdateArgs, api.SelectArgs, GqaArgs]:
     paging, caches = (args.sketch, args.block_table, args.seq_lens), (args.k_cache, args.v_cache)
+    k_scale = v_scale = None  # the caches hold floats
     ranking, page_size = ranking_queries(args.q, args.softmax_scale), args.k_cache.shape[1]
     return (
         api.UpdateArgs(args.k_cache, *paging, new_lens=1),
         api.SelectArgs(ranking, *paging, page_size, args.topk, api.FIRST_TOKENS, api.RECENT_TOKENS, args.indices),
-        GqaArgs(args.q, *caches, args.indices, args.softmax_scale, None, None, args.sink, args.out, args.lse),
+        GqaArgs(args.q, *caches, args.indices, args.softmax_scale, k_scale, v_scale, args.sink, args.out, args.lse),
     )
 
 
-def _describe(args: DecodeArgs) -> DecodeProblem:
-    attention = check_attention(args, shapes := Shapes(), "b")
+def _describe(args: DecodeArgs, shapes: Shapes) -> DecodeProblem:
+    attention = check_attention(args, shapes, "b")
     check_dtype("k_cache", args.k_cache, FLOATS)
-    check_contiguous("indices", args.indices)
     paging = api.check_sketch(args, shapes, args.q.dtype)
     rule = api.check_topk(args.topk, api.FIRST_TOKENS, api.RECENT_TOKENS)
     return DecodeProblem(
@@ -115,5 +115,5 @@ def _sketch_decode(
     softmax_scale: float | None = None, sink: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """`sketch_update` for each request's last token, `sketch_topk` and `sparse_gqa`. Returns out, lse and indices."""
-    done = _DECODE(q, k_cache, v_cache, sketch, block_table, seq_lens, topk, softmax_scale, sink, None, None, None)
+    done = _DECODE.run(q, k_cache, v_cache, sketch, block_table, seq_lens, topk, softmax_scale, sink)
     return done.out, done.lse, done.indices

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, FP8, INDICES, Shapes, check_contiguous, check_dtype, check_range
+from topkern._core.checks import FLOATS, FP8, INDICES, Namer, Shapes, check_dtype, check_range
 from topkern._core.operation import Operation
 from topkern._core.problem import Outputs, Problem
 from topkern._core.signature import Scale
@@ -59,15 +59,14 @@ def check_attention(args: Any, shapes: Shapes, batch: str) -> dict[str, Any]:
     shapes.check("q", args.q, f"{batch} h_q d", FLOATS)
     group = group_size(shapes["h_q"], shapes["h_kv"], "k_cache")
     shapes.check("sink", args.sink, "h_q", (torch.float32,))
-    check_contiguous("lse", args.lse)
     return {size: shapes[size] for size in ("page_size", "h_kv", "d", "d_v")} | {
         "t": shapes[batch], "pool": shapes["pages"], "group": group, "dtype": args.q.dtype,
         "cache_dtype": args.k_cache.dtype,
     }  # fmt: skip
 
 
-def _describe(args: GqaArgs) -> GqaProblem:
-    fields = check_attention(args, shapes := Shapes(), "t")
+def _describe(args: GqaArgs, shapes: Shapes) -> GqaProblem:
+    fields = check_attention(args, shapes, "t")
     shapes.check("indices", args.indices, "t lists n", INDICES)
     if shapes["lists"] != 1 and shapes["lists"] != shapes["h_kv"]:
         wanted = f"[t, h_kv, n] with h_kv = {shapes['h_kv']} as in k_cache, or [t, 1, n]"
@@ -78,15 +77,16 @@ def _describe(args: GqaArgs) -> GqaProblem:
     return GqaProblem(**fields, n=shapes["n"], shares_list=shapes["lists"] != shapes["h_kv"])
 
 
-def _audit(args: GqaArgs) -> None:
-    audit_indices("indices", args.indices, len(args.k_cache) * args.k_cache.shape[1])
+def _audit(args: GqaArgs, name: Namer) -> None:
+    audit_indices(name("indices"), args.indices, len(args.k_cache) * args.k_cache.shape[1])
 
 
 _GQA = Operation(
     "sparse_gqa",
     GqaArgs,
     _describe,
-    results=("out", "lse"),
+    buffers=("out",),
+    results=("lse",),
     varying=("softmax_scale",),
     kernels=("triton_gqa", "cpu_gqa", "torch_gqa"),
     audit=_audit,
@@ -123,5 +123,5 @@ def sparse_gqa(
         and -inf.
     """
     descales = descale_of(k_cache, k_scale), descale_of(v_cache, v_scale)
-    done = _GQA(q, k_cache, v_cache, indices, softmax_scale, *descales, sink, out, None)
+    done = _GQA.run(q, k_cache, v_cache, indices, softmax_scale, *descales, sink, out)
     return done.out, done.lse

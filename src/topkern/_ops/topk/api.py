@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, INDICES, Shapes, check_contiguous, check_range
+from topkern._core.checks import FLOATS, INDICES, Namer, Shapes, check_range
 from topkern._core.operation import Operation
 from topkern._core.problem import Outputs, Problem
 from topkern._ops.audits import audit_lengths
@@ -32,21 +32,19 @@ class TopkProblem(Problem):
         return {"indices": ((self.rows, self.k), torch.int32)}
 
 
-def _describe(args: TopkArgs) -> TopkProblem:
-    shapes = Shapes()
+def _describe(args: TopkArgs, shapes: Shapes) -> TopkProblem:
     shapes.check("scores", args.scores, "rows n", FLOATS)
     shapes.check("starts", args.starts, "rows", INDICES)
     shapes.check("ends", args.ends, "rows", INDICES)
     check_range("k", args.k, 0, MOST_COLUMNS)
     check_range("the last dimension of scores", shapes["n"], 0, MOST_COLUMNS)
-    check_contiguous("indices", args.indices)
     return TopkProblem(rows=shapes["rows"], n=shapes["n"], k=args.k)
 
 
-def _audit(args: TopkArgs) -> None:
-    for name, bounds in (("starts", args.starts), ("ends", args.ends)):
+def _audit(args: TopkArgs, name: Namer) -> None:
+    for field, bounds in (("starts", args.starts), ("ends", args.ends)):
         if bounds is not None:
-            audit_lengths(name, bounds, args.scores.shape[1])
+            audit_lengths(name(field), bounds, args.scores.shape[1])
 
 
 _TOPK = Operation(
@@ -72,4 +70,4 @@ def topk_indices(scores: Tensor, k: int, *, starts: Tensor | None = None, ends: 
     Returns:
         int32 [rows, k]: column numbers, ascending, padded at the end with -1.
     """
-    return _TOPK(scores, k, starts, ends, None).indices
+    return _TOPK.run(scores, k, starts, ends).indices

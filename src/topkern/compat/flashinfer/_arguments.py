@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FLOATS, FP8, Shapes, check_finite
-from topkern._core.errors import UnsupportedError
+from topkern._core.checks import FLOATS, FP8, Shapes, check_device, check_finite, check_tensor
+from topkern._core.dispatch import UnsupportedError
 from topkern._core.memo import Memo
-from topkern.compat._arguments import check_tensor
 
 T = TypeVar("T")
 
@@ -56,8 +55,7 @@ class Tensors(Shapes):
 
     def require(self, name: str, x: Any, pattern: str, dtypes: Sequence[torch.dtype]) -> None:
         check_tensor(name, x)
-        if x.device != self.device:
-            raise ValueError(f"{name} must be on {self.device} like hidden_states, got {x.device}")
+        check_device(name, x, "hidden_states", self.device)
         self.check(name, x, pattern, dtypes)
 
     def optional(self, name: str, x: Any, pattern: str, dtypes: Sequence[torch.dtype]) -> None:

@@ -4,7 +4,6 @@ from torch import Tensor
 
 from topkern._core.checks import check_int
 from topkern._ops.moe.api import FUSED_MOE
-from topkern._ops.moe.problem import MoeArgs
 from topkern.compat.flashinfer._experts import bind_sizes, layer_arguments, refuse_unserved
 from topkern.compat.flashinfer._routing import route, unpack
 
@@ -71,7 +70,7 @@ def trtllm_fp8_block_scale_moe(
         tensors, routing_logits, routing_bias, routing_method_type, n_group, topk_group, routed_scaling_factor,
         norm_topk_prob, shared, routing_replay_out,
     )  # fmt: skip
-    return FUSED_MOE(*MoeArgs(topk_weights=weights, topk_ids=ids, **layer)).out
+    return FUSED_MOE.run(topk_weights=weights, topk_ids=ids, **layer).out
 
 
 def trtllm_fp8_block_scale_routed_moe(
@@ -126,4 +125,4 @@ def trtllm_fp8_block_scale_routed_moe(
         gemm1_clamp_limit, output,
     )  # fmt: skip
     weights, ids = unpack(tensors, topk_ids)
-    return FUSED_MOE(*MoeArgs(topk_weights=weights, topk_ids=ids, **layer)).out
+    return FUSED_MOE.run(topk_weights=weights, topk_ids=ids, **layer).out

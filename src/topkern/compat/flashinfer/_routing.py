@@ -37,17 +37,17 @@ METHODS: dict[int, Method] = {
 }
 
 
-def _groups(number: int, n_group: Any, topk_group: Any, experts: int) -> tuple[int, int]:
+def _groups(number: int, n_group: Any, topk_group: Any, experts: int) -> dict[str, int]:
     groups = 1 if n_group is None else check_int("n_group", n_group)
     if groups <= 1:
-        return 1, 1
+        return {}
     if number != RoutingMethodType.DeepSeekV3:
         raise ValueError(f"n_group must be None or 1 unless routing_method_type is 2 (DeepSeekV3), got {groups}")
     if experts % groups:
         raise ValueError(f"n_group must divide num_experts = {experts}, got {groups}")
     if topk_group is None or not 1 <= check_int("topk_group", topk_group) <= groups:
         raise ValueError(f"topk_group must be between 1 and n_group = {groups}, got {topk_group}")
-    return groups, int(topk_group)
+    return {"n_groups": groups, "topk_groups": int(topk_group)}
 
 
 def _no_slots(tensors: Tensors) -> tuple[Tensor, Tensor]:
@@ -59,8 +59,8 @@ def _no_slots(tensors: Tensors) -> tuple[Tensor, Tensor]:
 def _options(
     tensors: Tensors, logits: Any, bias: Any, method_type: Any, n_group: Any, topk_group: Any, factor: Any,
     norm_topk_prob: Any, replay: Any,
-) -> tuple[Method, tuple[int, int], float]:  # fmt: skip
-    """The method, its groups and its factor."""
+) -> tuple[bool, dict[str, Any]]:  # fmt: skip
+    """Whether the bias acts, and the plain fields of RouteArgs."""
     number = check_int("routing_method_type", method_type)
     if number not in METHODS:
         raise refuse("routing_method_type", number, "0 to 9, 11 or 12")
@@ -80,15 +80,17 @@ def _options(
         replay = replay[:tokens]
     tensors.optional("routing_replay_out", replay, "tokens top_k", (torch.int16,))
     factor = number_of("routed_scaling_factor", factor) if method.biased and factor is not None else 1.0
-    return method, _groups(number, n_group, topk_group, tensors["num_experts"]), factor
+    options = {"scoring": method.scoring, "renormalize": method.renormalize, "rank_scores": method.rank_scores}
+    groups = _groups(number, n_group, topk_group, tensors["num_experts"])
+    return method.biased, {**options, **groups, "top_k": tensors["top_k"], "scale": factor, "bf16_weights": True}
 
 
-def _run_router(*args: Any) -> RouteArgs:
+def _run_router(logits: Tensor, **named: Any) -> RouteArgs:
     """The router has no Gluon kernel, and must not keep a caller from those of the experts."""
-    if not torch.compiler.is_compiling() and settings.current().backend == GLUON.name:
+    if not torch.compiler.is_compiling() and settings.forced_backend() == GLUON.name:
         with settings.override(backend=TRITON.name):
-            return ROUTE(*args)
-    return ROUTE(*args)
+            return ROUTE.run(logits, **named)
+    return ROUTE.run(logits, **named)
 
 
 def route(
@@ -96,16 +98,11 @@ def route(
     norm_topk_prob: Any, shared_experts: int, replay: Any,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """BF16 weights, as FlashInfer's kernel rounds them, and global ids, in one launch."""
-    method, groups, factor = _options(
-        tensors, logits, bias, method_type, n_group, topk_group, factor, norm_topk_prob, replay
-    )
+    biased, options = _options(tensors, logits, bias, method_type, n_group, topk_group, factor, norm_topk_prob, replay)
     if (tokens := tensors["tokens"]) == 0:
         return _no_slots(tensors)
-    done = _run_router(
-        logits, tensors["top_k"], method.scoring, present(bias) if method.biased else None, *groups,
-        method.renormalize, factor, method.rank_scores, shared_experts, True,
-        None if present(replay) is None else replay[:tokens], None, None,
-    )  # fmt: skip
+    bias, replay = present(bias) if biased else None, None if present(replay) is None else replay[:tokens]
+    done = _run_router(logits, bias=bias, replay=replay, shared_experts=shared_experts, **options)
     return done.topk_weights, done.topk_ids
 
 
