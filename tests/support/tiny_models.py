@@ -109,7 +109,7 @@ def _plain_quest(choose, module, q, k, v, mask, **options):
 
 def _chosen_tokens(q, keys):
     """By the kernels, which may round a score, but from a new cache of this head's live keys alone."""
-    size = ByTokens.page_size(keys.shape[1])
+    size = ByTokens().page_size(keys.shape[1])
     cache = torch.nn.functional.pad(keys, (0, 0, 0, -len(keys) % size)).view(-1, size, 1, keys.shape[1])
     paging = torch.arange(len(cache), device=q.device)[None], torch.tensor([len(keys)], device=q.device)
     topkern.sketch_update(cache, sketch := topkern.new_sketch(cache), *paging)

@@ -22,7 +22,7 @@ from support.tiny_models import (
     tokens,
     with_plain_quest,
 )
-from topkern.transformers import patch, unpatch
+from topkern.transformers import _quest, patch, unpatch
 
 pytestmark = pytest.mark.filterwarnings("error:topkern decodes densely")
 either_cache = pytest.mark.parametrize("kind", ["dynamic", "static"])
@@ -41,6 +41,12 @@ def mask_of(name):
     for row, start, end in HIDDEN.get(name, ()):
         mask[row, start:end] = 0
     return None if name is None else mask
+
+
+@pytest.fixture(autouse=True)
+def pages_from_the_first_step(monkeypatch):
+    """As for long prompts."""
+    monkeypatch.setattr(_quest, "SHORT_PROMPT", 0)
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +95,7 @@ def test_a_static_cache_summarises_only_what_a_turn_adds(model, monkeypatch):
     monkeypatch.setattr(topkern, "sketch_update", lambda *a, **k: counts.append(k["new_lens"]) or update(*a, **k))
     feed(model, cache, IDS, [20])
     assert set(counts) == {20}
-    keys, _, sketch, table, lens = cache.layers[0].pages.operands()
+    (keys, _, sketch, table, lens), _ = cache.layers[0].pages.views()
     update(keys, anew := sketch.clone(), table, lens)
     assert torch.equal(sketch, anew)
 
@@ -227,6 +233,15 @@ def test_another_batch_size_is_refused(model, kind):
     with pytest.raises(ValueError, match=r"cache holds .* \[3, 2, 16\], got \[1, 2, 16\]"):
         feed(model, cache, IDS[:1], [1])
     assert cache.get_seq_length() == 100
+
+
+@pytest.mark.parametrize("hidden", [None, "left"])
+def test_a_short_prompt_leaves_the_pages_to_the_next_step(model, plain, hidden, monkeypatch):
+    monkeypatch.setattr(_quest, "SHORT_PROMPT", 100)
+    ours, theirs = new_cache(model), new_cache(plain)
+    for size in (100, 1, 1):
+        assert_close(feed(model, ours, IDS, [size], mask_of(hidden)), feed(plain, theirs, IDS, [size], mask_of(hidden)))
+        assert hasattr(ours.layers[0], "pages") == (size == 1)
 
 
 def test_one_token_prompts(model, stock):

@@ -16,7 +16,7 @@ from support.backends import DEVICE
 from support.tiny_checkpoints import V4, randomised
 from support.tiny_models import assert_close, build, feed, forward, generated, new_cache, tokens
 from topkern._cli.answer import cache_argument
-from topkern.transformers import _cache, patch, report, unpatch
+from topkern.transformers import _attention, patch, report, unpatch
 
 IDS = tokens(2, 60)
 LEFT, HOLES = torch.ones_like(IDS), torch.ones_like(IDS)
@@ -142,7 +142,7 @@ def test_rejected_drafts_are_cropped_across_an_entry():
 
 
 def test_a_step_moves_no_entry_until_the_cache_is_full(monkeypatch):
-    monkeypatch.setattr(_cache, "LEAST_SPARE_TOKENS", 1)
+    monkeypatch.setattr(_attention, "LEAST_SPARE_TOKENS", 1)
     (stock, patched), ids, steps, addresses, logits = pair(), tokens(2, 264), [190, 58, 4, 4, 4, 4], [], []
     cache = new_cache(patched)
     for size in steps:

@@ -106,3 +106,13 @@ def test_a_cpu_that_multiplies_halves_keeps_many_tokens_for_pytorch(monkeypatch,
     assert same_bits(model.lm_head(many), stock.lm_head(many)) and not calls
     model.lm_head(many[:, :4])
     assert len(calls) == 1
+
+
+def test_another_cpu_keeps_one_token_of_a_small_matrix_for_pytorch(monkeypatch, calls):
+    monkeypatch.setattr(_halves, "host_unit", lambda unit=_halves.host_unit(): unit._replace(features=""))  # noqa: B008
+    monkeypatch.setattr(_halves, "SMALL_MATRIX", 260 * 64)  # the size of lm_head
+    model = patch(build().half())
+    model(tokens(1, 1))
+    assert len(calls) == 1
+    model(tokens(1, 2))
+    assert len(calls) == 1 + 15

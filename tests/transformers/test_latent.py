@@ -14,7 +14,7 @@ import topkern
 from support.backends import running_on
 from support.tiny_models import LATENT, assert_close, build, feed, forward, generated, new_cache, tokens
 from topkern._cli.answer import cache_argument
-from topkern.transformers import _cache, _latent, patch, report, unpatch
+from topkern.transformers import _attention, _latent, patch, report, unpatch
 
 IDS = tokens(2, 40)
 LEFT, HOLES = torch.ones_like(IDS), torch.ones_like(IDS)
@@ -94,7 +94,7 @@ def test_beams(kind, options):
 
 @one_of_each
 def test_a_step_moves_nothing_until_the_cache_is_full(kind, monkeypatch):
-    monkeypatch.setattr(_cache, "LEAST_SPARE_TOKENS", 1)
+    monkeypatch.setattr(_attention, "LEAST_SPARE_TOKENS", 1)
     (stock, patched), ids, addresses, logits = pair(kind), tokens(2, 70), [], []
     cache = new_cache(patched)
     for size in [50, 12, 1, 1, 1, 1]:

@@ -145,6 +145,20 @@ def test_the_tensors_decide_whatever_the_config_says(tmp_path, declared):
     assert model.get_submodule(EXPERTS).down_proj.dtype == FP8 and type(model.get_submodule(O_PROJ)) is torch.nn.Linear
 
 
+@pytest.mark.parametrize("rounded", [checkpoints.exponents, torch.Tensor.float])
+def test_a_config_without_a_dtype_gets_that_of_the_floats(tmp_path, rounded):
+    def keep_scales_only_in_fp32(tensors):
+        tensors |= {key: x.bfloat16() for key, x in tensors.items() if x.itemsize == 4 and "scale" not in key}
+        tensors["a.scale"] = torch.ones(1)  # a draft layer's, which comes first
+
+    saved(tmp_path, functools.partial(fp8, rounded=rounded))
+    rewrite(tmp_path, keep_scales_only_in_fp32)
+    config = json.loads((file := tmp_path / "config.json").read_text())
+    file.write_text(json.dumps({key: value for key, value in config.items() if key != "dtype"}))
+    assert load(tmp_path).lm_head.weight.dtype == torch.bfloat16
+    assert load(tmp_path, dtype=torch.float16).lm_head.weight.dtype == torch.float16
+
+
 def per_tensor(key, weight):
     if (encoded := fp8(key, weight, "weight_scale", block=weight.shape)) is not None:
         return {name: x.squeeze() for name, x in encoded[0].items()}, encoded[1]

@@ -191,7 +191,7 @@ def test_an_unknown_selection_is_refused(selection, error):
 
 @pytest.mark.parametrize("d", [64, 80, 96, 128, 256])
 def test_the_sketch_adds_at_most_a_sixteenth_to_heads_of_real_sizes(d):
-    keys = torch.empty(1, ByTokens.page_size(d), 1, d, dtype=torch.bfloat16)
+    keys = torch.empty(1, ByTokens().page_size(d), 1, d, dtype=torch.bfloat16)
     assert new_sketch(keys).nbytes <= 2 * keys.nbytes / 16
 
 

@@ -12,7 +12,7 @@ import transformers
 from transformers.integrations import moe
 
 from support.backends import DEVICE
-from support.tiny_checkpoints import make_fp8
+from support.tiny_checkpoints import V4, make_fp8
 from support.tiny_models import assert_close, build, cache_argument, feed, new_cache, tokens
 from topkern.transformers import load, patch, report, unpatch
 
@@ -114,10 +114,12 @@ def test_a_hook_on_every_module():
 
 @pytest.mark.parametrize("before", [False, True])
 @pytest.mark.parametrize(
-    ("kind", "implementation"), [("llama", "sdpa"), ("deepseek_v3", "sdpa"), ("deepseek_v3", "eager")]
+    ("kind", "implementation"),
+    [("llama", "sdpa"), ("deepseek_v3", "sdpa"), ("deepseek_v3", "eager"), ("deepseek_v4", "eager")],
 )
 def test_an_attention_function_of_the_user_s(kind, implementation, before, monkeypatch):
-    stock, model, budget = build(kind, implementation), build(kind, implementation), 64 if kind == "llama" else None
+    stock, model = (build(kind, implementation, **(V4 if kind == "deepseek_v4" else {})) for _ in range(2))
+    budget = 64 if kind == "llama" else None
     patch(model, quest_budget=budget)
     if implementation == "eager":
         home, name = vars(sys.modules[type(model).__module__]), "eager_attention_forward"

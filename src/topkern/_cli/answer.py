@@ -13,12 +13,13 @@ from transformers.utils.logging import disable_progress_bar, tqdm
 
 from topkern._cli import models
 from topkern._cli.output import printable
+from topkern._core.checks import check_int
 from topkern._core.operation import Call, intercepted
 from topkern.transformers import patch, report
 from topkern.transformers._pages import Pages
 from topkern.transformers._patch import served_by
-from topkern.transformers._quest import Quest, check_budget
-from topkern.transformers._selection import ByPages
+from topkern.transformers._quest import Quest
+from topkern.transformers._selection import LEAST_BUDGET, ByPages
 
 # Tokens in a prefill step: enough to keep the device busy, few enough for the bar to move.
 CPU_CHUNK, GPU_CHUNK = 256, 4096
@@ -44,7 +45,7 @@ def answer(
     max_new_tokens: int,
     compare: bool,
 ) -> None:
-    check_budget("--budget", budget)
+    check_int("--budget", budget, LEAST_BUDGET)
     if not sys.stderr.isatty():
         disable_progress_bar()  # transformers', the hub's and ours
     config, tokenizer, has_quest = models.load_description(name, fp8_experts=fp8_experts)
@@ -130,7 +131,7 @@ def divergence(dense_logits: Tensor, sparse_logits: Tensor) -> Tensor:
 
 def share_read(lengths: range, budget: int, pages: Pages) -> tuple[float, float]:
     """What steps at these cache lengths read of tokens and of summaries, as shares of what dense steps would."""
-    unit = pages.page_size if pages.selection is ByPages else 1
+    unit = pages.page_size if isinstance(pages.selection, ByPages) else 1
     sparse = [length for length in lengths if length > budget]
     # The last page is always kept, so those left out are full.
     left_out = sum(-(-length // unit) - -(-budget // unit) for length in sparse) * unit

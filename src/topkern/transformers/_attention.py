@@ -1,4 +1,4 @@
-"""What the replacements of attention share: reading transformers' masks, and falling back on its own function."""
+"""What the replacements of attention share: transformers' masks and caches, and its own function to fall back on."""
 
 import inspect
 import sys
@@ -7,14 +7,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from topkern._core import unstable
 from topkern._core.checks import FLOATS, dtype_name
-from topkern.transformers._pages import holds
-from topkern.transformers._replacement import NewForward, is_stock
+from topkern.transformers._replacement import NewForward, is_differentiated, is_stock, setting
 
 CACHE_NAMES = ("cache", "past_key_values")  # versions of transformers differ
+EAGER = "eager_attention_forward"
 MASKED_BELOW = -1e4  # what an additive mask holds at most for a hidden token
+GROWTH = 1.25  # of a full cache. Doubling would waste up to half of what is often most of a GPU's memory
+LEAST_SPARE_TOKENS = 256
 
 
 def is_attention(module: nn.Module) -> bool:
@@ -37,23 +41,23 @@ class View:
 
 
 class NewAttention(NewForward):
-    """Makes one module call a function that is registered with `AttentionInterface`, through a view of its config.
+    """Gives one module a view of its config, which may name a function that is registered with `AttentionInterface`.
 
     The model's config is untouched, so masks and all other layers stay transformers' own. A subclass writes
-    `serve_step`, which gets the call's arguments by name, and the name of the cache among them, if there is one.
+    `serve_step`, which gets the call's arguments by name, and the name that the cache would have among them.
     """
 
     serve_step: Any
 
-    def __init__(self, module: Any, implementation: str) -> None:
+    def __init__(self, module: Any, **differences: str) -> None:
         super().__init__(module)
         self.config, self.parameters = module.config, list(inspect.signature(type(module).forward).parameters)[1:]
-        module.config = View(module.config, _attn_implementation=implementation)
+        module.config = View(module.config, **differences)
 
     def serve(self, *args: Any, **kwargs: Any) -> Any:
         if args:
             kwargs = dict(zip(self.parameters, args, strict=False), **kwargs)
-        return self.serve_step(kwargs, next((name for name in CACHE_NAMES if name in kwargs), ""))
+        return self.serve_step(kwargs, "cache" if "cache" in kwargs else "past_key_values")
 
     def why_idle(self) -> str | None:
         return super().why_idle() or why_other_attention(self.module, self.config)
@@ -65,20 +69,21 @@ class NewAttention(NewForward):
 
 def why_other_attention(module: Any, config: Any) -> str | None:
     """Why the kernels cannot stand in for the attention function that the config names."""
-    if (name := config._attn_implementation) in ("flex_attention", "paged|eager"):
+    if (name := setting(config, "_attn_implementation")) in ("flex_attention", "paged|eager"):
         return 'its attn_implementation is not served; load the model with "sdpa"'
-    if not is_stock(ALL_ATTENTION_FUNCTIONS.get(name) or _eager_attention(module)):
+    if not is_stock(ALL_ATTENTION_FUNCTIONS.get(name) or own_function(module, EAGER)):
         return f"the function of its attn_implementation, {name}, is not transformers' own"
     return None
 
 
-def _eager_attention(module: Any) -> Any:
-    return sys.modules[type(module).__module__].eager_attention_forward
+def own_function(module: nn.Module, name: str) -> Any:
+    """The function that this name now stands for in the module's source file."""
+    return getattr(sys.modules[type(module).__module__], name)
 
 
 def stock_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, kwargs: dict[str, Any]) -> Any:
     config = module.config.viewed
-    stock = ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation, _eager_attention(module))
+    stock = ALL_ATTENTION_FUNCTIONS.get_interface(setting(config, "_attn_implementation"), own_function(module, EAGER))
     # FlashAttention's function looks its own name up in the module's config.
     return stock(View(module, config=config), query, key, value, mask, **kwargs)
 
@@ -89,7 +94,7 @@ def why_unusual(module: Any, dtype: torch.dtype, mask: Any, columns: int, kwargs
         return f"the kernels do not take {dtype_name(dtype)}"
     if kwargs.get("dropout") or kwargs.get("softcap") or (kwargs.get("sliding_window") or columns) < columns:
         return "attention has dropout, a soft cap or a sliding window"
-    if kwargs.get("output_attentions", module.config.viewed.output_attentions):
+    if kwargs.get("output_attentions", setting(module.config.viewed, "output_attentions")):
         return "attention weights were asked for"
     if mask is None:
         return None
@@ -104,10 +109,20 @@ def warn_unserved(text: str) -> None:
         warnings.warn(f"topkern {text}", stacklevel=1)
 
 
+def holds(condition: Tensor, complaint: str, may_sync: bool = False) -> bool:
+    """A condition's value where it may be read. Elsewhere it is taken as true, and the device asserts it."""
+    if not torch.compiler.is_compiling():
+        is_captured = condition.is_cuda and torch.cuda.is_current_stream_capturing()
+        if condition.is_cpu or (may_sync and not is_captured):
+            return bool(condition)
+    unstable.assert_on_device(condition, f"topkern: {complaint}")
+    return True
+
+
 def only_hides(mask: Tensor | None, may_sync: bool = False) -> bool:
     if mask is None or not mask.is_floating_point():
         return True
-    return holds(((mask == 0) | (mask <= MASKED_BELOW)).all(), "topkern: the attention mask adds a bias", may_sync)
+    return holds(((mask == 0) | (mask <= MASKED_BELOW)).all(), "the attention mask adds a bias", may_sync)
 
 
 def live_columns(mask: Tensor | None) -> Tensor | None:
@@ -119,3 +134,30 @@ def live_columns(mask: Tensor | None) -> Tensor | None:
 
 def shown(mask: Tensor) -> Tensor:
     return mask == 0 if mask.is_floating_point() else mask.bool()
+
+
+def room_for(tokens: int) -> int:
+    """The capacity that a full dynamic cache grows to."""
+    return max(int(tokens * GROWTH), tokens + LEAST_SPARE_TOKENS)
+
+
+def check_static_room(layer: Any, start: Any, tokens: int, new: Tensor) -> None:
+    """Only where the length can be read without a sync."""
+    if new.is_cpu and not torch.compiler.is_compiling() and (length := int(start) + tokens) > layer.max_cache_len:
+        raise ValueError(f"the static cache holds {layer.max_cache_len} tokens, got {length}")
+
+
+def plain_layer(cache: Cache, index: int) -> Any:
+    """The cache's layer, or None if the cache does more in `update` than hand tokens to it."""
+    if cache.offloading or type(cache).update is not Cache.update:
+        return None
+    while cache.layer_class_to_replicate is not None and len(cache.layers) <= index:
+        cache.layers.append(cache.layer_class_to_replicate())
+    return cache.layers[index]
+
+
+def needs_gradient(module: nn.Module, layer: Any, hidden: Tensor, kwargs: dict[str, Any]) -> bool:
+    """Whether a step does: for the module's weights, its inputs, or what the cache's layer already holds."""
+    if not torch.is_grad_enabled():
+        return is_differentiated()
+    return is_differentiated(hidden, module, *kwargs.values(), *(() if layer is None else vars(layer).values()))

@@ -1,5 +1,6 @@
 """A checkpoint's quantised matrices, told from the names, dtypes and shapes in its safetensors headers."""
 
+import dataclasses
 import math
 import os
 from collections.abc import Collection, Iterable
@@ -10,8 +11,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from topkern._core.checks import FP8, dtype_name
-from topkern._ops.moe.formats import E8M0, typed_scale
-from topkern.transformers._formats import BLOCK_FP8, MXFP4, NVFP4, blocks_in, dequantise, format_of
+from topkern._ops.moe.formats import BLOCK_FP8, E8M0, WeightFormat, typed_scale
+from topkern.transformers._formats import MXFP4, NVFP4, dequantise, format_of, scales_shape, shape_of
 
 # The suffixes that make a matrix's name into the key of each tensor that belongs to it. One that starts with a dot
 # takes the place of ".weight".
@@ -93,9 +94,9 @@ class Matrix:
                 "of FP8 or four-bit codes have scales"
             )
         self.format, self.codes_dtype, self.scales_dtype = stored, codes.dtype, typed_scale(scales).dtype
-        self.shape = (*codes.shape[:-1], stored.columns(codes))
+        self.shape = shape_of(codes, stored)
         self.count = math.prod(self.shape[:-2])
-        self.block = self._find_block(scales, blocks)
+        self.as_stored = self._find_blocks(scales, blocks)  # `format`, but with the checkpoint's blocks
         self.has_factor = "factor" in self.keys or "divisor" in self.keys
         if stored == NVFP4 and not self.has_factor:
             raise ValueError(f"the checkpoint holds the NVFP4 weights {self.keys['codes']}, but not their factor")
@@ -112,8 +113,8 @@ class Matrix:
 
     def scales(self) -> Tensor:
         """Repeated to one for each of the kernels' blocks, each of which must lie within one of the checkpoint's."""
-        scales, counts = self._stored_scales().to(self.scales_dtype), blocks_in(self.shape, self.format.block)
-        for dim, own, wanted in zip((-2, -1), self.block, self.format.block, strict=True):
+        scales, counts = self._stored_scales().to(self.scales_dtype), scales_shape(self.shape, self.format)
+        for dim, own, wanted in zip((-2, -1), _block(self.as_stored), _block(self.format), strict=True):
             if own != wanted:
                 scales = scales.index_select(dim, torch.arange(counts[dim]) * wanted // own)
         return scales
@@ -134,14 +135,14 @@ class Matrix:
         out = torch.empty(self.shape, dtype=dtype)
         stacks = (x if x.dim() == 3 else x[None] for x in (out, self.codes(), self._stored_scales()))
         for matrix, codes, scales, factor in zip(*stacks, self.factor(), strict=True):
-            values = dequantise(codes, scales, torch.float32, self.block)
+            values = dequantise(codes, scales, torch.float32, self.as_stored)
             matrix.copy_(values.view(len(factor), -1).mul_(factor[:, None]).view_as(matrix))
         return out
 
     def why_no_kernel(self) -> str | None:
-        sizes = zip(self.block, self.format.block, self.shape[-2:], strict=True)
+        sizes = zip(_block(self.as_stored), _block(self.format), self.shape[-2:], strict=True)
         if any(own % wanted and own < size for own, wanted, size in sizes):
-            return f"no kernel takes blocks of {self.block[0]} x {self.block[1]}"
+            return f"no kernel takes blocks of {self.as_stored.block_rows} x {self.as_stored.block_columns}"
         return None
 
     def _shaped(self, codes: Tensor) -> Tensor:
@@ -149,23 +150,28 @@ class Matrix:
         return codes.flatten(-2) if self.keys["codes"].endswith("_blocks") and codes.dim() > 2 else codes
 
     def _stored_scales(self) -> Tensor:
-        return typed_scale(self.checkpoint.read(self.keys["scales"])).view(blocks_in(self.shape, self.block))
+        return typed_scale(self.checkpoint.read(self.keys["scales"])).view(scales_shape(self.shape, self.as_stored))
 
-    def _find_block(self, scales: Tensor, declared: Collection[Any]) -> tuple[int, int]:
+    def _find_blocks(self, scales: Tensor, declared: Collection[Any]) -> WeightFormat:
         """The first of the likely blocks for which the scales have the right shape."""
-        rows, columns = self.shape[-2:]
+        whole = self.shape[-2:]
         if self.format == BLOCK_FP8 and scales.dim() < len(self.shape) and scales.numel() == self.count:
-            return rows, columns  # one scale a matrix
-        whole = [] if declared else [(rows, columns)]
-        for block in (*declared, self.format.block, (1, columns), *whole, *_USUAL_BLOCKS):
-            counts = blocks_in(self.shape, block)
+            return dataclasses.replace(self.format, block_rows=whole[0], block_columns=whole[1])  # one scale a matrix
+        likely = (*declared, _block(self.format), (1, whole[1]), *([] if declared else [whole]), *_USUAL_BLOCKS)
+        for block in likely:
+            stored = dataclasses.replace(self.format, block_rows=block[0], block_columns=block[1])
+            counts = scales_shape(self.shape, stored)
             squeezed = tuple(count for count in counts if count > 1)  # as transformers 5.17 saves them
-            if scales.shape in (counts, squeezed) and (block[0] == 1 or not self.format.is_four_bit):
-                return block[0], block[1]
+            if scales.shape in (counts, squeezed) and (block[0] == 1 or not stored.nibble):
+                return stored
         raise ValueError(
-            f"{self.keys['scales']} has shape {list(scales.shape)}, which does not tile its {self.format.name} weights "
-            f"of shape {list(self.shape)}"
+            f"{self.keys['scales']} has shape {list(scales.shape)}, which does not tile its {self.format.name.upper()} "
+            f"weights of shape {list(self.shape)}"
         )
+
+
+def _block(stored: WeightFormat) -> tuple[int, int]:
+    return stored.block_rows, stored.block_columns
 
 
 def _keys_by_role(name: str, roles: dict[str, str]) -> dict[str, str]:

@@ -10,29 +10,12 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import topkern
 from topkern._core.checks import FLOATS, FP8, dtype_name
-from topkern._ops.moe.formats import typed_scale
-from topkern.transformers._formats import BLOCK_FP8, check_codes, dequantise, why_not_scaled
+from topkern.transformers import _packed, _replacement
+from topkern.transformers._formats import FP8_BLOCK, check_codes, dequantise, why_not_scaled
 from topkern.transformers._gates import find_gate, gate_settings
 from topkern.transformers._halves import most_tokens
-from topkern.transformers._packed import (
-    BIAS,
-    MATRICES,
-    OPTIONAL_TENSORS,
-    SCALES,
-    ExpertWeights,
-    PackedExperts,
-    decoded_experts,
-    weights_of,
-)
-from topkern.transformers._replacement import (
-    NewForward,
-    Options,
-    is_differentiated,
-    is_offloaded,
-    is_stock,
-    why_hooked,
-    why_not_plain,
-)
+from topkern.transformers._packed import BIAS, MATRICES, SCALES, ExpertWeights, weights_of
+from topkern.transformers._replacement import NewForward, Options, is_differentiated, why_not_plain
 
 
 def concerns(module: nn.Module) -> bool:
@@ -40,10 +23,11 @@ def concerns(module: nn.Module) -> bool:
 
 
 def why_not(module: Any, options: Options) -> str | None:
-    reason = None if type(module) is PackedExperts else why_not_computed(module)
+    reason = None if type(module) is _packed.PackedExperts else why_not_computed(module)
     if reason := reason or why_not_plain(module) or why_not_weights(module):
         return reason
-    if options.fp8_experts and _holds_floats(module) and (is_offloaded(module) or module.down_proj.is_meta):
+    is_absent = _replacement.is_offloaded(module) or module.down_proj.is_meta
+    if options.fp8_experts and _holds_floats(module) and is_absent:
         return "its weights are not in memory, so they cannot be quantised"
     return None
 
@@ -61,7 +45,7 @@ def why_not_computed(module: Any) -> str | None:
     if any(module.has_bias != (getattr(module, name + BIAS, None) is not None) for name in MATRICES):
         return "its biases are not gate_up_proj_bias and down_proj_bias"
     names = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
-    if others := [name for name in names if name not in (*MATRICES, *OPTIONAL_TENSORS)]:
+    if others := [name for name in names if name not in (*MATRICES, *_packed.OPTIONAL_TENSORS)]:
         return f"fused_moe has no place for {others[0]}"
     return _why_other_code(module) or (None if find_gate(module) else "fused_moe lacks its activation")
 
@@ -70,7 +54,7 @@ def why_not_weights(module: Any) -> str | None:
     weights = weights_of(module)
     w13, w2, packing = weights.w13, weights.w2, 2 if weights.weight_format else 1
     hidden, inter = w2.shape[-2], packing * w2.shape[-1]
-    if w2.dtype == FP8 and inter % BLOCK_FP8.block[0]:  # a checkpoint starts new blocks at the up rows
+    if w2.dtype == FP8 and inter % FP8_BLOCK[0]:  # a checkpoint starts new blocks at the up rows
         return f"its FP8 experts are {inter} wide, which is no multiple of 128"
     if weights.weight_format and (hidden % 32 or inter % 32):
         return "its sizes are no multiples of 32"
@@ -95,6 +79,7 @@ class Experts(NewForward):
         gate, down = find_gate(module), module.down_proj
         assert gate is not None
         self.gate, self.settings, self.most_tokens = gate, gate_settings(module), most_tokens(down)
+        self.gate_options = gate._asdict()
         storage = storage or (weights_of(module).weight_format or "").upper() or dtype_name(down.dtype)
         self.description = ", ".join(["fused MoE", storage, *gate.describe()])
 
@@ -121,12 +106,11 @@ class Experts(NewForward):
 
     def run_quantised(self, x: Tensor, ids: Tensor, shares: Tensor, weights: ExpertWeights) -> Tensor:
         if is_differentiated(x, shares, weights.w13_bias, weights.w2_bias):
-            return decoded_experts(x, ids, shares, weights, self.gate)
-        weights = weights._replace(w13_scale=typed_scale(weights.w13_scale), w2_scale=typed_scale(weights.w2_scale))
+            return _packed.decoded_experts(x, ids, shares, weights, self.gate)
         return self.run(x, ids, shares, weights)
 
     def run(self, x: Tensor, ids: Tensor, shares: Tensor, weights: ExpertWeights) -> Tensor:
-        return topkern.fused_moe(x, topk_weights=shares, topk_ids=ids, **weights._asdict(), **self.gate._asdict())
+        return topkern.fused_moe(x, topk_weights=shares, topk_ids=ids, **weights._asdict(), **self.gate_options)
 
 
 class TransposedExperts(Experts):
@@ -147,7 +131,7 @@ class QuantisedExperts(Experts):
     def __init__(self, module: Any) -> None:
         originals, floats = [getattr(module, name) for name in MATRICES], weights_of(module)
         with torch.no_grad():  # first, so that running out of memory leaves the module whole
-            quantised = [topkern.quantize_fp8(x.detach(), block=BLOCK_FP8.block) for x in (floats.w13, floats.w2)]
+            quantised = [topkern.quantize_fp8(x.detach(), block=FP8_BLOCK) for x in (floats.w13, floats.w2)]
         super().__init__(module, f"quantised to FP8 from {dtype_name(module.down_proj.dtype)}")
         self.trainable = [weight.requires_grad for weight in originals]
         module.register_buffer("topkern_dtype", originals[0].new_empty(0).detach(), persistent=False)
@@ -187,14 +171,14 @@ class QuantisedExperts(Experts):
         super().remove()
 
     def _stored(self) -> ExpertWeights:
-        module = self.module
+        module, held = self.module, self.module._buffers
         return ExpertWeights(
-            w13=module.gate_up_proj_codes.view(FP8),
-            w2=module.down_proj_codes.view(FP8),
-            w13_scale=module.gate_up_proj_scales.view(torch.float32),
-            w2_scale=module.down_proj_scales.view(torch.float32),
-            w13_bias=getattr(module, "gate_up_proj_bias", None),
-            w2_bias=getattr(module, "down_proj_bias", None),
+            w13=held["gate_up_proj_codes"].view(FP8),
+            w2=held["down_proj_codes"].view(FP8),
+            w13_scale=held["gate_up_proj_scales"].view(torch.float32),
+            w2_scale=held["down_proj_scales"].view(torch.float32),
+            w13_bias=module.gate_up_proj_bias if module.has_bias else None,
+            w2_bias=module.down_proj_bias if module.has_bias else None,
         )
 
 
@@ -214,10 +198,10 @@ def _holds_floats(module: Any) -> bool:
 
 
 def _why_other_code(module: Any) -> str | None:
-    name = getattr(vars(module).get("config"), "_experts_implementation", "")
-    if (function := ALL_EXPERTS_FUNCTIONS.get(name)) is not None and not is_stock(function):
+    name = _replacement.setting(vars(module).get("config"), "_experts_implementation")
+    if (function := ALL_EXPERTS_FUNCTIONS.get(name)) is not None and not _replacement.is_stock(function):
         return f"its experts_implementation, {name}, is not one of transformers' own"
     for part in module._modules.values():  # its forward may be anyone's, since `find_gate` has tried it
-        if reason := why_hooked(part):
+        if reason := _replacement.why_hooked(part):
             return f"its activation {reason}"
     return None

@@ -1,37 +1,19 @@
 """How quantised weights are stored, and what they stand for."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from topkern._core.checks import FP8, dtype_name
-from topkern._fp8 import widen
-from topkern._ops.moe import formats
-from topkern._ops.moe.formats import PACKED, WeightFormat, typed_scale
-from topkern._ops.moe.product import decode
+from topkern._ops.moe.formats import BLOCK_FP8, PACKED, WeightFormat
+from topkern._ops.moe.product import apply_scales, decode
+
+MXFP4, NVFP4, INT4 = (PACKED[name] for name in ("mxfp4", "nvfp4", "int4"))
+FP8_BLOCK = BLOCK_FP8.block_rows, BLOCK_FP8.block_columns
 
 
-class StoredFormat(NamedTuple):
-    """A weight is its code's value times the scale of its block, and in NVFP4 times its matrix's factor."""
-
-    name: str
-    block: tuple[int, int]  # rows and columns that share a scale in the kernels
-    is_four_bit: bool = True
-
-    def columns(self, codes: Tensor) -> int:
-        return codes.shape[-1] * (2 * codes.itemsize if self.is_four_bit else 1)
-
-
-def _stored_as(read: WeightFormat) -> StoredFormat:
-    return StoredFormat(read.name.upper(), (read.block_rows, read.block_columns), is_four_bit=read.nibble is not None)
-
-
-BLOCK_FP8 = _stored_as(formats.BLOCK_FP8)
-MXFP4, NVFP4, INT4 = (_stored_as(PACKED[name]) for name in ("mxfp4", "nvfp4", "int4"))
-
-
-def format_of(codes: Tensor, scales: Tensor | None) -> StoredFormat | None:
+def format_of(codes: Tensor, scales: Tensor | None) -> WeightFormat | None:
     if scales is None:
         return None
     if codes.dtype in (torch.uint8, torch.int8):
@@ -39,36 +21,33 @@ def format_of(codes: Tensor, scales: Tensor | None) -> StoredFormat | None:
     return {FP8: BLOCK_FP8, torch.int32: INT4}.get(codes.dtype)
 
 
-def blocks_in(shape: tuple[int, ...], block: tuple[int, int]) -> tuple[int, ...]:
-    """The shape of the scales. The last blocks may be short."""
-    return *shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1])
+def scales_shape(shape: tuple[int, ...], stored: WeightFormat) -> tuple[int, ...]:
+    return *shape[:-2], *stored.scale_shape(*shape[-2:])
 
 
-def dequantise(codes: Tensor, scales: Tensor, dtype: torch.dtype, block: tuple[int, int] | None = None) -> Tensor:
-    """One matrix, rounded once. Its blocks are the kernels' unless given."""
-    stored = format_of(codes, scales)
+def shape_of(codes: Tensor, stored: WeightFormat) -> tuple[int, ...]:
+    """Of the weights that the codes stand for."""
+    return *codes.shape[:-1], codes.shape[-1] * codes.itemsize * stored.packing
+
+
+def dequantise(codes: Tensor, scales: Tensor, dtype: torch.dtype, stored: WeightFormat | None = None) -> Tensor:
+    """One matrix, rounded once. Its blocks are the kernels' unless `stored` has others."""
+    stored, codes = stored or format_of(codes, scales), codes.detach()
     assert stored is not None
-    if stored.is_four_bit:
-        values = decode(codes.view(torch.uint8), None, stored=PACKED[stored.name.lower()]).to(dtype)
-    else:
-        is_cast_slow = codes.is_cpu and not torch.compiler.is_compiling()
-        values = (widen(codes.detach()) if is_cast_slow else codes.detach()).to(dtype)
-    (rows, columns), (height, width) = values.shape, block or stored.block
-    by_row = typed_scale(scales.detach()).float().repeat_interleave(height, 0)[:rows]
-    if columns % width:
-        return values.mul_(by_row.repeat_interleave(width, 1)[:, :columns])
-    return values.unflatten(1, (-1, width)).mul_(by_row[..., None]).flatten(1)
+    if stored.nibble or (codes.is_cpu and not torch.compiler.is_compiling()):  # elsewhere a cast of FP8 is quick
+        codes = decode(codes.view(stored.dtype), None, stored=stored)
+    return apply_scales(codes.to(dtype), scales.detach(), stored.block_rows, stored.block_columns)
 
 
 def why_not_scaled(module: Any, codes: Tensor, scales: Tensor | None) -> str | None:
     """Why the kernels cannot read a quantised module's matrices."""
     if scales is None or (stored := format_of(codes, scales)) is None:
         return f"its weights are {dtype_name(codes.dtype)}, not FP8 or four-bit codes with their scales"
-    if stored == BLOCK_FP8 and tuple(getattr(module, "block_size", stored.block) or ()) != stored.block:
+    if stored == BLOCK_FP8 and tuple(getattr(module, "block_size", FP8_BLOCK) or ()) != FP8_BLOCK:
         return "its scales are not for blocks of 128 x 128"
     if getattr(module, "activation_scheme", "dynamic") != "dynamic":
         return "its activations have static scales"
-    if scales.shape != blocks_in((*codes.shape[:-1], stored.columns(codes)), stored.block):
+    if scales.shape != scales_shape(shape_of(codes, stored), stored):
         return "its scales do not tile its weights"
     if stored == MXFP4 and scales.itemsize > 1:
         return "its four-bit weights have scales that are not exponents"

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 import topkern
 from topkern._core.checks import FP8, dtype_name
 from topkern._ops.moe.formats import typed_scale
-from topkern.transformers._formats import BLOCK_FP8, check_codes, why_not_scaled
+from topkern.transformers._formats import FP8_BLOCK, check_codes, why_not_scaled
 from topkern.transformers._packed import PackedLinear, decoded_linear
 from topkern.transformers._replacement import NewForward, Options, is_differentiated, why_not_plain
 
@@ -26,7 +26,7 @@ def why_not(module: Any, options: Options) -> str | None:
 def why_not_weights(module: Any) -> str | None:
     if module.weight.dtype != FP8:
         return f"its weights are {dtype_name(module.weight.dtype)}, not float8_e4m3fn"
-    if (groups := getattr(module, "n_groups", None)) and module.out_features // groups % BLOCK_FP8.block[0]:
+    if (groups := getattr(module, "n_groups", None)) and module.out_features // groups % FP8_BLOCK[0]:
         return "its groups share blocks"
     return why_not_scaled(module, module.weight, module.weight_scale_inv)
 

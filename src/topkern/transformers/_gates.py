@@ -8,6 +8,7 @@ from torch import Tensor
 from topkern.transformers._replacement import own_forward
 
 _OAI_SLOPE = 1.702
+_SETTINGS = ("_apply_gate", "act_fn", "limit", "swiglu_limit", "alpha", "swiglu_alpha", "gate_softcap", "up_softcap")
 
 
 class Gate(NamedTuple):
@@ -59,10 +60,10 @@ def find_gate(module: Any) -> Gate | None:
 
 def gate_settings(module: Any) -> list[Any]:
     """What `find_gate`'s answer rests on, cheap enough to compare at every step."""
-    names = ("_apply_gate", "act_fn", "limit", "swiglu_limit", "alpha", "swiglu_alpha", "gate_softcap", "up_softcap")
-    own, parts = vars(module), module._modules.values()
-    forwards = [own_forward(part) or type(part).forward for part in parts]
-    return [getattr(type(module), "_apply_gate", None), *parts, *forwards, *(own.get(name) for name in names)]
+    settings = [getattr(type(module), "_apply_gate", None), *map(vars(module).get, _SETTINGS)]
+    for part in module._modules.values():
+        settings += part, own_forward(part) or type(part).forward
+    return settings
 
 
 def _size(module: Any, name: str) -> float | None:

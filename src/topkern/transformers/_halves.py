@@ -17,6 +17,8 @@ from topkern._ops.norm.api import _rms_norm
 from topkern.transformers._replacement import NewForward, Options, is_differentiated, why_not_plain
 
 FEW_TOKENS = 4  # up to which memory bounds a product, whatever the CPU's instructions
+SMALL_MATRIX = 2**19  # weights
+_REFUSALS = (topkern.UnsupportedError, TypeError, ValueError)  # of a forced GPU back end, a layout and a shape
 
 
 def most_tokens(weight: Tensor) -> float:
@@ -46,14 +48,17 @@ class Linear(NewForward):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self.description = f"linear, {dtype_name(module.weight.dtype)}"
-        self.most_elements = most_tokens(module.weight) * module.in_features
+        most = most_tokens(module.weight)
+        # Without 16-bit products PyTorch has a good kernel for one token, and on a small matrix our call costs more.
+        least = 2 if most == math.inf and module.weight.numel() < SMALL_MATRIX else 1
+        self.least_inputs, self.most_inputs = least * module.in_features, most * module.in_features
 
     def forward(self, input: Tensor) -> Tensor:
         held = self.module._parameters
-        if _is_served(self, input) and "bias" in held and input.numel() <= self.most_elements:
+        if _is_served(self, input) and "bias" in held and self.least_inputs <= input.numel() <= self.most_inputs:
             try:
                 return topkern.fp8_linear(input, held["weight"], bias=held["bias"])
-            except topkern.UnsupportedError:  # a GPU's back end is forced
+            except _REFUSALS:
                 pass
         return self.stock(input)
 
@@ -64,10 +69,10 @@ class Norm(NewForward):
         self.description = f"RMS norm, {dtype_name(module.weight.dtype)}"
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        if _is_served(self, hidden_states) and (weight := self.module._parameters["weight"]).dim() == 1:
+        if _is_served(self, hidden_states):
             try:
-                return _rms_norm(hidden_states, weight, self.module.variance_epsilon)
-            except topkern.UnsupportedError:
+                return _rms_norm(hidden_states, self.module._parameters["weight"], self.module.variance_epsilon)
+            except _REFUSALS:
                 pass
         return self.stock(hidden_states)
 
@@ -75,8 +80,8 @@ class Norm(NewForward):
 def _is_served(layer: NewForward, x: Tensor) -> bool:
     """The model may have been moved, cast or quantised since it was patched."""
     weight = layer.module._parameters.get("weight")
-    is_plain = type(weight) is nn.Parameter and type(x) is Tensor and weight.is_cpu and x.dtype == weight.dtype
-    if not is_plain or x.dtype not in HALVES or x.is_nested or not (x.layout == weight.layout == torch.strided):
+    is_plain = type(weight) is nn.Parameter and type(x) is Tensor
+    if not is_plain or not weight.is_cpu or x.dtype != weight.dtype or x.dtype not in HALVES:
         return False
     return not (layer.why_idle() or is_differentiated(x, layer.module) or torch.is_autocast_enabled("cpu"))
 

@@ -4,18 +4,15 @@ The result keeps to the contract of the installed transformers, so a layer that 
 padded with -1 where the mask counts tokens, and with hidden columns in 5.17.
 """
 
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import topkern
-from topkern.transformers._attention import shown
-from topkern.transformers._pages import holds
+from topkern.transformers._attention import holds, own_function, shown
 from topkern.transformers._replacement import NewForward
 from topkern.transformers._rows import append_index_keys, first_slots, live_first, live_pages, whole_pages
-from topkern.transformers._step import Step, counts_tokens
 
 ROTATIONS = {"DeepseekV32Indexer": "apply_rotary_pos_emb", "GlmMoeDsaIndexer": "apply_rotary_pos_emb_interleave"}
 
@@ -23,7 +20,7 @@ ROTATIONS = {"DeepseekV32Indexer": "apply_rotary_pos_emb", "GlmMoeDsaIndexer": "
 class Indexer(NewForward):
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
-        self.rotate = getattr(sys.modules[type(module).__module__], ROTATIONS[type(module).__name__])
+        self.rotate = own_function(module, ROTATIONS[type(module).__name__])
 
     def serve(
         self, hidden_states: Tensor, q_resid: Tensor, position_embeddings: Any, attention_mask: Tensor,
@@ -31,19 +28,20 @@ class Indexer(NewForward):
     ) -> Tensor:  # fmt: skip
         inputs = hidden_states, q_resid, position_embeddings
         name = "past_key_values" if "past_key_values" in kwargs else "cache"
-        if isinstance(step := kwargs.get(name), Step):
+        if hasattr(kwargs.get(name), "served"):  # a `Step` of `_latent.py`
+            step = kwargs[name]
             if step.served and (columns := self._choose(step, attention_mask, *inputs)) is not None:
                 return columns
             kwargs[name] = step.cache
         return self.stock(*inputs, attention_mask, *args, **kwargs)
 
     @torch.no_grad()
-    def _choose(self, step: Step, mask: Tensor, *inputs: Any) -> Tensor | None:
+    def _choose(self, step: Any, mask: Tensor, *inputs: Any) -> Tensor | None:
         """[b, tokens, k] columns, or None for a mask that no range of keys describes."""
         topk = self.module.index_topk
         if counts_tokens(mask):
             q, keys, weights = self._project(*inputs)
-            keys = sys.modules[type(self.module).__module__].prepare_indexer_keys(keys, mask)
+            keys = own_function(self.module, "prepare_indexer_keys")(keys, mask)
             counts = mask[:, -step.tokens - 1 :]
             if step.layer is not None:
                 keys = append_index_keys(step.layer, keys, counts[:, :1])
@@ -79,6 +77,11 @@ class Indexer(NewForward):
         return q, k[:, :, 0].to(q.dtype), weights * (module.softmax_scale * module.n_heads**-0.5)
 
 
+def counts_tokens(mask: Tensor) -> bool:
+    """A DSA model's mask is [b, 1, tokens, columns] in transformers 5.17, and later a running count of live tokens."""
+    return mask.dim() < 3
+
+
 def _ranges(visible: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
     """The columns that any query sees, first, and each query's range among them, if it sees all of that range."""
     live = visible.any(1)
@@ -87,7 +90,7 @@ def _ranges(visible: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
     starts = packed.byte().argmax(2)
     ends = starts + packed.sum(2)
     past_end = torch.arange(packed.shape[2], device=packed.device) >= ends[..., None]
-    if not holds(~(packed & past_end).any(), "topkern: the indexer does not take this attention mask", may_sync=True):
+    if not holds(~(packed & past_end).any(), "the indexer does not take this attention mask", may_sync=True):
         return None
     return order, starts, ends
 

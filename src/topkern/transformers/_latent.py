@@ -11,19 +11,12 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 import topkern
+from topkern.transformers import _attention
 from topkern.transformers._absorbed import Absorbed, why_not_absorbed
-from topkern.transformers._attention import (
-    NewAttention,
-    is_attention,
-    live_columns,
-    shown,
-    stock_attention,
-    why_other_attention,
-)
-from topkern.transformers._indexer import ROTATIONS, Indexer
+from topkern.transformers._attention import NewAttention, live_columns, shown, stock_attention
+from topkern.transformers._indexer import ROTATIONS, Indexer, counts_tokens
 from topkern.transformers._replacement import Options, is_differentiated, is_stock, why_not_plain, why_replaced
-from topkern.transformers._rows import first_slots, live_pages, whole_pages
-from topkern.transformers._step import Step
+from topkern.transformers._rows import append_latents, as_slots, live_pages, storage_layer, whole_pages
 
 # "flash" in the name spares a DSA layer from turning its indices into a [tokens, columns] mask.
 IMPLEMENTATION = "topkern_flash_mla"
@@ -33,14 +26,14 @@ SERVED_CLASSES = frozenset(
 
 
 def concerns(module: nn.Module) -> bool:
-    return hasattr(module, "kv_lora_rank") and is_attention(module)
+    return hasattr(module, "kv_lora_rank") and _attention.is_attention(module)
 
 
 def why_not(module: Any, options: Options) -> str | None:
     kind = type(module)
     if kind.__name__ not in SERVED_CLASSES or not kind.__module__.startswith("transformers.models."):
         return f"{kind.__name__} is not one of the latent attention classes that topkern serves"
-    reason = why_other_attention(module, module.config) or _why_other_code(module)
+    reason = _attention.why_other_attention(module, module.config) or _why_other_code(module)
     return reason or why_not_absorbed(module.kv_b_proj) or why_not_plain(module)
 
 
@@ -50,7 +43,7 @@ def install(module: nn.Module, options: Options) -> "Latent":
 
 class Latent(NewAttention):
     def __init__(self, module: Any) -> None:
-        super().__init__(module, IMPLEMENTATION)
+        super().__init__(module, _attn_implementation=IMPLEMENTATION)
         self.absorbed = Absorbed()
         self.description = f"absorbed MLA, {module.kv_lora_rank + module.qk_rope_head_dim} cached values a token"
         self.indexer = None if getattr(module, "indexer", None) is None else Indexer(module.indexer)
@@ -64,7 +57,7 @@ class Latent(NewAttention):
         return self.stock(*args, **kwargs) if self._why_no_step() else self.serve(*args, **kwargs)
 
     def serve_step(self, kwargs: dict[str, Any], name: str) -> Any:
-        if not name or "attention_mask" not in kwargs:
+        if name not in kwargs or "attention_mask" not in kwargs:
             return self.stock(**kwargs)
         step = Step(self.module, kwargs[name], kwargs["hidden_states"], kwargs, self.absorbed)
         return self.stock(**{**kwargs, name: step, "topkern_step": step})
@@ -83,18 +76,63 @@ class Latent(NewAttention):
         return super().why_idle() or _why_other_code(self.module)
 
 
+class Step:
+    """One call of a module. It stands in for the cache, and so reaches the indexer too."""
+
+    def __init__(self, module: Any, cache: Any, hidden: Tensor, kwargs: dict[str, Any], absorbed: Absorbed) -> None:
+        self.module, self.cache, self.tokens, self.absorbed = module, cache, hidden.shape[1], absorbed
+        self.mask: Any = kwargs.get("attention_mask")
+        self.layer: Any = None if cache is None else storage_layer(cache, module.layer_idx)
+        self.rows: Tensor | None = None  # [b, capacity, rank + rope], once `update` has stored the new ones
+        self.expanded = self.layer is not None and _holds_expanded_keys(self.layer, module.kv_lora_rank)
+        self.served = False
+        if _attention.needs_gradient(module, self.layer, hidden, kwargs):
+            return
+        reason = self._why_not(hidden.dtype, kwargs)
+        self.served = reason is None
+        if reason is not None:
+            _attention.warn_unserved(f"leaves latent attention to transformers, since {reason}")
+
+    def update(self, latent: Tensor, rotary: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """`Cache.update`."""
+        if self.cache is None:
+            return latent, rotary
+        self.served = self.served and not is_differentiated(latent, rotary)  # through a hook, say
+        if self.served:
+            self.rows = append_latents(self.layer, latent, rotary)
+            columns = self.layer.get_mask_sizes(0)[0]
+            both, rank = self.rows[:, None, :columns], latent.shape[3]
+            return both[..., :rank], both[..., rank:]
+        if self.expanded:
+            latent, rotary = type(self.module).expand_kv(self.module, latent, rotary)
+        return self.cache.update(latent, rotary, *args, **kwargs)
+
+    def _why_not(self, dtype: torch.dtype, kwargs: dict[str, Any]) -> str | None:
+        module, mask, is_sparse = self.module, self.mask, hasattr(self.module, "indexer")
+        if self.cache is not None and self.layer is None:
+            return "this cache is offloaded, quantised or of a custom class"
+        if self.expanded:
+            return "this cache already holds expanded keys"
+        if reason := why_not_absorbed(module.kv_b_proj):
+            return reason
+        if module.training and module.attention_dropout:
+            return "attention has dropout"
+        if is_sparse and mask.dim() == 1:
+            return "the batch is packed into one row"
+        if (is_sparse and counts_tokens(mask)) or (not is_sparse and self.tokens > 1):
+            mask = None  # nothing to check in the first, and the model's own function reads the second
+        columns = self.tokens if self.layer is None else self.layer.get_mask_sizes(self.tokens)[0]
+        if (reason := _attention.why_unusual(module, dtype, mask, columns, kwargs)) is not None:
+            return reason
+        return None if _attention.only_hides(mask, may_sync=self.tokens > 1) else "the attention mask adds a bias"
+
+
 def attention(
-    module: Any,
-    query: Tensor,
-    latent: Tensor,
-    rotary: Tensor,
-    mask: Any,
-    topkern_step: Step | None = None,
-    indices: Tensor | None = None,
-    **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
+    module: Any, query: Tensor, latent: Tensor, rotary: Tensor, mask: Any, **kwargs: Any
+) -> tuple[Tensor, Any]:
     """`query` is [b, h, tokens, nope + rope], and the result [b, tokens, h, d_v]."""
-    step, (_, heads, tokens, _) = topkern_step, query.shape
+    step, indices = kwargs.pop("topkern_step", None), kwargs.pop("indices", None)
+    _, heads, tokens, _ = query.shape
     # A dense prefill takes under a third of the arithmetic when it is expanded.
     if step is None or not step.served or (indices is None and tokens > 1) or is_differentiated(query):
         if (latent.shape[1], latent.shape[3], rotary.shape[3]) == (1, module.kv_lora_rank, module.qk_rope_head_dim):
@@ -133,6 +171,11 @@ def _why_other_code(module: Any) -> str | None:
     return reason and f"its indexer {reason}"
 
 
+def _holds_expanded_keys(layer: Any, rank: int) -> bool:
+    """transformers 5.17 caches a key and a value for each head of a DSA model."""
+    return layer.is_initialized and layer.keys.dim() == 4 and (layer.keys.shape[1], layer.keys.shape[3]) != (1, rank)
+
+
 def _keep_latent(latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
     return latent, rotary
 
@@ -147,10 +190,9 @@ def _pages(rows: Tensor, mask: Tensor | None, step: Step) -> tuple[Tensor, Tenso
 
 def _slots(rows: Tensor, mask: Tensor | None, columns: Tensor, topk: int) -> Tensor:
     """The chosen columns in the flattened rows, -1 for padding, and `topk` wide so that plans outlast a step."""
-    chosen = columns >= 0
     if mask is not None:  # transformers 5.17 fills a short row with hidden columns
-        chosen = chosen & shown(mask[:, 0].take_along_dim(columns.clamp(min=0).long(), 2))
-    slots = torch.where(chosen, columns + first_slots(rows)[..., None], -1).int()
+        columns = torch.where(shown(mask[:, 0].take_along_dim(columns.clamp(min=0).long(), 2)), columns, -1)
+    slots = as_slots(columns, rows).int()
     return nn.functional.pad(slots, (0, max(topk - slots.shape[2], 0)), value=-1)
 
 

@@ -15,7 +15,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from topkern.transformers import _experts, _fp8_linear
 from topkern.transformers._checkpoint import Checkpoint, Matrix, by_matrix
-from topkern.transformers._formats import BLOCK_FP8, NVFP4, blocks_in
+from topkern.transformers._formats import NVFP4, scales_shape
 from topkern.transformers._packed import FACTOR, MATRICES, SCALES, PackedExperts, PackedLinear
 
 Reader = Callable[[], dict[str, Tensor]]  # gives tensors by their names in the model
@@ -112,7 +112,7 @@ class Layout:
         if reason is None:
             self.model.set_submodule(owner, packed)
         else:
-            names = dict.fromkeys(m.format.name for each in targets.values() for m in each.matrices.values())
+            names = dict.fromkeys(m.format.name.upper() for each in targets.values() for m in each.matrices.values())
             self.decoded[owner] = f"from {' and '.join(names)} to floats, since {reason}"
         for target in targets.values():
             self.claimed |= {key: target.name for part in target.parts for key in part.roles}
@@ -139,7 +139,7 @@ class Layout:
             if module.is_transposed and not _is_transposed(matrix, module):
                 return "its weights are stored transposed"
             return _experts.why_not_computed(module)
-        if matrix.format != BLOCK_FP8:
+        if matrix.format.nibble:
             return "only experts have a four-bit kernel"
         tied = self.model.all_tied_weights_keys
         is_tied = f"{owner}.weight" in (*tied, *tied.values())
@@ -180,14 +180,14 @@ def _check_parts(target: Target, module: nn.Module) -> None:
         shape = (*wanted[:-2], wanted[-1], wanted[-2]) if _is_transposed(matrix, module) else wanted
         if matrix.shape != shape:
             raise ValueError(
-                f"{matrix.keys['codes']} holds {list(matrix.shape)} {matrix.format.name} weights, and the model takes "
-                f"{list(shape)}"
+                f"{matrix.keys['codes']} holds {list(matrix.shape)} {matrix.format.name.upper()} weights, and the "
+                f"model takes {list(shape)}"
             )
 
 
 def _is_transposed(matrix: Matrix, module: nn.Module) -> bool:
     """Four-bit codes always run along the inputs, but some modules hold their floats as [inputs, outputs]."""
-    return bool(matrix.format.is_four_bit and len(matrix.shape) == 3 and getattr(module, "is_transposed", False))
+    return bool(matrix.format.nibble and len(matrix.shape) == 3 and getattr(module, "is_transposed", False))
 
 
 def _why_no_kernel(targets: list[Target]) -> str | None:
@@ -213,10 +213,10 @@ def _allocate(target: Target, device: str) -> dict[str, Tensor]:
     matrices = list(target.matrices.values())
     first, scale_dtypes = matrices[0], {matrix.scales_dtype for matrix in matrices}
     shape = tuple(target.like.shape) if target.joins_experts else first.shape
-    packing = 2 * first.codes_dtype.itemsize if first.format.is_four_bit else 1
+    packing = first.codes_dtype.itemsize * first.format.packing
     layouts = {
         "": ((*shape[:-1], shape[-1] // packing), first.codes_dtype),
-        SCALES: (blocks_in(shape, first.format.block), scale_dtypes.pop() if len(scale_dtypes) == 1 else torch.float32),
+        SCALES: (scales_shape(shape, first.format), scale_dtypes.pop() if len(scale_dtypes) == 1 else torch.float32),
     }
     if first.format == NVFP4:
         layouts[FACTOR] = ((shape[0], 2) if target.name.endswith(MATRICES[0]) else (shape[0],), torch.float32)

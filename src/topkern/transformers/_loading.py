@@ -24,7 +24,8 @@ from transformers import (
 from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file, is_peft_available
 
-from topkern.transformers._checkpoint import SCALING_ROLES, by_matrix, has_scaled_matrices
+from topkern._core.checks import FLOATS
+from topkern.transformers._checkpoint import SCALING_ROLES, Checkpoint, by_matrix, has_scaled_matrices
 from topkern.transformers._halves import is_llama_norm
 from topkern.transformers._packed import MATRICES
 from topkern.transformers._patch import check_options, patch
@@ -111,7 +112,7 @@ def _check_model_beside_adapter(folder: Path, options: dict[str, Any]) -> None:
 def _with_own_configs(name: Any, stored: dict[str, Any], hub: dict[str, Any], options: dict[str, Any]) -> Any:
     """The options, with a config for the model and one for the quantizer where transformers' own would not do."""
     declared = stored.get("quantization_config") or (stored.get("text_config") or {}).get("quantization_config") or {}
-    is_packed = _is_known(declared) if declared else has_scaled_matrices(_stored_keys(name, hub, options))
+    is_packed = _is_known(declared) if declared else has_scaled_matrices(_weight_map(name, hub, options))
     if not is_packed and not _is_kimi_k2(stored, options):
         return options
     config, options = _read_config(name, stored, hub, options)
@@ -124,6 +125,7 @@ def _with_own_configs(name: Any, stored: dict[str, Any], hub: dict[str, Any], op
         )
     for part in (config, config.get_text_config(decoder=True)):
         vars(part).pop("quantization_config", None)
+    config.dtype = config.dtype or _stored_dtype(name, hub, options)
     packed = PackedConfig(_blocks(declared), options.get("key_mapping"), _asks_to_decode(name, options))
     return options | {"config": config, "quantization_config": packed}
 
@@ -194,15 +196,26 @@ def _blocks(declared: dict[str, Any]) -> list[Any]:
     return [block for block in blocks if block]
 
 
-def _stored_keys(name: Any, hub: dict[str, Any], options: dict[str, Any]) -> list[str]:
-    """From the index where there is one, so that no shard is downloaded for this."""
+def _weight_map(name: Any, hub: dict[str, Any], options: dict[str, Any]) -> dict[str, str]:
+    """Each key's file, from the index where there is one, so that no shard is downloaded for this."""
     if options.get("use_safetensors") is False:
-        return []
+        return {}
     variant = f".{options['variant']}" if options.get("variant") else ""
-    if file := _find_file(name, f"model{variant}.safetensors", hub):
-        return safe_open(file, "pt").keys()
+    if file := _find_file(name, whole := f"model{variant}.safetensors", hub):
+        return dict.fromkeys(safe_open(file, "pt").keys(), whole)
     index = _find_file(name, f"model.safetensors.index{variant}.json", hub)
-    return list(json.loads(Path(index).read_text())["weight_map"]) if index else []
+    return json.loads(Path(index).read_text())["weight_map"] if index else {}
+
+
+def _stored_dtype(name: Any, hub: dict[str, Any], options: dict[str, Any]) -> Any:
+    """Of the first matrix of floats. transformers would take a scale's, or raise on finding one in e8m0."""
+    files = _weight_map(name, hub, options)
+    for key, roles in by_matrix(files).items():
+        if roles == {key: "codes"} and key.endswith(".weight") and (file := _find_file(name, files[key], hub)):
+            header = Checkpoint([file]).header(key)
+            if header.dim() == 2 and header.dtype in FLOATS:
+                return header.dtype
+    return None
 
 
 def _find_file(name: Any, file: str, hub: dict[str, Any]) -> str | None:

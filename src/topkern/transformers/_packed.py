@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from topkern._core.checks import dtype_name
+from topkern._ops.moe.formats import typed_scale
 from topkern.transformers._formats import check_codes, dequantise, format_of
 from topkern.transformers._gates import Gate, find_gate
-from topkern.transformers._replacement import is_transformed
+from topkern.transformers._replacement import is_differentiated
 
 MATRICES = ("gate_up_proj", "down_proj")
 SCALES, FACTOR, BIAS = "_scale_inv", "_factor", "_bias"  # after a matrix's name
@@ -117,8 +118,11 @@ def weights_of(module: Any) -> ExpertWeights:
     others = {OPTIONAL_TENSORS[name]: getattr(module, name) for name in held}
     if vars(module).get("is_transposed"):
         w13, w2 = w13.mT, w2.mT
-    if (stored := format_of(w2, others.get("w2_scale"))) and stored.is_four_bit:
-        w13, w2, others["weight_format"] = w13.view(torch.uint8), w2.view(torch.uint8), stored.name.lower()
+    if (stored := format_of(w2, others.get("w2_scale"))) and stored.nibble:
+        w13, w2, others["weight_format"] = w13.view(torch.uint8), w2.view(torch.uint8), stored.name
+    for name in ("w13_scale", "w2_scale"):
+        if others.get(name) is not None:
+            others[name] = typed_scale(others[name])
     return ExpertWeights(w13, w2, **others)
 
 
@@ -161,6 +165,6 @@ def decoded_experts(x: Tensor, ids: Tensor, shares: Tensor, weights: ExpertWeigh
 
 def _recomputed(function: Callable[..., Tensor], *args: Any) -> Tensor:
     """Autograd would otherwise keep every decoded matrix of the model until the backward pass."""
-    if torch.is_grad_enabled() and not is_transformed():
+    if torch.is_grad_enabled() and not is_differentiated():
         return checkpoint(function, *args, use_reentrant=False)
     return function(*args)

@@ -1,16 +1,13 @@
 """Cache layers that keep their tokens in `Pages`, and behave as transformers' own to everyone else."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import (
-    CacheLayerMixin,
-    DynamicLayer,
-    DynamicSlidingWindowLayer,
-)
+from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidingWindowLayer
 
-from topkern.transformers._cache import room_for
+from topkern.transformers._attention import room_for
 from topkern.transformers._pages import Pages
 from topkern.transformers._replacement import is_differentiated
 from topkern.transformers._selection import Selection
@@ -30,6 +27,12 @@ class PagedLayer(CacheLayerMixin):
     pages: Pages | None = None
     _keys: Any = None
     _values: Any = None
+    length: Any  # columns in the pages. This and the rest are a subclass's
+    count: Callable[[int], None]
+    most_columns: Callable[[], int]  # that a step must allow for
+    _store: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+    _reserve: Callable[[Tensor, Tensor], Pages]
+    _by_column: Callable[[Pages], tuple[Tensor, Tensor]]
 
     @property
     def keys(self) -> Tensor:
@@ -49,29 +52,20 @@ class PagedLayer(CacheLayerMixin):
         self._drop_pages()
         self._values = values
 
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        if self._needs_stock(key_states, value_states):
+            return self.become_stock().update(key_states, value_states, *args, **kwargs)
+        return self._store(key_states.detach(), value_states.detach())
+
     def append(self, key: Tensor, value: Tensor, live: Tensor | None) -> Pages:
         """Add one token under the mask `live`, [b, columns], and return the pages, ready for Quest."""
-        raise NotImplementedError
-
-    def takes_token(self, hidden: Tensor, live: Tensor | None) -> bool:
-        """Whether `Pages.rotate_and_append` can add a token now. `count_token` must follow it."""
-        raise NotImplementedError
-
-    def count_token(self) -> None:
-        raise NotImplementedError
-
-    def most_columns(self) -> int:
-        """That a step must allow for. A captured graph serves every length of a static layer."""
-        raise NotImplementedError
-
-    def after_dense_step(self, live: Tensor | None, budget: int) -> None:
-        """Told the last query's mask, once dense attention is done with what `update` returned."""
-
-    def take_edits(self) -> None:
-        """Before a step: carry over what was written to `keys` and `values` in place."""
-
-    def show_changes(self) -> None:
-        """After a step: bring up to date the `keys` and `values` that someone still holds."""
+        pages = self._reserve(key, value)
+        if pages.append(key, value, self.length, live):
+            self.count(1)
+        else:
+            self._store(key.detach(), value.detach())
+            pages.arrange(self.length, live)
+        return pages
 
     def become_stock(self) -> Any:
         """Turn into transformers' own layer, through which gradients pass, until a step that needs none."""
@@ -86,11 +80,9 @@ class PagedLayer(CacheLayerMixin):
         layer.keys, layer.values = tensors
         return layer
 
-    def _is_differentiated(self, key: Tensor, value: Tensor) -> bool:
+    def _needs_stock(self, key: Tensor, value: Tensor) -> bool:
+        """Whether only transformers' own layer can take these tokens."""
         return is_differentiated(key, value, self._keys, self._values)
-
-    def _by_column(self, pages: Pages) -> tuple[Tensor, Tensor]:
-        raise NotImplementedError
 
     def _drop_pages(self) -> None:
         if self.pages is not None:
@@ -118,39 +110,27 @@ class PagedLayer(CacheLayerMixin):
 class PagedDynamicLayer(PagedLayer, DynamicLayer):
     """Grows geometrically. Rows are packed at the first one-token step after a longer one."""
 
-    length = 0  # columns in the pages
+    length = 0
     lent = False  # someone may hold views of the pages, so the cached columns must stay as they are
 
     def get_seq_length(self) -> int:
         return super().get_seq_length() if self.pages is None else self.length
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if self._is_differentiated(key_states, value_states):
-            return self.become_stock().update(key_states, value_states, *args, **kwargs)
-        pages, start = self._reserve(key_states, value_states), self.length
-        self.length += key_states.shape[2]
-        keys, values = pages.unpack(self.length, start)
-        keys[:, :, start:], values[:, :, start:] = key_states.detach(), value_states.detach()
-        return keys, values
-
     def append(self, key: Tensor, value: Tensor, live: Tensor | None) -> Pages:
         if self.lent and live is not None:
             self._drop_pages()
-        pages = self._reserve(key, value)
-        if pages.append(key, value, self.length, live):
-            self.length += 1
-        else:
-            self.update(key.detach(), value.detach())
-            pages.arrange(self.length, live)
-        return pages
+        return super().append(key, value, live)
 
     def takes_token(self, hidden: Tensor, live: Tensor | None) -> bool:
+        """Whether `Pages.rotate_and_append` can add a token now. `count` must follow it."""
+        if self.pages is None and self.get_seq_length() and self._keys.dtype == hidden.dtype:
+            self._reserve(self._keys[:, :, :1], self._values[:, :, :1])
         if self.pages is None or (self.lent and live is not None):
             return False
         return self.pages.takes_live_token(hidden, self.length, live)
 
-    def count_token(self) -> None:
-        self.length += 1
+    def count(self, tokens: int) -> None:
+        self.length += tokens
 
     def most_columns(self) -> int:
         return self.length
@@ -171,6 +151,13 @@ class PagedDynamicLayer(PagedLayer, DynamicLayer):
             super().reorder_cache(beam_idx)
         else:
             self.pages.select(beam_idx, self.length, in_place=False)
+
+    def _store(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        pages, start = self._reserve(key, value), self.length
+        self.count(key.shape[2])
+        keys, values = pages.unpack(self.length, start)
+        keys[:, :, start:], values[:, :, start:] = key, value
+        return keys, values
 
     def _by_column(self, pages: Pages) -> tuple[Tensor, Tensor]:
         self.lent = True
@@ -199,8 +186,5 @@ class PagedWindowLayer(PagedDynamicLayer, DynamicSlidingWindowLayer):
     def cumulative_length(self, length: int) -> None:
         self.length = length
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if self.length + key_states.shape[2] < self.sliding_window:
-            return super().update(key_states, value_states, *args, **kwargs)
-        self._drop_pages()
-        return DynamicSlidingWindowLayer.update(self, key_states, value_states, *args, **kwargs)
+    def _needs_stock(self, key: Tensor, value: Tensor) -> bool:
+        return self.length + key.shape[2] >= self.sliding_window or super()._needs_stock(key, value)

@@ -10,20 +10,23 @@ A packed token's slot follows from the mask's columns up to its own, so appendin
 tokens are kept because a later mask may show them.
 """
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 import topkern
-from topkern._core import unstable
 from topkern._ops.quest.append_api import _append_token
+from topkern.transformers._attention import holds
 from topkern.transformers._selection import Operands, Selection
+
+_MASK_CHANGED = "a one-token step changed the attention mask of tokens that are already cached"
 
 
 class Pages:
     """No step syncs with a GPU, and only `select` gives a tensor a new address."""
+
+    kept_views: tuple[Operands, Tensor] | None = None
 
     def __init__(self, key: Tensor, value: Tensor, tokens: int, selection: Selection) -> None:
         """Room, not cleared, for `tokens` tokens a request like `key` and `value`, which are [b, h_kv, any, d]."""
@@ -45,10 +48,7 @@ class Pages:
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle would part the views from their base."""
-        return {name: x for name, x in vars(self).items() if name != "_kept_operands"}
-
-    def tensors(self) -> list[Tensor]:
-        return [x for x in vars(self).values() if isinstance(x, Tensor)]
+        return {**vars(self), "kept_views": None}
 
     def check_fits(self, key: Tensor) -> None:
         held, given = (self.keys.shape[0], *self.keys.shape[2:]), (*key.shape[:2], key.shape[3])
@@ -74,7 +74,7 @@ class Pages:
         self.keys[at], self.values[at] = keys.transpose(1, 2), values.transpose(1, 2)
 
     def has_moved(self, length: int) -> bool:
-        """Whether any of the `length` tokens is out of its column. Syncs with a GPU, and no step asks."""
+        """Whether any of the `length` tokens is out of its column. Syncs with a GPU."""
         return self.packed and min(self.lens.tolist(), default=length) < length
 
     def columns_in_place(self, length: int | Tensor) -> int:
@@ -96,7 +96,7 @@ class Pages:
 
     def summarise(self, new_tokens: int | None = None) -> None:
         """Of arranged rows: each request's last `new_tokens`, or all."""
-        self.selection.update(self.operands(), new_tokens)
+        self.selection.update(self.views()[0], new_tokens)
         self.summarised = True
 
     def append(self, key: Tensor, value: Tensor, column: int | Tensor, live: Tensor | None) -> bool:
@@ -134,8 +134,8 @@ class Pages:
 
     def rotate_and_append(self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor | None, sin: Tensor | None) -> Tensor:
         """The rotary embedding and `append` at once. q, k and v are [b, 1, heads * d], and the result [b, h_q, d]."""
-        keys, values, _, table, lens = self.operands()
-        return _append_token(q, k, v, cos, sin, keys, values, table, lens)
+        cache, _ = self.views()
+        return _append_token(q, k, v, cos, sin, cache.keys, cache.values, cache.table, cache.lens)
 
     def truncate(self, length: int | Tensor) -> None:
         """Forget the columns from `length` on. The next `attend` repairs the last page's summary."""
@@ -162,20 +162,19 @@ class Pages:
             setattr(self, name, rows.copy_(chosen) if in_place else chosen)
         if len(self.requests) != len(requests):
             self._number_pages()
-        vars(self).pop("_kept_operands", None)
+        self.kept_views = None
 
     def attend(self, q: Tensor, columns: int, budget: int, scale: float | None, sink: Tensor | None = None) -> Tensor:
         """After each `append`. [b, h_q, d] in, [b, h_q, d_v] out. No request holds more than `columns` tokens."""
-        cache, dtype = self.operands(), q.dtype
+        (cache, no_summaries), dtype = self.views(), q.dtype
         if dtype != self.keys.dtype:
             q = q.to(self.keys.dtype)
         if scale is not None and scale < 0:  # the choice takes large products for important ones
             q, scale = -q, -scale
         if columns <= budget:
             self.summarised = False
-            # A budget that covers the table reads no summary, so any tensor of their shape will do.
             out, _ = topkern.quest_decode(
-                q, cache.keys, cache.values, cache.keys[:, :2], cache.table, cache.lens, budget=self.capacity,
+                q, cache.keys, cache.values, no_summaries, cache.table, cache.lens, budget=self.capacity,
                 first_pages=0, recent_pages=0, softmax_scale=scale, sink=sink,
             )  # fmt: skip
         else:
@@ -184,15 +183,18 @@ class Pages:
             out = self.selection.attend(q, cache, budget, scale, sink)
         return out if out.dtype == dtype else out.to(dtype)
 
-    def operands(self) -> Operands:
-        """Those that are kept are not for torch.compile, which would take the views for inputs that alias others."""
-        return self._operands() if torch.compiler.is_compiling() else self._kept_operands
+    def views(self) -> tuple[Operands, Tensor]:
+        """The second has the shape of Quest's summaries, for a budget that covers the table and so reads none.
 
-    def _operands(self) -> Operands:
+        They are kept, but not for torch.compile, which would take them for inputs that alias others.
+        """
+        if not torch.compiler.is_compiling() and self.kept_views is not None:
+            return self.kept_views
         keys, values = (rows.view(-1, self.page_size, *rows.shape[2:]) for rows in (self.keys, self.values))
-        return Operands(keys, values, self.summaries.flatten(0, 1), self.table, self.lens)
-
-    _kept_operands = functools.cached_property(_operands)
+        views = Operands(keys, values, self.summaries.flatten(0, 1), self.table, self.lens), keys[:, :2]
+        if not torch.compiler.is_compiling():
+            self.kept_views = views
+        return views
 
     def _columns_to_move(self, length: int | Tensor) -> int:
         """Between the two orders, which are the same if no token is masked. All, where telling would take a sync."""
@@ -200,7 +202,7 @@ class Pages:
             return 0
         if not self.lens.is_cpu or torch.compiler.is_compiling():
             return self.capacity
-        return int(length) if min(self.lens.tolist(), default=0) < int(length) else 0
+        return int(length) if self.has_moved(int(length)) else 0
 
     def _first_columns(self, width: int) -> tuple[Any, Any]:
         return (self.requests[:, None], self._slots(width)) if self.packed else (slice(None), slice(width))
@@ -213,21 +215,6 @@ class Pages:
         batch, pages = self.summaries.shape[:2]
         self.requests = torch.arange(batch, device=self.keys.device)
         self.table = torch.arange(batch * pages, dtype=torch.int32, device=self.keys.device).view(batch, pages)
-
-
-_MASK_CHANGED = "topkern: a one-token step changed the attention mask of tokens that are already cached"
-
-
-def holds(condition: Tensor, complaint: str, may_sync: bool = False) -> bool:
-    """A condition's value where it may be read. Elsewhere it is taken as true, and the device asserts it."""
-    if not torch.compiler.is_compiling() and (condition.is_cpu or (may_sync and not _is_captured(condition))):
-        return bool(condition)
-    unstable.assert_on_device(condition, complaint)
-    return True
-
-
-def _is_captured(tensor: Tensor) -> bool:
-    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -1,6 +1,5 @@
 """Walking a model, and offering each of its modules to each kind of replacement."""
 
-import dataclasses
 import inspect
 import warnings
 from types import ModuleType
@@ -9,11 +8,12 @@ from typing import NamedTuple, TypeVar
 from torch import nn
 from transformers import PreTrainedModel
 
+from topkern._core.checks import check_int
 from topkern.transformers import _compressed, _experts, _fp8_linear, _halves, _latent, _quest
 from topkern.transformers._attention import CACHE_NAMES
 from topkern.transformers._replacement import NewForward, Options, why_replaced
 from topkern.transformers._report import Report
-from topkern.transformers._selection import SELECTIONS
+from topkern.transformers._selection import LEAST_BUDGET, SELECTIONS
 
 KINDS = (_latent, _compressed, _quest, _experts, _fp8_linear, _halves)  # the first that takes a module gets it
 
@@ -46,7 +46,7 @@ def patch(
         _restore(module)
     without_cache = _without_cache(model)
     for module in modules:
-        outcome = _offer(module, dataclasses.replace(options, gets_cache=module not in without_cache))
+        outcome = _offer(module, options._replace(gets_cache=module not in without_cache))
         if outcome is not None:
             vars(module)["_topkern"] = outcome
     if quest_budget is not None and not served_by(model, _quest.Quest):
@@ -92,7 +92,7 @@ def check_options(quest_budget: object, fp8_experts: object, selection: object) 
     if not isinstance(selection, str) or selection not in SELECTIONS:
         error = ValueError if isinstance(selection, str) else TypeError
         raise error(f"selection must be {' or '.join(map(repr, SELECTIONS))}, got {selection!r}")
-    budget = None if quest_budget is None else _quest.check_budget("quest_budget", quest_budget)
+    budget = None if quest_budget is None else check_int("quest_budget", quest_budget, LEAST_BUDGET)
     return Options(budget, fp8_experts, selection)
 
 

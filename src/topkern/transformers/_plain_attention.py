@@ -8,14 +8,13 @@ put off until that function, which is what `_quest.py` does.
 import ast
 import functools
 import inspect
-import sys
 import textwrap
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from topkern.transformers._attention import CACHE_NAMES, View
+from topkern.transformers._attention import CACHE_NAMES, EAGER, View, own_function
 
 _KEYWORDS = {"dropout", "scaling", "sliding_window", "s_aux", "softcap", "position_ids", "output_attentions", None}
 _INTERFACE = "ALL_ATTENTION_FUNCTIONS.get_interface(self.config._attn_implementation, eager_attention_forward)"
@@ -68,10 +67,8 @@ def _why_not_forward(body: list[ast.stmt], forward: ast.FunctionDef) -> str | No
         return "does more with its cached keys and values than attend to them"
     if unknown := {keyword.arg for keyword in call.keywords} - _KEYWORDS:
         return f"passes {', '.join(sorted(unknown))} to attention"
-    rest = [ast.unparse(keyword.value) for keyword in call.keywords if keyword.arg is None]
-    return (
-        None if forward.args.kwarg and rest == [forward.args.kwarg.arg] else "does not pass its keywords to attention"
-    )
+    rest, own = [ast.unparse(keyword.value) for keyword in call.keywords if keyword.arg is None], forward.args.kwarg
+    return None if own and rest == [own.arg] else "does not pass its keywords to attention"
 
 
 def _updated_by(statement: ast.stmt) -> list[str]:
@@ -99,18 +96,13 @@ def _uses(statements: list[ast.stmt], names: Any) -> int:
 def _why_not_eager(module: Any) -> str | None:
     """The model's eager function defines its attention, and may read more from the module than it is passed."""
     values = torch.arange(96, dtype=torch.float32, device="cpu").square().sin()
-    q, k, v, sink = (
-        values[:16].view(1, 2, 1, 8) * 9,
-        values[16:56].view(1, 1, 5, 8),
-        values[56:].view(1, 1, 5, 8),
-        values[1:3],
-    )
+    q, sink = values[:16].view(1, 2, 1, 8) * 9, values[1:3]
+    k, v = values[16:].view(2, 1, 1, 5, 8)
     logits, has_sinks = q @ k.mT * 0.3, getattr(module, "sinks", None) is not None
     share = (logits.logsumexp(3, keepdim=True) - sink.view(2, 1, 1)).sigmoid() if has_sinks else 1
     posed = View(module, num_key_value_groups=2, training=False, sinks=sink if has_sinks else None)
-    eager = sys.modules[type(module).__module__].eager_attention_forward
     try:
-        got = eager(posed, q, k, v, None, scaling=0.3, dropout=0.0)[0].transpose(1, 2)
+        got = own_function(module, EAGER)(posed, q, k, v, None, scaling=0.3, dropout=0.0)[0].transpose(1, 2)
         is_plain = torch.allclose(got.float(), logits.softmax(3) @ v * share, atol=2e-2 if got.itemsize < 4 else 1e-4)
     except (RuntimeError, TypeError, ValueError, AttributeError, IndexError):  # it depends on the model's own sizes
         is_plain = False

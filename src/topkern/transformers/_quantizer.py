@@ -16,7 +16,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from topkern._core.checks import FP8
 from topkern._ops.moe.formats import E8M0
 from topkern.transformers._checkpoint import Checkpoint
-from topkern.transformers._formats import BLOCK_FP8
+from topkern.transformers._formats import FP8_BLOCK
 from topkern.transformers._layout import Layout
 from topkern.transformers._packed import FACTOR, MATRICES, SCALES, Packed, PackedExperts
 
@@ -136,7 +136,7 @@ def _describe(model: nn.Module) -> dict[str, Any]:
     return {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",
-        "weight_block_size": list(BLOCK_FP8.block),
+        "weight_block_size": list(FP8_BLOCK),
         "scale_fmt": "ue8m0" if are_exponents else "float",
         "modules_to_not_convert": floats,
     }

@@ -6,7 +6,6 @@ the shorter forward of `_short.py`.
 """
 
 import math
-import numbers
 from typing import Any
 
 import torch
@@ -14,36 +13,24 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, Cache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, StaticLayer, StaticSlidingWindowLayer
 
-from topkern._core.checks import check_range
-from topkern.transformers import _short
-from topkern.transformers._attention import (
-    NewAttention,
-    is_attention,
-    live_columns,
-    only_hides,
-    stock_attention,
-    warn_unserved,
-    why_other_attention,
-    why_unusual,
-)
-from topkern.transformers._cache import needs_gradient, plain_layer
+from topkern.transformers import _attention, _short
+from topkern.transformers._attention import NewAttention, live_columns, only_hides, stock_attention, warn_unserved
 from topkern.transformers._paged_layers import PagedDynamicLayer, PagedLayer, PagedWindowLayer
 from topkern.transformers._plain_attention import why_not_plain_attention
 from topkern.transformers._replacement import Options, is_differentiated
-from topkern.transformers._selection import LEAST_BUDGET, SELECTIONS, Selection
+from topkern.transformers._selection import SELECTIONS, Selection
 from topkern.transformers._static_layers import PagedRollingLayer, PagedStaticLayer
 
 IMPLEMENTATION = "topkern_quest"
+SHORT_PROMPT = 256  # tokens. Making pages would add several percent to such a prefill, so the next step makes them
+_PAGED_KINDS: dict[type, Any] = {
+    DynamicLayer: PagedDynamicLayer,
+    DynamicSlidingWindowLayer: PagedWindowLayer,
+    StaticLayer: PagedStaticLayer,
+    StaticSlidingWindowLayer: PagedStaticLayer,
+}
 
-
-def check_budget(name: str, budget: object) -> int:
-    if isinstance(budget, bool) or not isinstance(budget, numbers.Integral):
-        raise TypeError(f"{name} must be an int, a number of tokens; got {type(budget).__name__}")
-    check_range(name, int(budget), LEAST_BUDGET)
-    return int(budget)
-
-
-concerns = is_attention
+concerns = _attention.is_attention
 
 
 def why_not(module: nn.Module, options: Options) -> str | None:
@@ -65,7 +52,7 @@ def why_not(module: nn.Module, options: Options) -> str | None:
         return reason
     if not options.gets_cache:
         return "its model takes no cache, so it has no decode step"
-    if reason := why_other_attention(module, config):
+    if reason := _attention.why_other_attention(module, config):
         return reason
     if any(weight.dtype == torch.float64 for weight in module.parameters()):
         return "the kernels do not take float64"
@@ -79,70 +66,68 @@ def install(module: nn.Module, options: Options) -> "Quest":
 
 class Quest(NewAttention):
     def __init__(self, module: Any, budget: int, selection: Selection) -> None:
-        super().__init__(module, IMPLEMENTATION)
+        super().__init__(module, _attn_implementation=IMPLEMENTATION)
         self.budget, self.selection, self.window = budget, selection, _window(module)
-        self.description = selection.describe(budget)
+        self.description = selection.description.format(budget)
         if self.window:
             self.description += f", until its window of {self.window} is full"
 
     def serve_step(self, kwargs: dict[str, Any], name: str) -> Any:
-        module = self.module
-        if not isinstance(cache := kwargs.get(name), Cache):
+        module, cache, hidden = self.module, kwargs.get(name), kwargs.get(self.parameters[0])
+        if not isinstance(cache, Cache) or (layer := self._layer_for_step(cache, hidden, kwargs)) is None:
             return self.stock(**kwargs)
-        layer, hidden = plain_layer(cache, module.layer_idx), kwargs[self.parameters[0]]
-        if needs_gradient(module, layer, hidden, kwargs):
-            if isinstance(layer, PagedLayer):
-                layer.become_stock()
-            return self.stock(**kwargs)
-        is_windowed = layer is not None and (self.window or getattr(layer, "is_sliding", False))
-        if is_windowed and not _fits_window(layer, hidden.shape[1], self.window):
-            return self.stock(**kwargs)
-        if (layer := _paged_layer(cache, module.layer_idx, self.selection)) is None:
-            warn_unserved("decodes densely, since this cache is offloaded, quantised or of a custom class")
-            return self.stock(**kwargs)
-        layer.take_edits()
-        if not torch.compiler.is_compiling() and _short.serves(module, hidden, kwargs.get("position_embeddings")):
-            del kwargs[name]
+        if getattr(layer, "loan", None):
+            layer.take_edits()
+        del kwargs[name]
+        if _short.serves(module, hidden, kwargs.get("position_embeddings")):
             result = _short.forward(module, layer, self.budget, attention, **kwargs)
         else:
-            result = self.stock(**{**kwargs, name: None, "topkern_layer": layer, "topkern_budget": self.budget})
-        if isinstance(layer, PagedLayer):
+            result = self.stock(**kwargs, **{name: None}, topkern_step=(layer, self.budget))
+        if getattr(layer, "loan", None):
             layer.show_changes()
         return result
 
+    def _layer_for_step(self, cache: Cache, hidden: Any, kwargs: dict[str, Any]) -> Any:
+        """The cache's layer, made a paged one in place if need be. None if the step is left to transformers."""
+        layer, tokens = _attention.plain_layer(cache, self.module.layer_idx), hidden.shape[1]
+        if _attention.needs_gradient(self.module, layer, hidden, kwargs):
+            if isinstance(layer, PagedLayer):
+                layer.become_stock()
+            return None
+        is_windowed = layer is not None and (self.window or getattr(layer, "is_sliding", False))
+        if is_windowed and not _fits_window(layer, tokens, self.window):
+            return None
+        if type(layer) in _PAGED_KINDS:
+            if layer.is_initialized or isinstance(layer, StaticLayer) or not 1 < tokens <= SHORT_PROMPT:
+                layer = cache.layers[self.module.layer_idx] = _as_paged(layer, self.selection)
+        elif not isinstance(layer, PagedLayer):
+            warn_unserved("decodes densely, since this cache is offloaded, quantised or of a custom class")
+            return None
+        elif type(layer.selection) is not type(self.selection):
+            layer._drop_pages()
+            layer.selection = self.selection
+        return layer
 
-def attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Any,
-    topkern_layer: Any = None,
-    topkern_budget: int = 0,
-    **kwargs: Any,
-) -> tuple[Tensor, Tensor | None]:
+
+def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **kwargs: Any) -> tuple[Tensor, Any]:
     """`query` is [b, h_q, new tokens, d], and the result [b, new tokens, h_q, d_v]."""
-    layer, tokens = topkern_layer, query.shape[2]
-    if layer is None:
-        return stock_attention(module, query, key, value, attention_mask, kwargs)
-    if is_differentiated(query, key, value):  # through a hook on a frozen projection, say
-        keys, values = layer.become_stock().update(key, value)
-        return stock_attention(module, query, keys, values, attention_mask, kwargs)
-    columns, _ = layer.get_mask_sizes(tokens)
-    unusual = why_unusual(module, query.dtype, attention_mask, columns, kwargs)
+    (layer, budget), tokens = kwargs.pop("topkern_step", (None, 0)), query.shape[2]
+    if isinstance(layer, PagedLayer) and is_differentiated(query, key, value):  # through a hook, say
+        layer = layer.become_stock()
+    if not isinstance(layer, PagedLayer):
+        keys, values = (key, value) if layer is None else layer.update(key, value)
+        return stock_attention(module, query, keys, values, mask, kwargs)
+    unusual = _attention.why_unusual(module, query.dtype, mask, layer.get_mask_sizes(tokens)[0], kwargs)
     if tokens == 1:
-        if unusual is None and only_hides(attention_mask):
-            pages = layer.append(key, value, live_columns(attention_mask))
+        if unusual is None and only_hides(mask):
+            pages = layer.append(key, value, live_columns(mask))
             sink = None if kwargs.get("s_aux") is None else kwargs["s_aux"].detach().float()
-            out = pages.attend(
-                query[:, :, 0].detach(), layer.most_columns(), topkern_budget, kwargs.get("scaling"), sink
-            )
+            out = pages.attend(query[:, :, 0].detach(), layer.most_columns(), budget, kwargs.get("scaling"), sink)
             return out[:, None], None
         warn_unserved(f"decodes densely, since {unusual or 'the attention mask adds a bias'}")
-    keys, values = layer.update(key, value)
-    result = stock_attention(module, query, keys, values, attention_mask, kwargs)
-    if unusual is None:
-        layer.after_dense_step(live_columns(attention_mask), topkern_budget)
+    result = stock_attention(module, query, *layer.update(key, value), mask, kwargs)
+    if unusual is None and isinstance(layer, PagedStaticLayer):
+        layer.after_dense_step(live_columns(mask), budget)
     return result
 
 
@@ -165,25 +150,8 @@ def _may_roll(layer: Any) -> bool:
     return isinstance(layer, StaticSlidingWindowLayer) and not hasattr(layer, "_is_croppable")
 
 
-_PAGED_KINDS: dict[type, Any] = {
-    DynamicLayer: PagedDynamicLayer,
-    DynamicSlidingWindowLayer: PagedWindowLayer,
-    StaticLayer: PagedStaticLayer,
-    StaticSlidingWindowLayer: PagedStaticLayer,
-}
-
-
-def _paged_layer(cache: Cache, index: int, selection: Selection) -> PagedLayer | None:
-    """The cache's layer, made a paged one in place if need be. None for one that is more than plain storage."""
-    layer = plain_layer(cache, index)
-    if isinstance(layer, PagedLayer):
-        if layer.selection is not selection:
-            layer._drop_pages()
-            layer.selection = selection
-        return layer
-    if (kind := _PAGED_KINDS.get(type(layer))) is None:
-        return None
-    paged = cache.layers[index] = object.__new__(PagedRollingLayer if _may_roll(layer) else kind)
+def _as_paged(layer: Any, selection: Selection) -> PagedLayer:
+    paged = object.__new__(PagedRollingLayer if _may_roll(layer) else _PAGED_KINDS[type(layer)])
     own = {"selection": selection, "is_sliding": layer.is_sliding, "stock_kind": type(layer)}
     for name, value in {**vars(layer), **own}.items():
         setattr(paged, name, value)

@@ -14,8 +14,7 @@ model's own code runs.
 """
 
 import functools
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,15 +23,19 @@ from topkern._core import unstable
 
 _FORWARDS = ("_old_forward", "forward")  # accelerate's device hooks wrap the first
 _LIBRARIES = ("torch.", "transformers.", "kernels.", "topkern.")
+_STORED_AS = {
+    "_attn_implementation": "_attn_implementation_internal",
+    "_experts_implementation": "_experts_implementation_internal",
+    "output_attentions": "_output_attentions",
+}
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     """The checked arguments of `patch`."""
 
     quest_budget: int | None
     fp8_experts: bool
-    selection: str = "tokens"
+    selection: str
     gets_cache: bool = True  # whether the model that holds this module takes one
 
 
@@ -76,6 +79,16 @@ class NewForward:
                     del vars(module)[name]
                 else:
                     vars(module)[name] = self.displaced or type(module).forward.__get__(module)
+
+
+def setting(config: Any, name: str) -> Any:
+    """A config's property, read from where it is stored: `getattr` runs five Python functions for it."""
+    if not torch.compiler.is_dynamo_compiling():
+        try:
+            return object.__getattribute__(config, _STORED_AS[name])
+        except AttributeError:
+            pass
+    return getattr(config, name, None)
 
 
 def own_forward(module: nn.Module) -> Any:
@@ -122,13 +135,13 @@ def is_stock(function: Any) -> bool:
 
 
 def is_differentiated(*sources: Any) -> bool:
-    """Whether a gradient is needed for any of these tensors and modules' parameters. The kernels compute none."""
-    return is_transformed() or (torch.is_grad_enabled() and _requires_grad(sources))
+    """Whether a gradient is needed for any of these tensors and modules' parameters. The kernels compute none.
 
-
-def is_transformed() -> bool:
-    """Whether torch.func, forward-mode gradients or torch.jit.trace follow the operators. None sees into a kernel."""
-    return unstable.in_func_transform() or unstable.in_forward_ad() or torch.jit.is_tracing()
+    Always true under torch.func, forward-mode gradients and torch.jit.trace, none of which sees into a kernel.
+    """
+    if unstable.in_func_transform() or unstable.in_forward_ad() or torch.jit.is_tracing():
+        return True
+    return torch.is_grad_enabled() and _requires_grad(sources)
 
 
 def is_offloaded(module: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import Cache, cache_utils
 
 from topkern._core import unstable
-from topkern.transformers._cache import check_static_room, plain_layer, room_for
+from topkern.transformers._attention import check_static_room, plain_layer, room_for
 
 PAGE_SIZE = 64
 _STORAGE_LAYERS = tuple(
@@ -118,6 +118,11 @@ def live_first(live: Tensor) -> Tensor:
 def first_slots(rows: Tensor) -> Tensor:
     """Where each request starts once the rows are flattened, [b, 1]."""
     return torch.arange(len(rows), dtype=torch.int32, device=rows.device)[:, None] * rows.shape[1]
+
+
+def as_slots(columns: Tensor, rows: Tensor) -> Tensor:
+    """Each request's columns, [b or 1, tokens, n], as slots of the flattened rows. -1 stays."""
+    return torch.where(columns < 0, -1, columns + first_slots(rows)[..., None])
 
 
 def _is_static(layer: Any) -> bool:

@@ -24,29 +24,23 @@ class Operands(NamedTuple):
 class ByTokens:
     """The summary is the keys' sketch."""
 
-    @staticmethod
-    def describe(budget: int) -> str:
-        return f"sparse decoding, {budget} tokens chosen by the keys' sketch"
+    description = "sparse decoding, {} tokens chosen by the keys' sketch"
 
-    @staticmethod
-    def page_size(d: int) -> int:
+    def page_size(self, d: int) -> int:
         """The least at which the sketch is within 1/16 of 16-bit keys and values, if there is one."""
         return next((size for size in (32, 64, 128) if 4 * SketchLayout(size, d).nbytes <= size * d), 32)
 
-    @classmethod
-    def summary(cls, heads: int, d: int, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
-        return (heads, SketchLayout(cls.page_size(d), d).nbytes), torch.uint8
+    def summary(self, heads: int, d: int, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
+        return (heads, SketchLayout(self.page_size(d), d).nbytes), torch.uint8
 
-    @staticmethod
-    def update(cache: Operands, new_tokens: int | None) -> None:
+    def update(self, cache: Operands, new_tokens: int | None) -> None:
         topkern.sketch_update(cache.keys, cache.summaries, cache.table, cache.lens, new_lens=new_tokens)
 
-    @staticmethod
-    def attend(q: Tensor, cache: Operands, budget: int, scale: float | None, sink: Tensor | None) -> Tensor:
+    def attend(self, q: Tensor, cache: Operands, budget: int, scale: float | None, sink: Tensor | None) -> Tensor:
         """Summarises the last token first."""
         if q.is_cpu:  # where one call less is worth more than tuning
             return _sketch_decode(q, *cache, budget, scale, sink)[0]
-        ByTokens.update(cache, 1)
+        self.update(cache, 1)
         slots = topkern.sketch_topk(ranking_queries(q, scale), *cache[2:], page_size=cache.keys.shape[1], topk=budget)
         return topkern.sparse_gqa(q, cache.keys, cache.values, slots, softmax_scale=scale, sink=sink)[0]
 
@@ -54,27 +48,21 @@ class ByTokens:
 class ByPages:
     """The Quest paper's way: the summary is each channel's minimum and maximum."""
 
-    @staticmethod
-    def describe(budget: int) -> str:
-        return f"Quest decoding, {budget} tokens in pages of 16"
+    description = "Quest decoding, {} tokens in pages of 16"
 
-    @staticmethod
-    def page_size(d: int) -> int:
+    def page_size(self, d: int) -> int:
         return 16
 
-    @staticmethod
-    def summary(heads: int, d: int, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
+    def summary(self, heads: int, d: int, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
         return (2, heads, d), dtype
 
-    @staticmethod
-    def update(cache: Operands, new_tokens: int | None) -> None:
+    def update(self, cache: Operands, new_tokens: int | None) -> None:
         topkern.quest_update(cache.keys, cache.summaries, cache.table, cache.lens, new_lens=new_tokens)
 
-    @staticmethod
-    def attend(q: Tensor, cache: Operands, budget: int, scale: float | None, sink: Tensor | None) -> Tensor:
-        ByPages.update(cache, 1)
+    def attend(self, q: Tensor, cache: Operands, budget: int, scale: float | None, sink: Tensor | None) -> Tensor:
+        self.update(cache, 1)
         return topkern.quest_decode(q, *cache, budget=budget, softmax_scale=scale, sink=sink)[0]
 
 
-Selection = type[ByTokens] | type[ByPages]
-SELECTIONS: dict[str, Selection] = {"tokens": ByTokens, "pages": ByPages}
+Selection = ByTokens | ByPages
+SELECTIONS: dict[str, Selection] = {"tokens": ByTokens(), "pages": ByPages()}

@@ -6,7 +6,6 @@ all between the projections is two operations. Submodules are taken from `_modul
 """
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +17,8 @@ from topkern._core.backends import CPU, backend_of
 from topkern._core.checks import FLOATS
 from topkern._core.processor import why_not_vectors
 from topkern._ops.rotary.api import _rotary
-from topkern.transformers._attention import live_columns, only_hides, why_unusual
-from topkern.transformers._replacement import is_stock, is_transformed
+from topkern.transformers._attention import live_columns, only_hides, own_function, why_unusual
+from topkern.transformers._replacement import is_stock
 
 CLASSES = frozenset(
     f"{family}Attention"
@@ -31,14 +30,13 @@ CLASSES = frozenset(
 
 
 def serves(module: Any, hidden: Tensor | None, angles: tuple[Tensor, Tensor] | None) -> bool:
-    if hidden is None or angles is None or not hidden.is_cpu or type(module).__name__ not in CLASSES:
+    if torch.compiler.is_compiling() or hidden is None or angles is None or type(module).__name__ not in CLASSES:
         return False
-    if hidden.dtype not in FLOATS or angles[0].dtype != hidden.dtype:
+    if not hidden.is_cpu or hidden.dtype not in FLOATS or angles[0].dtype != hidden.dtype:
         return False
-    if module.training or torch.is_autocast_enabled("cpu") or torch.is_grad_enabled() or is_transformed():
+    if module.training or torch.is_autocast_enabled("cpu") or torch.is_grad_enabled():
         return False
-    rotary = sys.modules[type(module).__module__].apply_rotary_pos_emb
-    return is_stock(rotary) and _runs_cpu_kernels(*settings.fingerprint())
+    return is_stock(own_function(module, "apply_rotary_pos_emb")) and _runs_cpu_kernels(*settings.fingerprint())
 
 
 def forward(
@@ -46,26 +44,23 @@ def forward(
     position_embeddings: tuple[Tensor, Tensor], attention_mask: Any = None, **kwargs: Any,
 ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
     """`attention` is the function that the module's own forward would call."""
-    q, k, v = _project(module, hidden_states)
+    (q, k, v), (batch, tokens, _) = _project(module, hidden_states), hidden_states.shape
     cos, sin = position_embeddings if vars(module).get("use_rope", True) else (None, None)
-    if _is_plain_token(module, layer, hidden_states, attention_mask, kwargs):
+    if tokens == 1 and _is_plain_token(module, layer, hidden_states, attention_mask, kwargs):
         q = layer.pages.rotate_and_append(q, k, v, cos, sin)
-        layer.count_token()
-        out, weights = layer.pages.attend(q, layer.most_columns(), budget, module.scaling).view(len(q), 1, -1), None
+        layer.count(1)
+        out, weights = layer.pages.attend(q, layer.most_columns(), budget, module.scaling), None
     else:
-        q, k, v = (x.unflatten(2, (-1, module.head_dim)) for x in (q, k, v))
+        q, k, v = (x.view(batch, tokens, -1, module.head_dim) for x in (q, k, v))
         if cos is not None and sin is not None:
             q, k = _rotary(q, k, cos, sin)
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         options = {"dropout": 0.0, "scaling": module.scaling, **kwargs}
-        out, weights = attention(module, q, k, v, attention_mask, layer, budget, **options)
-        out = out.flatten(2)
-    return module._modules["o_proj"](out), weights
+        out, weights = attention(module, q, k, v, attention_mask, topkern_step=(layer, budget), **options)
+    return module._modules["o_proj"](out.reshape(batch, tokens, -1)), weights
 
 
 def _is_plain_token(module: Any, layer: Any, hidden: Tensor, mask: Any, kwargs: dict[str, Any]) -> bool:
-    if hidden.shape[1] != 1:
-        return False
     columns = 0 if mask is None else layer.get_mask_sizes(1)[0]
     if why_unusual(module, hidden.dtype, mask, columns, kwargs) or not only_hides(mask):
         return False

@@ -24,8 +24,12 @@ def decode(
     wide = _unpack(values, stored.nibble) if stored.nibble else widen(values)
     if scale is None or not stored.is_scaled:
         return wide
-    scale = typed_scale(scale).float()
-    (rows, columns), down, across = wide.shape, block_rows or stored.block_rows, stored.block_columns
+    return apply_scales(wide, scale, block_rows or stored.block_rows, stored.block_columns)
+
+
+def apply_scales(wide: Tensor, scale: Tensor, down: int, across: int) -> Tensor:
+    """In place, with one scale for each block of `down` x `across`."""
+    (rows, columns), scale = wide.shape, typed_scale(scale).float()
     if rows % down == 0 and columns % across == 0:
         wide.unflatten(1, (-1, across)).unflatten(0, (-1, down)).mul_(scale[:, None, :, None])
         return wide
