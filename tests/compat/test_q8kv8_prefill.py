@@ -63,8 +63,10 @@ def test_given_buffers_are_filled_and_lengths_are_clamped(length, want):
 
 
 @on_pytorch
-def test_a_wrong_call_writes_nothing():
-    given = buffers()
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_a_wrong_call_writes_nothing(kv_heads):
+    given, call = buffers(), base_case()
+    call |= {name: call[name].expand(-1, kv_heads, -1) for name in ("kv", "indices")}
     for changes, kind, message in (
         ({"lse": given["max_logits"]}, ValueError, "max_logits and lse are both written"),
         ({"lse": given["out"].view(torch.float32)[0, :1, 4:6]}, ValueError, "out and lse are both written"),
@@ -75,7 +77,7 @@ def test_a_wrong_call_writes_nothing():
         ({"kv_scale": "1"}, TypeError, "kv_scale must be a number or a tensor"),
     ):
         with pytest.raises(kind, match=message):
-            prefill(**base_case() | given | changes)
+            prefill(**call | given | changes)
     assert all(x.isnan().all() for x in given.values())
 
 

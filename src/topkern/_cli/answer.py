@@ -35,15 +35,7 @@ class Decoded(NamedTuple):
 
 
 def answer(
-    name: str,
-    document: str,
-    question: str,
-    *,
-    budget: int,
-    selection: str,
-    fp8_experts: bool,
-    max_new_tokens: int,
-    compare: bool,
+    name: str, document: str, question: str, budget: int, selection: str, fp8_experts: bool, longest: int, compare: bool
 ) -> None:
     check_int("--budget", budget, LEAST_BUDGET)
     if not sys.stderr.isatty():
@@ -53,7 +45,7 @@ def answer(
         raise ValueError(f"--compare sets Quest against dense attention, and {name} has latent attention instead")
     context = models.context_length(config)
     prompt = models.build_prompt(tokenizer, document, question, context)
-    limit = min(max_new_tokens, context - len(prompt))
+    limit = min(longest, context - len(prompt))
     model = models.load_weights(name, **models.one_rotation(config, len(prompt) + limit - 1))
     patch(model, quest_budget=budget if has_quest else None, fp8_experts=fp8_experts, selection=selection)
     print(report(model), file=sys.stderr)
@@ -75,7 +67,7 @@ def answer(
     kernels, layers = _kernels(model, cache, prompt[-1]), len(served_by(model, Quest))
     # The cache stays preallocated and the experts fused, so the two runs differ by attention alone.
     patch(model, fp8_experts=fp8_experts)
-    dense = _decode(model, copy.deepcopy(cache), prompt[-1], limit, stops, "Dense", False)
+    dense = _decode(model, copy.deepcopy(cache), prompt[-1], limit, stops, "Dense", keep=False)
     kl = divergence(step(model, cache, [prompt[-1], *quest.tokens[:-1]], keep=0), torch.stack(quest.logits))
     pages = next((layer.pages for layer in cache.layers if getattr(layer, "pages", None) is not None), None)
     lengths = range(len(prompt), len(prompt) + len(quest.tokens))

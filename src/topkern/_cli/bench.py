@@ -15,9 +15,8 @@ import typer
 
 from topkern import _ops
 from topkern._cli.bench_cpu import run_layers
-from topkern._cli.figures import duration, figure, rate_of, say_ceilings
 from topkern._cli.files import check_writable
-from topkern._cli.output import CommandFailed, Table, count, progress, say
+from topkern._cli.output import CommandFailed, Table, count, duration, figure, progress, rate_of, say, say_ceilings
 from topkern._core.backends import BACKENDS
 from topkern._core.device import Device, describe_device
 from topkern._core.dispatch import UnsupportedError
@@ -70,10 +69,8 @@ def bench(
         if variables := machine.variables():
             say(" ".join(variables), lead="Settings: ")
         if shapes:
-            source = functools.partial(_ops.benchmarks, full=full)
-            ceilings, rows = _run_shapes(
-                Bench(source, device, quick, bundle), [e for e in entries if e.case not in titles]
-            )
+            run = Bench(functools.partial(_ops.benchmarks, full=full), device, quick, bundle)
+            ceilings, rows = _run_shapes(run, [entry for entry in entries if entry.case not in titles])
         if layers:
             chosen = [entry for entry in entries if entry.case in titles]
             ceilings, more = run_layers(CpuBench(workloads, used, quick), chosen, titles)
@@ -116,7 +113,11 @@ def _using_threads(threads: int | None) -> Iterator[None]:
 
 
 def _run_shapes(run: Bench, entries: list[Entry]) -> tuple[Ceilings, list[Row]]:
-    full, rows = run.device.type == "cuda", []
+    full, rows, has_peers = run.device.type == "cuda", [], any(entry.peer for entry in entries)
+    header = ["case", "kernel", "time", "rate", "roof", "vs peer" if has_peers else "error"]
+    widest = ["1000 us", "1000 TFLOP/s", "100%", "1.00x FlashMLA" if has_peers else "1.0e-03"]
+    mark = "" if full else "*"
+    table = Table("<<>>><", [header, *([entry.case + mark, entry.kernel or "", *widest] for entry in entries)])
     processes = machine.affordable_processes(run.device, gib_each=12) if full else 0
     with Runner(run, processes) as runner:
         if processes:
@@ -126,11 +127,14 @@ def _run_shapes(run: Bench, entries: list[Entry]) -> tuple[Ceilings, list[Row]]:
         if not full:
             say("* Sizes are reduced for a CPU. These times say nothing about a GPU.")
         say()
-        table = _Rows(entries, mark="" if full else "*")
+        table.print(header)
         for entry in entries:
             rows.append(runner.measure(entry, ceilings))
-            table.print(rows[-1])
-    _print_notes(rows)
+            table.print([entry.case + mark, *_cells(rows[-1], has_peers)])
+    say()
+    say("roof: the least time that the ceilings allow, over the time taken.")
+    if any(row.peer for row in rows):
+        say("vs peer: the peer's time over ours; above 1, ours is faster.")
     return ceilings, rows
 
 
@@ -153,35 +157,17 @@ def _check_outputs(json_file: Path | None, plot_file: Path | None) -> None:
         raise ImportError("--plot needs matplotlib: pip install matplotlib")
 
 
-class _Rows:
-    """The table. Its last column is the ratio to the peer or, in a run with no peer, the error."""
-
-    def __init__(self, entries: list[Entry], mark: str) -> None:
-        self.mark, self.has_peers = mark, any(entry.peer for entry in entries)
-        header = ["case", "kernel", "time", "rate", "roof", "vs peer" if self.has_peers else "error"]
-        widest = ["1000 us", "1000 TFLOP/s", "100%", "1.00x FlashMLA" if self.has_peers else "1.0e-03"]
-        self.table = Table("<<>>><", [header, *([e.case + mark, e.kernel or "", *widest] for e in entries)])
-        self.table.print(header)
-
-    def print(self, row: Row) -> None:
-        cells, us = [row.case + self.mark, row.ours.name or "none"], row.ours.us
-        if us is None:
-            return self.table.print([*cells, "FAILED" if row.ours.failure else "-"])
-        rate = (
-            rate_of(1e6 * row.flops / us, "FLOP/s") if row.bound == "compute" else rate_of(1e6 * row.nbytes / us, "B/s")
-        )
-        share = f"{row.roofline:.0%}" if row.floor_us >= 0.0995 * us else f"{row.roofline:.1%}"
-        last = "-" if self.has_peers else f"{row.ours.error:.1e}" if row.ours.error else "0"
-        if row.peer is not None:
-            last = "peer failed" if row.peer.failure else f"{figure(row.ratio() or 0)}x {row.peer.name}"
-        self.table.print([*cells, duration(us), rate, share, last])
-
-
-def _print_notes(rows: list[Row]) -> None:
-    say()
-    say("roof: the least time that the ceilings allow, over the time taken.")
-    if any(row.peer for row in rows):
-        say("vs peer: the peer's time over ours; above 1, ours is faster.")
+def _cells(row: Row, has_peers: bool) -> list[str]:
+    """Those after the case's name. The last is the ratio to the peer or, in a run with no peer, the error."""
+    kernel, us = row.ours.name or "none", row.ours.us
+    if us is None:
+        return [kernel, "FAILED" if row.ours.failure else "-"]
+    amount, unit = (row.flops, "FLOP/s") if row.bound == "compute" else (row.nbytes, "B/s")
+    share = f"{row.roofline:.0%}" if row.floor_us >= 0.0995 * us else f"{row.roofline:.1%}"
+    last = "-" if has_peers else f"{row.ours.error:.1e}" if row.ours.error else "0"
+    if row.peer is not None:
+        last = "peer failed" if row.peer.failure else f"{figure(row.ratio() or 0)}x {row.peer.name}"
+    return [kernel, duration(us), rate_of(1e6 * amount / us, unit), share, last]
 
 
 def _print_failures(rows: list[Row]) -> None:

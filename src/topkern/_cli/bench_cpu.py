@@ -2,8 +2,7 @@
 
 import statistics
 
-from topkern._cli.figures import figure, say_ceilings
-from topkern._cli.output import Table, say
+from topkern._cli.output import Table, figure, say, say_ceilings
 from topkern._measure.bench import Entry, Row, Side
 from topkern._measure.cpu.run import CpuBench, CpuRunner
 from topkern._measure.roofline import Ceilings

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from topkern import _ops
-from topkern._cli.output import CommandFailed, Table, count, progress, say
+from topkern._cli.output import CommandFailed, count, print_table, progress, say
 from topkern._core import settings
 from topkern._core.device import describe_device
 from topkern._measure import machine
@@ -48,11 +48,7 @@ def check(
         largest = "-" if not errors else f"{max(errors):.1e}" if max(errors) else "0"
         verdict = "ok" if len(errors) == len(results) else "FAILED"
         rows.append([operation, kernel, f"{len(errors)}/{len(results)}", largest, verdict])
-    table = Table("<<>><", rows)
-    say()
-    for row in rows:
-        table.print(row)
-    say()
+    print_table("<<>><", rows)
 
     failures = defaultdict(list)
     for item in checks:

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from pathlib import Path
 
-import charset_normalizer
+from charset_normalizer import from_bytes
 
 MOST_BYTES = 2**27  # far beyond any model's context, and an end to an endless stream
 
@@ -32,22 +32,14 @@ def read_document(path: Path) -> str:
     for signature, kind in _SIGNATURES.items():
         if data.startswith(signature):
             raise ValueError(f"{path} is {kind}, not text; save it as plain text first")
-    text = _decode(data)
-    if text is None:
-        control = _CONTROL.search(data.decode("latin-1"))
-        why = f" (byte {control.start()} is 0x{ord(control[0]):02x})" if control else ""
-        raise ValueError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252{why}; save it as plain UTF-8 text")
-    if not (text := _normalise(text)):
+    if not (text := _normalise(_decode(str(path), data))):
         raise ValueError(f"{path} is empty")
     return text
 
 
 def read_question(argument: str) -> str:
     """Python keeps the bytes of an argument that the locale cannot decode, as characters that no tokenizer takes."""
-    text = _decode(os.fsencode(argument))
-    if text is None:
-        raise ValueError("--ask is not text in UTF-8 or Windows-1252")
-    if not (text := _normalise(text)):
+    if not (text := _normalise(_decode("--ask", os.fsencode(argument)))):
         raise ValueError("--ask must hold a question, got an empty text")
     return text
 
@@ -60,18 +52,18 @@ def _normalise(text: str) -> str:
     return unicodedata.normalize("NFC", "\n".join(line.rstrip(" \t") for line in lines)).strip()
 
 
-def _decode(data: bytes) -> str | None:
+def _decode(name: str, data: bytes) -> str:
     # Any bytes spell something in unmarked UTF-16, but real text in it has a NUL in every space and line end.
     encodings = ["utf_16", "utf_32", *(("utf_16_le", "utf_16_be") if b"\0" in data else ("utf_8", "cp1252"))]
-    readings = charset_normalizer.from_bytes(
-        data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False
-    )
+    readings = from_bytes(data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False)
     # Valid UTF-8 and a byte-order mark are proof however odd the text looks. Any other reading must look like text.
     proven = [found for found in readings if found.bom or "utf_8" in found.could_be_from_charset]
-    best = next(iter(proven or [found for found in readings if found.chaos < 0.2]), None)
-    if best is None or _CONTROL.search(str(best)) or (best.encoding == "cp1252" and not proven and _is_garbled(data)):
-        return None
-    return str(best)
+    likely = (found for found in readings if found.chaos < 0.2 and (b"\0" in data or not _is_garbled(data)))
+    if (best := next(iter(proven or likely), None)) is not None and not _CONTROL.search(str(best)):
+        return str(best)
+    control = _CONTROL.search(data.decode("latin-1"))
+    why = f" (byte {control.start()} is 0x{ord(control[0]):02x})" if control else ""
+    raise ValueError(f"{name} is not text in UTF-8, UTF-16 or Windows-1252{why}; save it as plain UTF-8 text")
 
 
 def _is_garbled(data: bytes) -> bool:

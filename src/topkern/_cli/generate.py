@@ -30,17 +30,7 @@ def generate(
     from topkern._cli.answer import answer
     from topkern._cli.document import read_document, read_question
 
-    ask = read_question(ask)
+    question = read_question(ask)
     if max_new_tokens < 1:
         raise ValueError(f"--max-new-tokens must be at least 1, got {max_new_tokens}")
-    document = read_document(file)
-    answer(
-        model,
-        document,
-        ask,
-        budget=budget,
-        selection=selection.value,
-        fp8_experts=fp8_experts,
-        max_new_tokens=max_new_tokens,
-        compare=compare,
-    )
+    answer(model, read_document(file), question, budget, selection.value, fp8_experts, max_new_tokens, compare)

@@ -1,4 +1,4 @@
-"""Plain text that reads alike in a terminal of 80 columns and in a pipe, and a progress bar for terminals alone."""
+"""Text and figures that read alike in a terminal of 80 columns and in a pipe, and a progress bar for terminals."""
 
 import contextlib
 import re
@@ -10,6 +10,8 @@ from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from topkern._measure.roofline import Ceilings
 
 T = TypeVar("T")
 
@@ -54,15 +56,38 @@ class Table:
         print(printable(self.gap.join(padded).rstrip()), flush=True)
 
 
+def print_table(alignments: str, rows: Sequence[Sequence[str]]) -> None:
+    table = Table(alignments, rows)
+    for row in [[], *rows, []]:
+        table.print(row)
+
+
 def progress(steps: Iterable[T], total: int, doing: str) -> Iterator[T]:
     columns = doing, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     bar = Progress(*columns, console=Console(stderr=True), transient=True)
     with bar if sys.stderr.isatty() else contextlib.nullcontext():
-        task = bar.add_task(doing, total=total)
-        for step in steps:
-            bar.advance(task)
-            yield step
+        yield from bar.track(steps, total)
 
 
 def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def figure(value: float) -> str:
+    """At least three digits."""
+    return f"{value:.{0 if value >= 99.95 else 1 if value >= 9.995 else 2}f}"
+
+
+def duration(us: float) -> str:
+    return f"{figure(us)} us" if us < 9999 else f"{figure(us / 1e3)} ms" if us < 9999e3 else f"{us / 1e6:.0f} s"
+
+
+def rate_of(per_second: float, unit: str) -> str:
+    prefix, size = ("T", 1e12) if per_second >= 1e12 else ("G", 1e9) if per_second >= 1e9 else ("M", 1e6)
+    return f"{figure(per_second / size)} {prefix}{unit}"
+
+
+def say_ceilings(ceilings: Ceilings) -> None:
+    fp8 = f", {rate_of(ceilings.fp8_tflops * 1e12, 'FLOP/s')} in FP8" if ceilings.fp8_tflops else ""
+    rates = f"{rate_of(ceilings.matmul_tflops * 1e12, 'FLOP/s')}{fp8}, {rate_of(ceilings.read_gbps * 1e9, 'B/s')} read"
+    say(rates, lead="Measured ceilings: ")

@@ -11,8 +11,7 @@ import typer
 
 from topkern import _ops
 from topkern._cli.bench import Backend, no_kernel_for
-from topkern._cli.figures import duration
-from topkern._cli.output import CommandFailed, Table, count, progress, say
+from topkern._cli.output import CommandFailed, count, duration, print_table, progress, say
 from topkern._core import settings
 from topkern._core.device import describe_device
 from topkern._measure import machine
@@ -67,7 +66,6 @@ def tune(
         steps = progress(session.tune(), len(session.outlines), "Tuning")
         found = {text_of(key_of(outline)): (entry, is_new) for outline, entry, is_new in steps}
 
-    say()
     _print_table([(name, *found[text_of(key_of(outline))]) for name, outline in calls])
     if not full and any(case in shapes for case in cases):
         say("Sizes are reduced for a CPU. These times say nothing about a GPU.")
@@ -143,10 +141,7 @@ def _print_table(results: list[tuple[str, Entry | None, bool]]) -> None:
         times = [_shown(entry.get(field), duration) for field in ("default_us", "us")]
         gain = "-" if "-" in times else _shown(entry["default_us"] / entry["us"], "{:.2f}x".format)
         rows.append([name, entry["kernel"], *times, gain, "" if is_new else "stored"])
-    table = Table("<<>>><", rows)
-    for row in rows:
-        table.print(row)
-    say()
+    print_table("<<>>><", rows)
 
 
 def _conclude(session: Session, results: list[tuple[Entry | None, bool]]) -> None:

@@ -76,7 +76,7 @@ class Explanation:
     def of(cls, operation: str, device: Device, choice: Choice | None, declined: dict[str, str]) -> "Explanation":
         where = f"{device.name} ({device.arch})"
         if choice is None:
-            return cls(operation, where, None, None, {}, None, declined)
+            return cls(operation, where, kernel=None, backend=None, tactic={}, source=None, declined=declined)
         kernel = choice.kernel
         return cls(operation, where, kernel.name, kernel.backend, choice.tactic._asdict(), choice.source, declined)
 

@@ -65,7 +65,7 @@ def direct_launcher(compiled: Any, grid: Sequence[int], trailing: tuple[Any, ...
     def launch(*leading: Any) -> None:
         if getattr(hooks.launch_enter_hook, "calls", True) or getattr(hooks.launch_exit_hook, "calls", True):
             with_hooks(*leading, *trailing)
-        else:
+        else:  # nothing to tell hooks, and no hook before or after
             run(stream_of(device), function, metadata, None, None, None, *leading, *trailing)
 
     return launch

@@ -135,8 +135,8 @@ class Bench:
         self._free_memory()
         case, timer = self._case(entry), self.make_timer(self.device)
         inputs = case.inputs(Sampler(self.device))
-        floor_us, bound = ceilings.floor(case)
-        row = Row(case.name, entry.forced, Side(entry.kernel), None, {}, case.flops, case.nbytes, floor_us, bound)
+        row = Row(case.name, entry.forced, Side(entry.kernel), flops=case.flops, nbytes=case.nbytes)
+        row.floor_us, row.bound = ceilings.floor(case)
         with settings.override(backend=entry.forced):
             row.tactic = explain(case.function, **inputs).tactic
             ours = timer.capture(functools.partial(case.function, **inputs))

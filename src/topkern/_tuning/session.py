@@ -16,7 +16,7 @@ from topkern._core.device import is_capturing
 from topkern._core.operation import Call
 from topkern._core.plan import Run
 from topkern._measure.timing import timer_for
-from topkern._measure.workers import DEADLINE_SECONDS, Worker, attempt
+from topkern._measure.workers import Worker, attempt
 from topkern._storage.files import as_path
 from topkern._testing.outline import Outline
 from topkern._tuning import ranks, store, trials
@@ -59,10 +59,10 @@ class Session:
         self, path: Path | None, *, seconds: float = math.inf, group: Any = None,
         wants: Callable[[str], bool] = lambda operation: True,
         batch_sizes: Callable[[Outline], Iterable[int]] = lambda outline: (), make_timer: trials.MakeTimer = timer_for,
-        isolate: bool | None = None, deadline: float = DEADLINE_SECONDS, clock: Callable[[], float] = time.monotonic,
+        isolate: bool | None = None, clock: Callable[[], float] = time.monotonic,
     ) -> None:  # fmt: skip
         self.path, self.seconds, self.group, self.wants, self.batch_sizes = path, seconds, group, wants, batch_sizes
-        self.make_timer, self.isolate, self.deadline, self.clock = make_timer, isolate, deadline, clock
+        self.make_timer, self.isolate, self.clock = make_timer, isolate, clock
         self.outlines: dict[str, Outline] = {}
         self.settled: dict[str, Entry] = {}
         self.out_of_time = 0  # calls that were left for that reason
@@ -125,7 +125,7 @@ class Session:
         end = self.clock() + self.seconds
         outlines = sorted(self.outlines.values(), key=lambda outline: not is_known(outline))
         try:
-            with Worker(self.deadline) as worker:
+            with Worker() as worker:
                 for outline in outlines:
                     is_new = not is_known(outline)
                     entry = self._settle_call(outline, worker, end)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FP8, INDICES, Names, check_dtype, check_int
+from topkern._core.checks import FP8, INDICES, Names, check_device, check_dtype, check_int, check_tensor
 from topkern._core.device import describe_device
 from topkern._core.launch import cdiv
 from topkern._core.memory import check_written, share_memory, write_back
@@ -104,9 +104,8 @@ def prefill(
     if width != d_qk:
         raise ValueError(f"kv must have shape [s_kv, h_kv, {d_qk}] to go with q, got {list(kv.shape)}")
     if indices.shape[:2] != (s_q, h_kv):
-        raise ValueError(
-            f"indices must have shape [{s_q}, {h_kv}, topk] to go with q and kv, got {list(indices.shape)}"
-        )
+        wanted = f"[{s_q}, {h_kv}, topk] to go with q and kv"
+        raise ValueError(f"indices must have shape {wanted}, got {list(indices.shape)}")
     done = _over_heads(PREFILL, "kv", h_kv)(
         q, kv=_heads(kv, 1, h_kv), indices=_heads(indices, 1, h_kv), topk_lens=topk_length, sink=attn_sink,
         q_scale=descale_of(q, q_scale), kv_scale=descale_of(kv, kv_scale), softmax_scale=sm_scale, d_v=d_v,
@@ -178,19 +177,23 @@ def _over_heads(operation: Operation[Any], kv_name: str, count: int) -> Callable
 
 def _head_by_head(operation: Operation[Any], kv_name: str, count: int, q: Tensor, names: Names, **named: Any) -> Any:
     """Each KV head is attended to by its own run of query heads."""
-    if count == 0 or q.shape[-2] % count != 0:
-        raise ValueError(f"q must have a multiple of the {count} heads of {kv_name}, got {q.shape[-2]}")
-    heads = [{name: x.views[i] if isinstance(x, _Heads) else x for name, x in named.items()} for i in range(count)]
-    whole, _ = operation.check(operation.bind(q, **heads[0]), names)
-    given = {name: x for name in operation.results if (x := getattr(whole, name)) is not None}
-    _check_buffers(given)
-    axis, group, parts = q.dim() - 2, q.shape[-2] // count, []
-    for i, head in enumerate(heads):
-        sink = None if whole.sink is None else whole.sink.narrow(0, i * group, group)
-        own = {**head, "sink": sink, **dict.fromkeys(given)}
-        parts.append(operation.run(q.narrow(axis, i * group, group), **own, names=names))
+    axis, heads, sink = q.dim() - 2, q.shape[-2], named["sink"]
+    if count == 0 or heads % count != 0:
+        raise ValueError(f"q must have a multiple of the {count} heads of {kv_name}, got {heads}")
+    if sink is not None:
+        check_rank("attn_sink", sink, "h_q")
+        if sink.shape[0] != heads:
+            raise ValueError(f"attn_sink must have shape [{heads}], got {list(sink.shape)}")
+    given = {name: x for name in operation.results if (x := named.pop(name, None)) is not None}
+    views, group, parts = {name: x.views for name, x in named.items() if type(x) is _Heads}, heads // count, []
+    for i in range(count):
+        own = {name: x[i] for name, x in views.items()}
+        if sink is not None:
+            own["sink"] = sink.narrow(0, i * group, group)
+        parts.append(operation.run(q.narrow(axis, i * group, group), **{**named, **own}, names=names))
     joined = {name: torch.cat([getattr(part, name) for part in parts], axis) for name in operation.results}
-    return whole._replace(**{name: _fill(given[name], x) if name in given else x for name, x in joined.items()})
+    _check_buffers(given, joined)
+    return parts[0]._replace(**{name: _fill(given[name], x) if name in given else x for name, x in joined.items()})
 
 
 def _fill(given: Tensor, x: Tensor) -> Tensor:
@@ -202,9 +205,15 @@ def _fill(given: Tensor, x: Tensor) -> Tensor:
     return given
 
 
-def _check_buffers(given: dict[str, Tensor]) -> None:
-    """As an operation checks what it writes. A tensor that is being traced has no address."""
-    if torch.compiler.is_compiling():
+def _check_buffers(given: dict[str, Any], results: dict[str, Tensor]) -> None:
+    """As an operation checks what it writes."""
+    for name, x in given.items():
+        check_tensor(name, x)
+        check_device(name, x, "q", results[name].device)
+        check_dtype(name, x, (results[name].dtype,))
+        if x.shape != results[name].shape:
+            raise ValueError(f"{name} must have shape {list(results[name].shape)}, got {list(x.shape)}")
+    if torch.compiler.is_compiling():  # a traced tensor has no address
         return
     for name, x in given.items():
         check_written(name, x)

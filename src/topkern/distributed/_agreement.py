@@ -18,28 +18,37 @@ from torch import Tensor
 
 from topkern._core import settings
 from topkern._core.device import is_capturing
-from topkern.distributed._peers import Peers
+from topkern._core.launch import cdiv
 
 Terms = dict[str, Any]  # what must be equal on all ranks, by the name that an error gives it
 
 REFUSAL = 0  # in place of a digest
 REPORT_BYTES = 4096
 LONGEST_TEXT = 300  # JSON may spend 12 bytes on a character
+# Gathering all parts is one collective. Dealing out the rows and gathering the results is two, but moves fewer bytes.
+# It is chosen once it spares a rank this many, which take about as long as a collective takes to start.
+WORTH_A_COLLECTIVE = 4 << 20
 
 _backends: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[str, str]] = weakref.WeakKeyDictionary()
 _abandoned: weakref.WeakKeyDictionary[dist.ProcessGroup, str] = weakref.WeakKeyDictionary()
 
 
-class CollectiveCall(Peers):
-    """One rank's side of one call."""
+class CollectiveCall:
+    """One rank's side of one call. It uses two collectives, which NCCL and Gloo both have."""
 
     def __init__(self, name: str, group: dist.ProcessGroup | None, check: bool) -> None:
-        super().__init__(group)
+        if not dist.is_initialized():
+            raise RuntimeError("topkern.distributed needs a process group: call torch.distributed.init_process_group")
+        group = dist.group.WORLD if group is None else group
+        if not isinstance(group, dist.ProcessGroup):
+            raise TypeError(f"group must be a process group that this rank is in, got {type(group).__name__}")
+        self.group, self.rank, self.size = group, group.rank(), group.size()
         self.name, self.check = name, check
         self.has_begun = not check  # other ranks may be waiting in a collective of this call's own
         self.is_over = False  # every rank has left the call
         if self.group not in _backends:
-            _backends[self.group] = self.backends()
+            pairs = (pair.partition(":") for pair in dist.get_backend_config(self.group).split(","))
+            _backends[self.group] = {device_type: backend for device_type, _, backend in pairs}
         self.device_types = _backends[self.group]
         # From the group, not from an argument, which may be on the wrong device and so pick another back end.
         self.device = torch.device("cpu")
@@ -59,6 +68,25 @@ class CollectiveCall(Peers):
         if x.is_cuda and self.check and is_capturing():
             self.is_over = True  # a refusal cannot be sent from a graph either
             raise RuntimeError(f"this call of {self.name} waits for the other ranks, so a CUDA graph cannot hold it")
+
+    def exchange(
+        self, received: Tensor, sent: Tensor, arriving: list[int] | None = None, leaving: list[int] | None = None
+    ) -> Tensor:
+        """Rank r gets `leaving[r]` rows and gives `arriving[r]`; equal shares by default."""
+        dist.all_to_all_single(received, sent, arriving, leaving, group=self.group)
+        return received
+
+    def gather(self, parts: Tensor, mine: Tensor) -> Tensor:
+        """Fill `parts` [size, ...] with every rank's `mine`."""
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # the older name
+        gather(parts.view(-1), mine.view(-1), group=self.group)
+        return parts
+
+    def share_of(self, rows: int, row_bytes: int) -> int:
+        """How many of `rows` a rank should join, when every rank holds a part of each and wants all the results."""
+        share = cdiv(rows, self.size)
+        spared = (self.size - 1) * (rows - 2 * share) * row_bytes
+        return share if spared >= WORTH_A_COLLECTIVE else rows
 
     def agree(self, terms: Terms, counts: Tensor | int = 0) -> tuple[list[int], list[int]]:
         """Syncs. `counts` holds a number for each rank; returns them, and the number that each rank had for us."""

@@ -14,8 +14,7 @@ from topkern._core import settings
 from topkern._core.checks import FLOATS, INDICES, INT32_MAX, Shapes, check_device, check_tensor, dtype_name
 from topkern._ops.audits import audit_values
 from topkern._ops.topk.api import topk_indices
-from topkern.distributed._agreement import collectively
-from topkern.distributed._peers import Peers
+from topkern.distributed._agreement import CollectiveCall, collectively
 
 NO_CANDIDATE = 2**63 - 1  # loses to all, and its low half is -1
 LOW_HALF = 2**32 - 1
@@ -65,7 +64,7 @@ def _least(parts: Tensor) -> Tensor:
     return parts.transpose(0, 1).flatten(1).topk(parts.shape[2], largest=False, sorted=False).values
 
 
-def _winners(peers: Peers, keys: Tensor) -> Tensor:
+def _winners(peers: CollectiveCall, keys: Tensor) -> Tensor:
     rows, k = keys.shape
     share = peers.share_of(rows, k * keys.element_size())
     parts = keys.new_empty(peers.size, share, k)

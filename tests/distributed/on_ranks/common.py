@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 import topkern
 from topkern._core.checks import FP8
-from topkern.distributed import _peers
+from topkern.distributed import _agreement
 
 
 def layer_for(rank, size, tokens, *, dtype=torch.bfloat16, fp8=False, share=2, hidden=128, inter=32, top_k=3):
@@ -50,7 +50,7 @@ def joining(way):
     """Small inputs take the way of large ones ("in shares"), or their own ("whole")."""
     with pytest.MonkeyPatch.context() as patch:
         if way == "in shares":
-            patch.setattr(_peers, "WORTH_A_COLLECTIVE", -(2**62))
+            patch.setattr(_agreement, "WORTH_A_COLLECTIVE", -(2**62))
         yield
 
 
