@@ -34,6 +34,11 @@ class VectorUnit(NamedTuple):
         """Whether a subnormal factor costs a multiply-add nothing. On Intel's cores it costs a hundred cycles."""
         return self.cpu.startswith("znver")
 
+    @property
+    def streams(self) -> int:
+        """How many runs of memory a core should read at once."""
+        return 4 if self.cpu.startswith("znver") else 8
+
     def multiplies(self, dtype: torch.dtype) -> bool:
         """Whether it has instructions for products in this 16-bit dtype."""
         return any(map(self.has, _PRODUCTS.get(dtype, ())))

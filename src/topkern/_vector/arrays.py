@@ -148,7 +148,7 @@ class Floats:
             (target + i).store(values)
 
     def pieces(self, count: Index) -> Iterator[tuple[Value, Value]]:
-        """A loop over the start of a row: a place, and the f32 vector or scalar there."""
+        """A loop over the start of a row: a place, and the f32 vector or scalar there. Some may come twice."""
         for dtype in self._dtypes():
             for i, place, lanes in self._pieces(dtype, count):
                 yield i, from_storage(place.load(lanes), dtype)
@@ -165,10 +165,11 @@ class Floats:
                 yield dtype
 
     def _pieces(self, dtype: torch.dtype, count: Index) -> Iterator[tuple[Value, Pointer, int]]:
-        """Whole vectors if the row is contiguous, then single elements."""
+        """Vectors if the row is contiguous and fills one, the last overlapping its neighbour; else single elements."""
         kind, lanes = STORAGE[dtype], unit().lanes
-        whole = where(alike(self.raw.strides[0])[0] == dtype.itemsize, count // lanes * lanes, 0)
-        for i in loop(0, whole, lanes):
+        whole = where((alike(self.raw.strides[0])[0] == dtype.itemsize) & (alike(count)[0] >= lanes), count, 0)
+        for start in loop(0, whole, lanes):
+            i = minimum(start, whole - lanes)
             yield i, self.raw.pointer.view(kind) + i, lanes
         for i in loop(whole, count):
             yield i, self.raw.at(i).pointer.view(kind), 0

@@ -1,7 +1,7 @@
 """Sums of signed bytes, each taken or left by a flag, with the best instruction that the unit has."""
 
 from topkern._vector.control import Var
-from topkern._vector.maths import _x86, dot_pairs, joined
+from topkern._vector.maths import _x86, dot_pairs, joined, zeros
 from topkern._vector.values import Value, call, const, type_of, unit
 
 MOST_STEPS = 128  # 16 bits hold the sums of so many
@@ -11,10 +11,11 @@ _DOT_PRODUCTS = {4: "dotprod", 8: "avxvnni", 16: "avx512vnni"}  # by lanes: feat
 class ByteSums(Var):
     """Each i32 lane adds up its own four bytes, for at most `MOST_STEPS` steps."""
 
-    def __init__(self, lanes: int = 0) -> None:
+    def __init__(self, start: Value | None = None) -> None:
+        """`start` has the bits of an earlier `value`, or of its negative. Sums may wrap on their way."""
         self.is_wide = unit().has(_DOT_PRODUCTS[unit().lanes])
-        empty = const(0, "i32", lanes or unit().lanes)
-        super().__init__(empty if self.is_wide else empty.view("i16"))
+        first = zeros("i32") if start is None else start
+        super().__init__(first if self.is_wide else first.view("i16"))
 
     def add(self, flags: Value, weights: Value) -> None:
         """Both are i32 vectors. The bytes of `flags` are 0 or 1; on x86 also larger, for that many fewer steps."""

@@ -141,6 +141,13 @@ def look_up(table: Sequence[int] | Value, index: Value) -> Value:
     return _x86("pshuf.b", "pshuf.b", "i8", entries.shuffle(i % 16 for i in range(index.lanes)), index)
 
 
+def look_up_nibbles(table: Sequence[int], x: Value) -> Value:
+    """As `look_up`, by the low four bits of any bytes."""
+    if x.lanes == 64 and unit().has("avx512vbmi"):  # its shuffle reads six bits, and needs no mask
+        return Value(call("llvm.x86.avx512.permvar.qi.512", x.node.type, const([*table] * 4, "i8").node, x.node))
+    return look_up(table, x & 15)
+
+
 def with_sign_of(x: Value, signs: Value) -> Value:
     """Bytes of x, negated where `signs` is negative. Where that is zero, the result may be."""
     if unit().is_x86 and not unit().has("avx512bw"):

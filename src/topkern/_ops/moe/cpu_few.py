@@ -1,11 +1,12 @@
 """The CPU's product for a few tokens, which memory bounds. Weights are decoded in registers, and never stored.
 
-The rows of an item are read as several long streams, since one core draws more from those than from a single one. The
-tokens are first put in the decoder's order of columns, with the weights' block scales multiplied in. That leaves plain
-dot products for the inner loop. Four-bit weights have theirs in cpu_packed.py.
+The rows of an item are read as a few long streams, since one core draws more from those than from a single one, and
+each new stream starts slowly. The tokens are first put in the decoder's order of columns, which leaves plain dot
+products for the inner loop, scaled once a block. Four-bit weights have theirs in cpu_packed.py.
 """
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -27,7 +28,6 @@ from topkern._vector import (
     loop,
     maximum,
     repeat,
-    stack,
     sum_groups,
     unit,
     when,
@@ -39,90 +39,107 @@ MOST_TOKENS = 4
 LINE = 64  # bytes
 
 
-def _tile(tokens: int) -> tuple[int, int]:
+def _tile(w: Matrix, tokens: int) -> tuple[int, int]:
     """Streams, and sums for each of them and each token: enough in all to hide the latency of a multiply-add."""
-    return ((4, 2), (4, 1), (2, 1), (2, 1))[tokens - 1] if unit().registers == 16 else (8 if tokens < 3 else 4, 1)
+    streams = unit().streams // (2 if w.stored.nibble else 1)  # the scales of four-bit weights are as many again
+    return min(streams, unit().registers // (4 if tokens < 3 else 8)), 2 if tokens == 1 else 1
+
+
+def place_of(row: Value, token: Index) -> Value:
+    """In the totals of an item, which are [rows / 128, MOST_TOKENS, 128]."""
+    return row // BLOCK * (MOST_TOKENS * BLOCK) + row % BLOCK + token * BLOCK
 
 
 def multiply_few(
     w: Matrix, x: Inputs, source: Callable[[Index], Value], tokens: int, first: Value, height: Value, space: Workspace,
     in_integers: bool = False,
 ) -> None:  # fmt: skip
-    """totals[t, r] = w[first + r] . x[source(t)], for an item's `height` rows. Integers are for four-bit weights."""
-    lanes, (streams, _), totals = unit().lanes, _tile(tokens), space.totals
-    if w.stored.nibble and unit().registers == 16:
-        streams = 2  # arithmetic bounds these, and the decoder needs the registers
-    factors, partial = stack("f32", tokens), stack("f32", tokens * BLOCK * lanes)
+    """The total of (r, t) is w[first + r] . x[source(t)], for `height` rows. Integers are for four-bit weights."""
+    lanes, (streams, _) = unit().lanes, _tile(w, tokens)
     for t in loop(tokens):
         if w.stored.nibble:
-            cpu_packed.arrange(x, source(t), space.staging, t, tokens, in_integers)
-            factors[t] = cpu_packed.decoder_of(w).step
+            cpu_packed.arrange(w, x, source(t), space.staging, t, tokens, in_integers)
         else:
-            factors[t] = _pack(w, x.row(source(t)), first, space.staging + t * Decoder(w.dtype).width, tokens)
+            factor = _arrange(w, x.row(source(t)), space.staging + t * Decoder(w.dtype).width, tokens)
+            if w.stored.is_scaled:
+                _stage_scales(w, first, height, factor, space.scales + t, tokens)
     gap = (height + (streams - 1)) // streams
-    largest, sources = Var(const(0, "i8", 4 * lanes)), [source(t) for t in range(tokens)]
+    largest = Var(const(0, "i8", 4 * lanes))
     for row in loop(gap):
         if w.stored.nibble:
-            sums = cpu_packed.dot_products(w, x, sources, first, row, gap, streams, space, in_integers)
+            sums = cpu_packed.dot_products(w, tokens, first, row, gap, streams, space, in_integers)
         else:
-            sums = _dot_products(w, first + row, gap, tokens, space, largest)
-        for stream, by_token in enumerate(sums):
-            for token, total in enumerate(by_token):
-                (partial + (row + gap * stream + token * BLOCK) * lanes).store(total)
-    for t in loop(tokens):
-        for r in loop(t * BLOCK, t * BLOCK + height, lanes):
-            (y,) = sum_groups([(partial + (r + i) * lanes).load(lanes) for i in range(lanes)], lanes)
-            (totals + r).store(y * factors[t])
+            sums = _dot_products(w, first, row, gap, tokens, space, largest)
+        for t in range(tokens):
+            (y,) = sum_groups([by_token[t] for by_token in sums], lanes)
+            for stream in range(streams):
+                space.totals[place_of(row + gap * stream, t)] = y.lane(stream)
     if w.dtype == FP8:
         with when(has_nan(largest), likely=False):
-            _mark_nan(w, tokens, first, height, totals)
+            _mark_nan(w, tokens, first, height, space.totals)
 
 
-def _pack(w: Matrix, x: Pointer, first: Value, packed: Pointer, tokens: int) -> Value:
+def _arrange(w: Matrix, x: Pointer, packed: Pointer, tokens: int) -> Value:
     """One token into `packed`, which is [k / width, tokens, width]. Returns the factor of its sums."""
     decode, lanes = Decoder(w.dtype), unit().lanes
     peak = Var(zeros("i32"))
-    for block in loop(w.blocks):
-        scale = w.scale(first, block)
-        for c in loop(block * BLOCK, (block + 1) * BLOCK, decode.width):
-            for i, part in enumerate(decode.arranged(x + c)):
-                (packed + (c * tokens + i * lanes)).store(scaled := part * scale)
-                peak.value = maximum(peak.value, scaled.view("i32") & 0x7FFFFFFF)
-    if decode.factor < 2.0**64:
-        return const(decode.factor, "f32")
-    # Decoded weights are tiny, so the token is raised to about 2 ** 120, which may take two factors of FP32.
-    half = clamp((247 - (fold(peak.value, maximum) >> 23)) >> 1, -3, 123)
+    for c in loop(0, w.blocks * BLOCK, decode.width):
+        for i, part in enumerate(decode.arranged(x + c)):
+            (packed + (c * tokens + i * lanes)).store(part)
+            peak.value = maximum(peak.value, part.view("i32") & 0x7FFFFFFF)
+    if not w.stored.is_scaled:
+        return const(1.0, "f32")
+    # The token's largest value is brought to about the decoder's factor, which may take two factors of FP32.
+    exponent = 127 + int(math.log2(decode.factor))
+    half = clamp((exponent - (fold(peak.value, maximum) >> 23)) >> 1, (exponent - 253) // 2, exponent // 2)
     root = ((half + 127) << 23).view("f32")
     for c in loop(0, w.blocks * (BLOCK * tokens), decode.width * tokens):
         (packed + c).store((packed + c).load(decode.width) * root * root)
-    return ((247 - half * 2) << 23).view("f32")
+    return ((exponent - half * 2) << 23).view("f32")
 
 
-def _dot_products(w: Matrix, row: Value, gap: Value, tokens: int, space: Workspace, largest: Var) -> list[list[Value]]:
+def _stage_scales(w: Matrix, first: Value, height: Value, factor: Value, scales: Pointer, tokens: int) -> None:
+    """An item's block scales times one token's factor, into [rows / 128, blocks, tokens]."""
+    for row in loop(0, height, BLOCK):
+        for block in loop(w.blocks):
+            scales[(row // BLOCK * w.blocks + block) * tokens] = w.scale(first + row, block) * factor
+
+
+def _dot_products(
+    w: Matrix, first: Value, row: Value, gap: Value, tokens: int, space: Workspace, largest: Var
+) -> list[list[Value]]:
     """For each stream's row and each token, a vector whose lanes add up to the product."""
-    decode, lanes, (streams, chains) = Decoder(w.dtype), unit().lanes, _tile(tokens)
-    sums = [[[Var(zeros()) for _ in range(chains)] for _ in range(tokens)] for _ in range(streams)]
-    per_line, block = LINE // w.dtype.itemsize, Var(0)
-    for _ in repeat(lambda: block.value < w.blocks):
-        start, stride, blocks = w.window(row, streams, gap, block.value, space.spare)
-        first = space.staging + block.value * (BLOCK * tokens)
-        for line in loop(0, blocks * BLOCK, per_line):
-            starts = [start + (stride * stream + line) for stream in range(streams)]
-            for at in starts:
-                (at.view("i8") + space.ahead).prefetch(1)
-            for c in range(0, per_line, decode.width):
-                xs = first + (line + c) * tokens
-                for at, by_token in zip(starts, sums, strict=True):
-                    stored = (at + c).load(decode.width)
-                    if w.dtype == FP8:
-                        watch_for_nan(largest, stored)
-                    for i, weights in enumerate(decode(stored)):
-                        for t, totals in enumerate(by_token):
-                            total = totals[i % chains]
-                            total.value = fma(weights, (xs + (t * decode.width + i * lanes)).load(lanes), total.value)
-                    settle(largest, *(total for totals in by_token for total in totals))
-        block.value += blocks
-    return [[functools.reduce(operator.add, (x.value for x in totals)) for totals in by_token] for by_token in sums]
+    decode, lanes, (streams, chains) = Decoder(w.dtype), unit().lanes, _tile(w, tokens)
+    sums = [[Var(zeros()) for _ in range(tokens)] for _ in range(streams)]
+    scales = [space.scales + (row + gap * stream) // BLOCK * w.blocks * tokens for stream in range(streams)]
+    span = BLOCK // max(w.dtype.itemsize // 2, 1)  # FP32's whole block would be a long burst of prefetches
+
+    def span_of(at: Pointer, xs: Pointer) -> list[Value]:
+        parts = [[Var(const(-0.0, "f32", lanes)) for _ in range(chains)] for _ in range(tokens)]
+        for c in range(0, span, decode.width):
+            if c * w.dtype.itemsize % LINE == 0:
+                ((at + c).view("i8") + space.ahead // streams).prefetch(1)
+            stored = (at + c).load(decode.width)
+            if w.dtype == FP8:
+                watch_for_nan(largest, stored)
+            for i, weights in enumerate(decode(stored), c // lanes):
+                for t, by_chain in enumerate(parts):
+                    x = (xs + (c * (tokens - 1) + t * decode.width + i * lanes)).load(lanes)
+                    by_chain[i % chains].value = fma(weights, x, by_chain[i % chains].value)
+            settle(largest, *itertools.chain(*parts))
+        return [functools.reduce(operator.add, (part.value for part in by_chain)) for by_chain in parts]
+
+    done = Var(0)
+    for _ in repeat(lambda: done.value < w.blocks):
+        start, stride, blocks = w.window(first + row, streams, gap, done.value, space.spare)
+        for c in loop(0, blocks * BLOCK, span):
+            column = (done.value * BLOCK + c) * tokens
+            for stream, totals in enumerate(sums):
+                for t, part in enumerate(span_of(start + (stride * stream + c), space.staging + column)):
+                    scale = scales[stream][column // BLOCK + t] if w.stored.is_scaled else 1.0
+                    totals[t].value = fma(part, scale, totals[t].value)
+        done.value += blocks
+    return [[total.value for total in totals] for totals in sums]
 
 
 def _mark_nan(w: Matrix, tokens: int, first: Value, height: Value, totals: Pointer) -> None:
@@ -130,4 +147,4 @@ def _mark_nan(w: Matrix, tokens: int, first: Value, height: Value, totals: Point
         for c in loop(w.k):
             with when((w.place(first + row, c // BLOCK)[c % BLOCK * w.column_stride] & 0x7F) == 0x7F):
                 for t in range(tokens):
-                    totals[row + t * BLOCK] = math.nan
+                    totals[place_of(row, t)] = math.nan

@@ -31,7 +31,7 @@ from topkern._vector import (
 def linear(
     x: Floats, w: Array, w_scale: Floats, bias: Floats, x_scale: Floats, out: Floats, *, tokens: Int, values: Pointer,
     pairs: Pointer, steps: Pointer, totals: Pointer, staging: Pointer, spare: Pointer, scales: Pointer, tops: Pointer,
-    few: Int, ahead: Int, rounded: Int, stored: WeightFormat,
+    most_rows: Int, few: Int, ahead: Int, rounded: Int, stored: WeightFormat,
 ) -> None:  # fmt: skip
     (n, k), lanes = w.shape, unit().lanes
     inputs, matrix = Inputs(values, pairs, steps, k, rounded != 0, stored), matrix_of(w, stored, n, k, w_scale)
@@ -42,20 +42,19 @@ def linear(
     barrier()
 
     batches = (tokens + (MOST_TOKENS - 1)) // MOST_TOKENS
-    step = item_height(batches * n)
+    step = item_height(batches, n, most_rows)
     across, offsets = (n + step - 1) // step, stack("f32", BLOCK)
     for item in claim(batches * across):
         begin, end = (batch * tokens // batches for batch in (item // across, item // across + 1))
-        first = item % across * step
-        height = minimum(n - first, step)
-        multiply(matrix, inputs, lambda t: begin + t, end - begin, first, height, space)
-        bias.after(first).copy_to(offsets, height)
-        for t in loop(end - begin):
-            y = totals + t * BLOCK
-            with when(bias.is_given):
-                for r in loop(0, height, lanes):
-                    (y + r).store((y + r).load(lanes) + (offsets + r).load(lanes))
-            out.at(begin + t).after(first).copy_from(y, height)
+        top, source = item % across * step, lambda t: begin + t
+        for first, height, done in multiply(matrix, inputs, source, end - begin, top, minimum(n - top, step), space):
+            bias.after(first).copy_to(offsets, height)
+            for t in loop(end - begin):
+                y = done + t * BLOCK
+                with when(bias.is_given):
+                    for r in loop(0, height, lanes):
+                        (y + r).store((y + r).load(lanes) + (offsets + r).load(lanes))
+                out.at(begin + t).after(first).copy_from(y, height)
 
 
 tactics = cpu_product.tactics
@@ -63,7 +62,7 @@ tactics = cpu_product.tactics
 
 def prepare(problem: LinearProblem, tactic: Tactic, example: LinearArgs) -> Run:
     def chunk(part: LinearProblem, args: LinearArgs) -> Run:
-        tokens, bound = part.tokens, bound_arguments(part, tactic, part.tokens, (part.tokens, part.k))
+        tokens, bound = part.tokens, bound_arguments(part, tactic, part.tokens, part.tokens, (part.tokens, part.k))
         launch = Launch(linear, part.device, args, work=tokens * part.n * part.k, tokens=tokens, **bound)
         return lambda args: launch(*args)
 

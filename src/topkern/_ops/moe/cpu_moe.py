@@ -104,7 +104,7 @@ def layer(
     *, hidden: Int, inter: Int, offset: Int, up_first: Int, interleaved: Int, shuffled: Int, ends: Pointer,
     order: Pointer, batches: Pointer, results: Pointer, pitch: Int, values: Pointer, pairs: Pointer, steps: Pointer,
     totals: Pointer, staging: Pointer, spare: Pointer, scales: Pointer, tops: Pointer, few: Int, ahead: Int,
-    rounded: Int, stored: WeightFormat,
+    most_rows: Int, rounded: Int, stored: WeightFormat,
 ) -> None:  # fmt: skip
     tokens, top_k = topk_ids.shape
     routing = _Routing(topk_ids, offset, w13.shape[0], order, batches)
@@ -130,26 +130,27 @@ def layer(
 
         weights, w_scales = either(is_first, w13, w2), either_floats(is_first, w13_scale, w2_scale)
         factors, biases = either_floats(is_first, w13_factor, w2_factor), either_floats(is_first, w13_bias, w2_bias)
-        step, slots_of_input = item_height(batches[0] * n), where(is_first, top_k, 1)
+        step, slots_of_input = item_height(batches[0], n, most_rows), where(is_first, top_k, 1)
         across, sources, offsets = (n + step - 1) // step, stack("i64", MOST_TOKENS), stack("f32", BLOCK)
         for item in claim(batches[0] * across):
             e, begin, end = (batches[item // across * 3 + i] for i in (1, 2, 3))
-            first = item % across * step
-            height, matrix = minimum(n - first, step), matrix_of(weights.at(e), stored, n, k, w_scales.at(e))
+            top, matrix = item % across * step, matrix_of(weights.at(e), stored, n, k, w_scales.at(e))
             for t in loop(end - begin):
                 sources[t] = order[begin + t] // slots_of_input
-            multiply(matrix, inputs, sources.__getitem__, end - begin, first, height, space)
-            biases.at(e).after(first).copy_to(offsets, height)
             # w2's factors have no second dimension, so both of these are the expert's one.
             gate_factor, up_factor = (factors.get(e, half, default=1.0) for half in (0, 1))
-            for r in loop(0, height, 16):
-                rows = (first + r).to("i32") + const(range(16), "i32")
-                is_up = where(interleaved != 0, rows & 1, (rows >= inter.to("i32")).to("i32")) != 0
-                factor, bias = where(is_up, up_factor, gate_factor), where(biases.is_given, (offsets + r).load(16), 0.0)
-                for t in loop(end - begin):
-                    y = (totals + (t * BLOCK + r)).load(16)
-                    y = where(shuffled != 0, y.shuffle(_UNSHUFFLED), y)
-                    (results + (order[begin + t] * pitch + first + r)).store(fma(y, factor, bias))
+            blocks = multiply(matrix, inputs, sources.__getitem__, end - begin, top, minimum(n - top, step), space)
+            for first, height, done in blocks:
+                biases.at(e).after(first).copy_to(offsets, height)
+                for r in loop(0, height, 16):
+                    rows = (first + r).to("i32") + const(range(16), "i32")
+                    is_up = where(interleaved != 0, rows & 1, (rows >= inter.to("i32")).to("i32")) != 0
+                    factor = where(is_up, up_factor, gate_factor)
+                    bias = where(biases.is_given, (offsets + r).load(16), 0.0)
+                    for t in loop(end - begin):
+                        y = (done + (t * BLOCK + r)).load(16)
+                        y = where(shuffled != 0, y.shuffle(_UNSHUFFLED), y)
+                        (results + (order[begin + t] * pitch + first + r)).store(fma(y, factor, bias))
     _combine(routing, topk_weights, results, pitch, out, hidden)
 
 
@@ -212,7 +213,9 @@ def prepare(problem: MoeProblem, tactic: Tactic, example: MoeArgs) -> Run:
     def chunk(part: MoeProblem, example: MoeArgs) -> Run:
         slots, hidden, inter = part.slots, part.hidden, part.inter
         pitch = cdiv(max(2 * inter, hidden), 16) * 16 + PADDING
-        bound = bound_arguments(part, tactic, slots, (part.tokens, hidden), (slots, inter))
+        bound = bound_arguments(
+            part, tactic, slots, slots / max(part.experts, 1), (part.tokens, hidden), (slots, inter)
+        )
         if example.w13_scale is not None and example.w2_scale is not None:  # calls pass only their addresses
             example = example._replace(w13_scale=typed_scale(example.w13_scale), w2_scale=typed_scale(example.w2_scale))
         launch = Launch(

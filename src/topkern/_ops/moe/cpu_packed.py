@@ -1,18 +1,21 @@
 """Four-bit weights on a CPU: the decoder, the scales, and the inner loop for a few tokens.
 
-A byte shuffle looks each nibble up as a small integer. A 32-bit lane sums the products of 8 or 16 neighbouring columns,
-which share a scale, and is scaled once. Rounded tokens meet the weights as two planes of bytes.
+A *span* has as many groups of columns, each with one scale, as a register has lanes. Its words are dealt out so that a
+lane sums a whole group, and is scaled once. A byte shuffle looks each nibble up as a small integer. Rounded tokens
+meet the weights as two planes of bytes.
 """
 
+import functools
+import operator
 from typing import NamedTuple
 
 from topkern._ops.moe.cpu_inputs import STRIP, Inputs
 from topkern._ops.moe.cpu_weights import Matrix, Workspace
 from topkern._ops.moe.problem import BLOCK
-from topkern._vector import Pointer, Value, Var, absolute, const, fma, loop, repeat, unit, where, zeros
+from topkern._vector import Pointer, Value, Var, absolute, const, fma, loop, minimum, repeat, stack, unit, where, zeros
 from topkern._vector.byte_sums import ByteSums
 from topkern._vector.control import settle
-from topkern._vector.maths import intrinsic, look_up, sum_groups
+from topkern._vector.maths import intrinsic, look_up_nibbles
 
 _E2M1 = 0, 1, 2, 3, 4, 6, 8, 12
 SCALES_AHEAD = 2  # rows
@@ -28,7 +31,7 @@ class Nibbles(NamedTuple):
     def as_bytes(self, words: Value, lift: int = 0) -> list[Value]:
         """The even columns, and the odd ones."""
         table = [x + lift for x in self.integers]
-        return [look_up(table, x.view("i8") & 15).view("i32") for x in (words, words.shift_in_zeros(4))]
+        return [look_up_nibbles(table, x.view("i8")).view("i32") for x in (words, words.shift_in_zeros(4))]
 
     def pairs(self, words: Value) -> list[Value]:
         """Columns j and j + 4, times 256."""
@@ -62,94 +65,108 @@ def read_scales(w: Matrix, first: Value, row: Value, target: Pointer, tops: Poin
         top.store(intrinsic("smax", absolute(scale).view("i32"), top.load(scale.lanes)))
 
 
-def _words() -> list[list[int]]:
-    """Which of a block's 16 words the lanes of each register take. With two, a lane takes neighbours."""
-    if unit().lanes == 16:
-        return [list(range(16))]
-    return [[word + odd for word in (0, 2, 8, 10, 4, 6, 12, 14)] for odd in (0, 1)]
+def _in_spans(w: Matrix) -> Matrix:
+    columns = unit().lanes * w.stored.block_columns
+    return w._replace(columns=columns, block_stride=w.column_stride * (columns // 2))
 
 
-def arrange(x: Inputs, i: Value, packed: Pointer, place: Value, tokens: int, in_integers: bool) -> None:
-    """A row into `packed`, which is [blocks, tokens, 128] words, in the order in which `dot_products` reads it."""
-    registers = _words()
-    lanes = len(registers[0])
-    for block in loop(x.blocks):
-        target = packed + (block * tokens + place) * BLOCK
-        if not in_integers:
-            order = [8 * word + c for words in registers for c in range(8) for word in words]
-            target.store(x.row(i, block).load(BLOCK).shuffle(order))
-            continue
-        whole, planes = x.row_of_pairs(i, block).view("i16").load(BLOCK), []
-        places = (0, 4, 1, 5), (2, 6, 3, 7)  # of the even and the odd columns among the pairs
-        order = [8 * word + c for words in registers for half in places for word in words for c in half]
-        for plane in (whole + 128 >> 8, whole):
-            planes += plane.to("i8").shuffle(order).view("i32").split(lanes)
-        lifts = [const(LIFT, "i8", 4 * lanes).view("i32")] * (len(planes) // 2)
-        for j, part in enumerate([*planes, -_byte_products(lifts, planes, 0)]):
-            (target.view("i32") + j * lanes).store(part)
+def _dealt(span: Pointer, w: Matrix) -> list[Value]:
+    """A span's words, in vectors whose lanes belong to the groups of `_group_of_lanes`."""
+    lanes, count = unit().lanes, w.stored.block_columns // 8
+    vectors = [(span.view("f32") + i * lanes).load(lanes) for i in range(count)]
+    evens = [i // 4 * 4 + i % 2 * 2 + i % 4 // 2 * lanes for i in range(lanes)]  # within 16 bytes, where it is cheap
+    for _ in range(count // 2):
+        pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
+        vectors = [a.shuffle((i + odd for i in evens), b) for odd in (0, 1) for a, b in pairs]
+    return [x.view("i32") for x in vectors]
 
 
-def _byte_products(weights: list[Value], planes: list[Value], start: Value | int) -> Value:
-    """The planes are the high bytes for each vector of weights, and then the low ones."""
-    high, low = ByteSums(weights[0].lanes), ByteSums(weights[0].lanes)
-    for j, part in enumerate(weights):
-        high.add(part, planes[j])
-        low.add(part, planes[len(weights) + j])
-    return high.totals(256) + start + low.totals()
+def _group_of_lanes(w: Matrix) -> list[int]:
+    lanes, together = unit().lanes, 32 // w.stored.block_columns  # groups in 16 bytes
+    return [(i % 4 // together * lanes // 4 + i // 4) * together + i % together for i in range(lanes)]
+
+
+def _parts(x: Inputs, i: Value, block: Value, start: Value, in_integers: bool) -> list[Value]:
+    """For each of 8 words of weights: its 8 columns, or the high and then the low bytes of its even and odd ones."""
+    if not in_integers:
+        return (x.row(i, block) + start).load(64).shuffle(8 * word + c for c in range(8) for word in range(8)).split(8)
+    whole = (x.row_of_pairs(i, block).view("i16") + start).load(64)
+    order = [8 * word + c for places in ((0, 4, 1, 5), (2, 6, 3, 7)) for word in range(8) for c in places]
+    return [part for plane in (whole + 128 >> 8, whole) for part in plane.to("i8").shuffle(order).view("f32").split(8)]
+
+
+def arrange(w: Matrix, x: Inputs, i: Value, packed: Pointer, place: Value, tokens: int, in_integers: bool) -> None:
+    """A row into `packed`, which is [spans, tokens, columns] words, in the order in which `_span_sums` reads it.
+
+    Integers are followed by the start of each plane's sums, which undoes the weights' lift, and by each lane's step.
+    """
+    w, lanes, parts = _in_spans(w), unit().lanes, 4 if in_integers else 8
+    words, steps = stack("f32", w.columns), stack("f32", lanes)
+    for span in loop(w.blocks):
+        for c in loop(0, w.columns, 64):
+            column = span * w.columns + c
+            block, is_inside = minimum(column // BLOCK, x.blocks - 1), column < w.k
+            for j, part in enumerate(_parts(x, i, block, column % BLOCK, in_integers)):
+                (words + (j * w.columns + c) // 8).store(where(is_inside, part, 0.0))
+            if in_integers:
+                step = where(is_inside, x.step(i, block).load(), 0.0)
+                (steps + c // w.stored.block_columns).store(step.splat(64 // w.stored.block_columns))
+        vectors = [part for j in range(parts) for part in _dealt(words + j * w.columns // 8, w)]
+        if in_integers:
+            for plane in (vectors[: len(vectors) // 2], vectors[len(vectors) // 2 :]):
+                lifted = ByteSums()
+                for part in plane:
+                    lifted.add(const(LIFT, "i8", 4 * lanes).view("i32"), part)
+                vectors.append((-lifted.value).view("i32"))
+            vectors.append(steps.load(lanes).shuffle(_group_of_lanes(w)).view("i32"))
+        for j, part in enumerate(vectors):
+            (packed.view("i32") + ((span * tokens + place) * w.columns + j * lanes)).store(part)
+
+
+def _span_sums(w: Matrix, span: Pointer, xs: list[Pointer], in_integers: bool) -> list[Value]:
+    """For each token, the unscaled product of each group."""
+    decode, lanes, dealt = decoder_of(w), unit().lanes, _dealt(span, w)
+
+    def arranged(x: Pointer, part: int, nth: int) -> Value:
+        return (x + (part * len(dealt) + nth) * lanes).load(lanes)
+
+    if not in_integers:
+        (x,), sums = xs, [Var(const(-0.0, "f32", lanes)) for _ in dealt]
+        for nth, (words, total) in enumerate(zip(dealt, sums, strict=True)):
+            for c, column in enumerate(decode.floats(words)):
+                total.value = fma(column, arranged(x, c, nth), total.value)
+            settle(total)
+        return [functools.reduce(operator.add, (total.value for total in sums))]
+    planes = [[ByteSums(arranged(x, 4, plane).view("i32")) for plane in (0, 1)] for x in xs]
+    for nth, words in enumerate(dealt):
+        for odd, weights in enumerate(decode.as_bytes(words, LIFT)):
+            for x, both in zip(xs, planes, strict=True):
+                for plane, total in enumerate(both):
+                    total.add(weights, arranged(x, 2 * plane + odd, nth).view("i32"))
+            settle(*(total for both in planes for total in both))
+    wholes = [high.totals(256) + low.totals() for high, low in planes]
+    return [whole.to("f32") * arranged(x, 4, 2) for x, whole in zip(xs, wholes, strict=True)]
 
 
 def dot_products(
-    w: Matrix, x: Inputs, sources: list[Value], first: Value, row: Value, gap: Value, streams: int, space: Workspace,
-    in_integers: bool,
-) -> list[list[Value]]:  # fmt: skip
-    """For each stream's row and each token, a vector whose lanes add up to the product.
-
-    A block's sums are scaled and added only after the next one's weights are decoded, which hides their latency.
-    """
-    registers, decode, tokens = _words(), decoder_of(w), len(sources)
-    lanes = len(registers[0])
+    w: Matrix, tokens: int, first: Value, row: Value, gap: Value, streams: int, space: Workspace, in_integers: bool
+) -> list[list[Value]]:
+    """For each stream's row and each token, a vector whose lanes add up to the product."""
+    lanes, spans, done = unit().lanes, _in_spans(w), Var(0)
     for nth in loop(streams):
         read_scales(w, first, row + gap * nth, space.scales + w.scale_pitch * nth, space.tops)
-    totals, done = [Var(const(0, "f32", lanes)) for _ in range(streams * tokens)], Var(0)
-    waiting, factor = Var(const(0, "i32" if in_integers else "f32", lanes)), Var(const(0, "f32", lanes))
-
-    def add_waiting(total: Var) -> None:
-        total.value = fma(waiting.value.to("f32"), factor.value, total.value)
-        settle(total)
-
-    for _ in repeat(lambda: done.value < w.blocks):
-        start, stride, blocks = w.window(first + row, streams, gap, done.value, space.spare)
-        for i in loop(blocks):
-            block = done.value + i
-            for stream in range(streams):
-                at = start + (stride * stream + i * w.width)
-                (at + space.ahead).prefetch(1)
-                stored = [at.view("i32").load(16).shuffle(words) for words in registers]
-                if in_integers:
-                    weights = [Var(part) for words in stored for part in decode.as_bytes(words, LIFT)]
-                    settle(*weights)
-                for t, source in enumerate(sources):
-                    xs = space.staging + (block * tokens + t) * BLOCK
-                    add_waiting(totals[stream * tokens + t - 1])
-                    factor.value = _scales_by_lane(w, space.scales + w.scale_pitch * stream, block)
-                    if in_integers:
-                        factor.value *= x.step(source, block).load()
-                        *planes, start_sum = [(xs.view("i32") + j).load(lanes) for j in range(0, 64 + lanes, lanes)]
-                        waiting.value = _byte_products([part.value for part in weights], planes, start_sum)
-                    else:
-                        waiting.value = 0
-                        for j, column in enumerate(part for words in stored for part in decode.floats(words)):
-                            waiting.value = fma(column, (xs + j * lanes).load(lanes), waiting.value)
-                    settle(waiting, factor)
-        done.value += blocks
-    add_waiting(totals[-1])
-    sums = [sum_groups([total.value], lanes // unit().lanes)[0] for total in totals]
-    return [sums[stream * tokens :][:tokens] for stream in range(streams)]
-
-
-def _scales_by_lane(w: Matrix, row: Pointer, block: Value) -> Value:
-    words, group = _words()[0], w.stored.block_columns
-    count = BLOCK // group
-    repeated = Var((row + block * count).load(count).shuffle(lane % count for lane in range(len(words))))
-    settle(repeated)  # so that the next shuffle stays within each 16 bytes, where it is quicker
-    return repeated.value.shuffle(lane // count * count + 8 * word // group for lane, word in enumerate(words))
+    sums = [[Var(zeros()) for _ in range(tokens)] for _ in range(streams)]
+    for _ in repeat(lambda: done.value < spans.blocks):
+        start, stride, count = spans.window(first + row, streams, gap, done.value, space.spare)
+        for i in loop(count):
+            xs = [space.staging + ((done.value + i) * tokens + t) * spans.columns for t in range(tokens)]
+            for stream, totals in enumerate(sums):
+                at = start + (stride * stream + i * spans.width)
+                for line in range(0, spans.width, 64):
+                    (at + (space.ahead // streams + line)).prefetch(1)
+                parts = _span_sums(w, at, xs, in_integers)
+                scales = (space.scales + (w.scale_pitch * stream + (done.value + i) * lanes)).load(lanes)
+                for total, part in zip(totals, parts, strict=True):
+                    total.value = fma(part, scales.shuffle(_group_of_lanes(w)), total.value)
+        done.value += count
+    return [[total.value * decoder_of(w).step for total in totals] for totals in sums]

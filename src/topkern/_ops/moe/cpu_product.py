@@ -1,6 +1,6 @@
-"""What the CPU's MoE and linear kernels share. An *item* is up to 128 rows of one matrix, times up to 256 tokens."""
+"""What the CPU's MoE and linear kernels share. An *item* is some rows of one matrix, times up to 256 tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +10,30 @@ from topkern._ops.moe import cpu_few, cpu_many
 from topkern._ops.moe.cpu_inputs import STRIP, Inputs, input_scratch
 from topkern._ops.moe.cpu_weights import SCALE_PADDING, Matrix, Workspace
 from topkern._ops.moe.problem import BLOCK, ProductProblem
-from topkern._vector import Index, Scratch, Value, Var, const, loop, minimum, stack, thread, unit, when, where
+from topkern._vector import (
+    Index,
+    Pointer,
+    Scratch,
+    Value,
+    Var,
+    const,
+    loop,
+    maximum,
+    minimum,
+    stack,
+    thread,
+    unit,
+    when,
+    where,
+)
 
 CHUNK_TOKENS = 2048
+MOST_ROWS = 1024  # of an item of few tokens; one of many has 128
 
 
 class Tactic(NamedTuple):
     few: int  # the most tokens of an item whose weights are decoded in registers
-    ahead: int  # bytes by which those are prefetched
+    ahead: int  # bytes by which those are prefetched, over all their streams
     integers: bool = False  # activations are rounded to 16-bit integers; beside FP8 weights, only for more tokens
 
 
@@ -25,48 +41,62 @@ def tactics(problem: ProductProblem) -> list[Tactic]:
     """Integers err a fifth as much as the rounding of a BF16 result, so they serve no finer one."""
     integers = problem.weight_format.is_scaled and problem.out_dtype == torch.bfloat16
     integers &= problem.device.vector_unit.is_x86
-    default = Tactic(0 if problem.batch_invariant else cpu_few.MOST_TOKENS, 768, integers)
-    others = [default._replace(ahead=256), default._replace(ahead=1536), default._replace(few=min(default.few, 2))]
+    default = Tactic(0 if problem.batch_invariant else cpu_few.MOST_TOKENS, 10240, integers)
+    others = [default._replace(ahead=3072), default._replace(ahead=6144), default._replace(few=min(default.few, 2))]
     return list(dict.fromkeys([default, *others, default._replace(integers=False)]))
 
 
-def bound_arguments(problem: ProductProblem, tactic: Tactic, tokens: int, *shapes: tuple[int, int]) -> dict[str, Any]:
-    """For items of up to `tokens` tokens, out of inputs of these shapes."""
+def bound_arguments(
+    problem: ProductProblem, tactic: Tactic, tokens: int, load: float, *shapes: tuple[int, int]
+) -> dict[str, Any]:
+    """For items of up to `tokens` tokens, and of `load` on average, out of inputs of these shapes."""
     stored, blocks = problem.weight_format, cdiv(max(k for _, k in shapes), BLOCK)
     rounded = tactic.integers and (tokens > tactic.few or bool(stored.nibble))
     scale_pitch = blocks * BLOCK // stored.block_columns + SCALE_PADDING
     own = {
-        "totals": min(tokens, cpu_many.MOST_TOKENS) * BLOCK,
-        "staging": BLOCK * max(cpu_few.MOST_TOKENS * blocks, STRIP),
+        "totals": max(min(tokens, cpu_many.MOST_TOKENS) * BLOCK, cpu_few.MOST_TOKENS * MOST_ROWS),
+        "staging": BLOCK * max(cpu_few.MOST_TOKENS * (blocks + 3), STRIP),
         "spare": BLOCK * STRIP,
-        "scales": BLOCK * scale_pitch if stored.nibble else 0,
-        "tops": BLOCK // STRIP * scale_pitch,
+        "scales": BLOCK * scale_pitch if stored.nibble else cpu_few.MOST_TOKENS * MOST_ROWS // BLOCK * blocks,
+        "tops": MOST_ROWS // STRIP * scale_pitch,
     }
     few = min(tactic.few, 1) if stored.nibble and not rounded else tactic.few  # its code in FP32 takes one token
     scratch = input_scratch(shapes, rounded) | {name: Scratch("f32", n, each_thread=True) for name, n in own.items()}
-    return scratch | {"few": few, "ahead": tactic.ahead, "rounded": rounded, "stored": stored}
+    most_rows = MOST_ROWS if load <= few else BLOCK
+    return scratch | {"most_rows": most_rows, "few": few, "ahead": tactic.ahead, "rounded": rounded, "stored": stored}
 
 
-def item_height(rows: Value) -> Value:
-    """Lower where the threads would have too few items. A row's bits do not depend on it."""
-    each = rows // thread()[1]
-    return where(each >= 2 * BLOCK, BLOCK, where(each >= BLOCK, BLOCK // 2, STRIP))
+def item_height(matrices: Value, n: Value, most_rows: Value) -> Value:
+    """Whole blocks of rows, or a part of one where the threads would have too few items. No bits depend on it."""
+    threads = thread()[1]
+    each, enough = matrices * n // threads, where(matrices > 1, 4 * threads // maximum(matrices, 1), threads)
+    across = maximum((n + most_rows - 1) // most_rows, maximum(enough, 1))
+    whole = ((n + across - 1) // across + (BLOCK - 1)) // BLOCK * BLOCK
+    return where(each >= 2 * BLOCK, whole, where(each >= BLOCK, BLOCK // 2, STRIP))
 
 
 def multiply(
     w: Matrix, x: Inputs, source: Callable[[Index], Value], tokens: Value, first: Value, height: Value, space: Workspace
-) -> None:
-    """totals[t, r] = w[first + r] . x[source(t)].
-
-    Turn 0 takes the whole item. If that was in integers, a turn for each strip redoes in FP32 the tokens that they
-    served badly.
-    """
-    is_few, order = tokens <= space.few, stack("i64", cpu_many.MOST_TOKENS)
-    in_integers = x.rounded if w.stored.nibble else x.rounded & ~is_few
-    for i in loop(0, w.scale_pitch * (BLOCK // STRIP), 4):
+) -> Iterator[tuple[Value, Value, Pointer]]:
+    """A loop over an item's blocks of rows: a first row, a height, and totals[t, r] = w[first + r] . x[source(t)]."""
+    is_few = tokens <= space.few
+    for i in loop(0, (height + (STRIP - 1)) // STRIP * w.scale_pitch, 4):
         (space.tops + i).store(const(0, "f32", 4))
     with when(is_few):
         _multiply_few(w, x, source, tokens, first, height, space)
+    for row in loop(0, height, BLOCK):
+        totals, rows = space.totals + where(is_few, cpu_few.place_of(row, 0), 0), minimum(height - row, BLOCK)
+        part = space._replace(totals=totals, tops=space.tops + row // STRIP * w.scale_pitch)
+        _finish_block(w, x, source, tokens, first + row, rows, part)
+        yield first + row, rows, totals
+
+
+def _finish_block(
+    w: Matrix, x: Inputs, source: Callable[[Index], Value], tokens: Value, first: Value, height: Value, space: Workspace
+) -> None:
+    """Turn 0 multiplies many tokens. After integers, a turn for each strip redoes the drowned ones in FP32."""
+    is_few, order = tokens <= space.few, stack("i64", cpu_many.MOST_TOKENS)
+    in_integers = x.rounded if w.stored.nibble else x.rounded & ~is_few
     for turn in loop(is_few.to("i64"), where(in_integers, (height + (STRIP - 1)) // STRIP + 1, 1)):
         strip = where(turn == 0, 0, turn - 1)
         rows, count = where(turn == 0, height, minimum(height - strip * STRIP, STRIP)), Var(0)

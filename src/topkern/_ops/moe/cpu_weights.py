@@ -56,9 +56,10 @@ class Matrix(NamedTuple):
     n: Value
     k: Value
     row_stride: Value
-    block_stride: Value  # from one run of 128 columns to the next
+    block_stride: Value  # from one block of columns to the next
     column_stride: Value
     scales: Floats  # None beside floats
+    columns: int = BLOCK  # of a block
 
     @property
     def dtype(self) -> torch.dtype:
@@ -67,12 +68,12 @@ class Matrix(NamedTuple):
     @property
     def width(self) -> int:
         """Elements in a block."""
-        return BLOCK // self.stored.packing
+        return self.columns // self.stored.packing
 
     @property
     def groups(self) -> Value:
         """The scales of a row, were its last block whole."""
-        return self.blocks * (BLOCK // self.stored.block_columns)
+        return self.blocks * (self.columns // self.stored.block_columns)
 
     @property
     def scale_pitch(self) -> Value:
@@ -80,7 +81,7 @@ class Matrix(NamedTuple):
 
     @property
     def blocks(self) -> Value:
-        return (self.k + (BLOCK - 1)) // BLOCK
+        return (self.k + (self.columns - 1)) // self.columns
 
     def scale(self, row: Value, block: Value) -> Value:
         return self.scales.get(row // BLOCK, block, default=1.0)
@@ -96,12 +97,12 @@ class Matrix(NamedTuple):
         kind, lanes, width = self.pointer.kind, unit().lanes, self.width
         start, stride = Var(self.place(row, block).address), Var(self.row_stride * gap)
         last, is_dense = row + gap * (rows - 1), self.column_stride == 1
-        whole_blocks = self.k // BLOCK
+        whole_blocks = self.k // self.columns
         if self.stored.nibble:  # any nibble is harmless beside the tokens' zeros, so a row may run on into the next
-            whole_blocks = where((last + 1 < self.n) & (self.row_stride >= width), self.blocks, whole_blocks)
+            whole_blocks = where((self.n - 1 - last) * self.row_stride >= width, self.blocks, whole_blocks)
         blocks = Var(where(self.block_stride == width, whole_blocks - block, 1))
         with when(~is_dense | (block >= whole_blocks) | (last >= self.n), likely=False):
-            columns = minimum(self.k - block * BLOCK, BLOCK) // self.stored.packing
+            columns = minimum(self.k - block * self.columns, self.columns) // self.stored.packing
             for r in loop(rows):
                 source, copy = self.place(row + r * gap, block), spare.view(kind) + r * width
                 count = where(row + r * gap < self.n, columns, 0)
