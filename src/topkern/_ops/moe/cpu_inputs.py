@@ -50,7 +50,7 @@ def input_scratch(shapes: Sequence[tuple[int, int]], rounded: bool) -> dict[str,
     return {
         "values": Scratch("f32", words(BLOCK, PADDING)),
         "pairs": Scratch("i32", rounded * words(BLOCK // 2, PADDING)),
-        "steps": Scratch("f32", rounded * words(1, 0)),
+        "steps": Scratch("f32", rounded * words(1, 0) + PADDING),
     }
 
 
@@ -111,9 +111,12 @@ class Inputs(NamedTuple):
         four-bit ones.
         """
         group, lanes = self.weights.block_columns, unit().lanes
-        noise, signal = Var(const(0, "f64", BLOCK // group)), const(0, "f64", lanes)
-        for block in loop(self.blocks):
-            size = (tops + block * (BLOCK // group)).load(BLOCK // group).to("f64") * self.step(i, block)[0].to("f64")
+        each, noise, signal = BLOCK // group, Var(const(0, "f64", 8)), const(0, "f64", lanes)
+        for block in loop(0, self.blocks, 8 // each):
+            blocks = [j // each for j in range(8)]
+            is_inside = const(blocks, "i32") < (self.blocks - block).to("i32")
+            steps = where(is_inside, self.step(i, block).load(8 // each).shuffle(blocks), 0.0)
+            size = (tops + block * each).load(8).to("f64") * steps.to("f64")
             noise.value += size * size
         for r in range(0, STRIP, lanes):
             y = where(const(range(r, r + lanes), "i32") < rows.to("i32"), (results + r).load(lanes), 0.0).to("f64")

@@ -10,13 +10,14 @@ panel prefetches a later panel. 16-bit integers hold four-bit weights exactly, a
 or with more than a few smaller codes in a row, stays in FP32.
 """
 
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
 from topkern._core.checks import FP8
 from topkern._ops.moe.cpu_inputs import E4M3_STEPS, STRIP, Inputs
 from topkern._ops.moe.cpu_packed import decoder_of, read_scales
-from topkern._ops.moe.cpu_weights import Decoder, Matrix, Workspace, has_nan, watch_for_nan, word_columns
+from topkern._ops.moe.cpu_weights import Decoder, Matrix, Workspace, dealt_pieces, has_nan, watch_for_nan, word_columns
 from topkern._ops.moe.problem import BLOCK
 from topkern._vector import (
     Index,
@@ -67,13 +68,25 @@ def panel_rows() -> int:
     return panel_vectors() * unit().lanes
 
 
+def _pieces() -> int:
+    """Of 16 bytes, read from a row at once. Rows often share a set of the cache, and evict a line that is half read."""
+    return unit().lanes // 4 if unit().registers == 32 else 1
+
+
+class _Tokens(NamedTuple):
+    """What the tiles need of each token, at one block of columns."""
+
+    values: Pointer  # addresses
+    pairs: Pointer
+    steps: Pointer
+    totals: Pointer  # offsets
+
+
 class _Panel(NamedTuple):
     """One block of some rows, with the tokens that are about to meet it."""
 
     w: Matrix
-    x: Inputs
-    source: Callable[[Index], Value]
-    order: Pointer  # the tokens, by their places in the item
+    tokens: _Tokens
     block: Value
     scales: Pointer  # f32 [groups, rows], or one for a block of e4m3
     decoded: Pointer  # [column, row] as f32, or [column / 2, row] as pairs of i16
@@ -88,7 +101,9 @@ def multiply_many(
     """As `multiply_few`, for the up to `MOST_TOKENS` in `order`."""
     rows, scales = panel_rows(), stack("f32", BLOCK // w.stored.block_columns * panel_rows())
     panels = (height + (rows - 1)) // rows
+    listed = _Tokens(*(stack(kind, MOST_TOKENS) for kind in ("i64", "i64", "f32", "i32")))
     for t in loop(tokens):
+        listed.totals[t] = (order[t] * BLOCK).to("i32")
         for r in loop(0, panels * rows, unit().lanes):
             (space.totals + (order[t] * BLOCK + r)).store(zeros())
     if w.stored.nibble:
@@ -96,13 +111,19 @@ def multiply_many(
             read_scales(w, first, r, space.scales + r * w.scale_pitch, space.tops)
     for block in loop(w.blocks):
         for t in loop(tokens):
-            _prefetch_inputs(x, source(order[t]), block + 1, in_integers)
+            i = source(order[t])
+            listed.values[t], listed.pairs[t] = x.row(i, block).address, x.row_of_pairs(i, block).address
+            with when(in_integers):
+                listed.steps[t] = x.step(i, block).load()
+            following = where(in_integers, listed.pairs[t] + 2 * BLOCK, listed.values[t] + 4 * BLOCK)
+            for offset in loop(0, where(in_integers, 2 * BLOCK, 4 * BLOCK), LINE):
+                Pointer.at(following + offset, "i8").prefetch()
         if not w.stored.nibble:
             scales.store(w.scale(first, block))
         for p in loop(panels):
             start, stride, _ = w.window(first + p * rows, rows, 1, block, space.spare)
             later = w.place(first + (p + PANELS_AHEAD) % panels * rows, block + (p + PANELS_AHEAD) // panels)
-            panel = _Panel(w, x, source, order, block, scales, space.staging, space.totals + p * rows, later)
+            panel = _Panel(w, listed, block, scales, space.staging, space.totals + p * rows, later)
             if w.stored.nibble:
                 _transpose_scales(panel, space.scales + p * rows * w.scale_pitch)
             in_floats = Var(const(1, "i1"))
@@ -114,12 +135,6 @@ def multiply_many(
             with when(in_floats.value):
                 _decode(panel, start, stride, None)
                 _tiles(panel, tokens, in_integers=False)
-
-
-def _prefetch_inputs(x: Inputs, i: Value, block: Value, in_integers: Value) -> None:
-    start = where(in_integers, x.row_of_pairs(i, block).address, x.row(i, block).address)
-    for offset in loop(0, where(in_integers, 2 * BLOCK, 4 * BLOCK), LINE):
-        Pointer.at(start + offset, "i8").prefetch()
 
 
 def _decode(panel: _Panel, start: Pointer, stride: Value, top: Pointer | None) -> Value:
@@ -146,9 +161,9 @@ def _transpose_scales(panel: _Panel, by_row: Pointer) -> None:
 def _decode_nibbles(panel: _Panel, start: Pointer, stride: Value, in_integers: bool) -> None:
     lanes, rows, decode = unit().lanes, panel_rows(), decoder_of(panel.w)
     for v in loop(0, rows, lanes):
-        for c in loop(0, BLOCK // 8, 4):
+        for c in loop(0, BLOCK // 8, 4 * _pieces()):
             starts = [(start + stride * (v + r)).view("i32") + c for r in range(lanes)]
-            for i, words in enumerate(word_columns(starts)):
+            for i, words in enumerate(word_columns(starts, _pieces())):
                 columns = decode.pairs(words) if in_integers else decode.floats(words)
                 for j, column in enumerate(columns):
                     (panel.decoded + (((c + i) * len(columns) + j) * rows + v)).store(column.view("f32"))
@@ -160,9 +175,9 @@ def _decode_floats(panel: _Panel, start: Pointer, stride: Value) -> None:
     order = decode.order if dtype != FP8 else list(range(decode.width))
     by_column = [order.index(row * in_word + j) for j in range(in_word) for row in range(lanes)]
     for v in loop(0, rows, lanes):
-        for c in loop(0, BLOCK, 4 * in_word):
+        for c in loop(0, BLOCK, 4 * _pieces() * in_word):
             starts = [(start + (stride * (v + r) + c)).view("i32") for r in range(lanes)]
-            for i, words in enumerate(word_columns(starts)):
+            for i, words in enumerate(word_columns(starts, _pieces())):
                 stored = words.view(start.kind)
                 if dtype == FP8:
                     columns = from_e4m3(stored.shuffle(by_column))
@@ -173,28 +188,33 @@ def _decode_floats(panel: _Panel, start: Pointer, stride: Value) -> None:
 
 
 def _decode_integers(panel: _Panel, start: Pointer, stride: Value, top: Pointer) -> Value:
-    """A register holds two columns of twice as many rows as it has lanes."""
+    """In each 16 bytes, a register holds two columns of four rows, and then their next two."""
     lanes, rows = unit().lanes, panel_rows()
-    is_harmless, squares = const(1, "i1"), zeros()
-    for v in range(0, rows, 2 * lanes):
+    is_harmless, squares = Var(const(1, "i1")), Var(zeros())
+    halves = [[i // 8 * 16 + i % 8 + half for i in range(2 * lanes)] for half in (0, 8)]
+    for v in loop(0, rows, lanes):
         largest, inexact = Var(const(0, "i8", 4 * lanes)), Var(const(0, "i8", 4 * lanes))
-        for c in loop(0, BLOCK, 16):
-            pieces = [(start + (stride * (v + r) + c)).view("i16").load(8) for r in range(2 * lanes)]
-            # Rows are dealt out so that widening, which works within 16 bytes, leaves them in order.
-            dealt = [joined(pieces[i // 4 * lanes :][:lanes][i % 4 :: 4]) for i in range(8)]
-            for i, pairs in enumerate(transposed(dealt)):
-                codes = pairs.view("i8")
+        for c in loop(0, BLOCK, 16 * _pieces()):
+            starts, target = [(start + (stride * (v + r) + c)).view("i32") for r in range(lanes)], c // 2 * rows + v
+            for i, codes in enumerate(x for vectors in dealt_pieces(starts, _pieces()) for x in _by_pairs(vectors)):
                 watch_for_nan(largest, codes)
                 inexact.value += (codes + codes + 126 < 2 * LEAST_EXACT - 130).to("i8")  # zero wraps to the top
                 for j, integers in enumerate(_integers(codes)):
-                    (panel.decoded.view("i32") + ((c // 2 + i) * rows + v + j * lanes)).store(integers.view("i32"))
-        is_harmless &= ~(has_nan(largest) | any_lane(inexact.value > MOST_INEXACT))
-        for size in from_e4m3(largest.value.shift_in_zeros(1)).split(lanes):
-            squares = fma(size, size, squares)
-    with when(is_harmless):
-        size = maximum(intrinsic("sqrt", fold(squares) * (0.5 / rows)) * E4M3_STEP, LEAST_TOP)
+                    (panel.decoded.view("i32") + (target + (2 * i + j) * rows)).store(integers.view("i32"))
+        counts = operator.add(*map(inexact.value.shuffle, halves))
+        is_harmless.value &= ~(has_nan(largest) | any_lane(counts > MOST_INEXACT))
+        for size in from_e4m3(maximum(*map(largest.value.shift_in_zeros(1).shuffle, halves))).split(lanes):
+            squares.value = fma(size, size, squares.value)
+    with when(is_harmless.value):
+        size = maximum(intrinsic("sqrt", fold(squares.value) * (0.5 / rows)) * E4M3_STEP, LEAST_TOP)
         top.store(maximum(size * absolute(panel.scales.load()), top.load()))
-    return is_harmless
+    return is_harmless.value
+
+
+def _by_pairs(rows: list[Value]) -> list[Value]:
+    """Four rows' bytes in that order."""
+    first, second = (interleaved(a.view("i16"), b.view("i16")) for a, b in (rows[:2], rows[2:]))
+    return [x.view("i8") for a, b in zip(first, second, strict=True) for x in interleaved(a.view("i32"), b.view("i32"))]
 
 
 def _integers(codes: Value) -> list[Value]:
@@ -222,10 +242,9 @@ def _tiles(panel: _Panel, end: Value, in_integers: bool) -> None:
 
 
 def _tile(panel: _Panel, first: Value, tokens: int, in_integers: bool) -> None:
-    w, x, lanes, rows = panel.w, panel.x, unit().lanes, panel_rows()
-    places = [panel.order[first + i] for i in range(tokens)]
-    sources = [panel.source(t) for t in places]
-    starts = [(x.row_of_pairs if in_integers else x.row)(source, panel.block) for source in sources]
+    w, listed, lanes, rows = panel.w, _Tokens._make(x + first for x in panel.tokens), unit().lanes, panel_rows()
+    addresses = listed.pairs if in_integers else listed.values
+    starts = [Pointer.at(addresses[t], "i32" if in_integers else "f32") for t in range(tokens)]
     groups, decoded = BLOCK // w.stored.block_columns, panel.decoded.view(starts[0].kind)
     steps = w.stored.block_columns // (1 + in_integers)
     later, stride = Var(panel.later.address), where(first == 0, w.row_stride, 0) * w.dtype.itemsize
@@ -246,12 +265,14 @@ def _tile(panel: _Panel, first: Value, tokens: int, in_integers: bool) -> None:
             lambda v, step: decoded + ((group * steps + step) * rows + v * lanes),
             unroll=groups * steps // rows, each_turn=prefetch_a_row,
         )  # fmt: skip
-        for t, source, by_vector in zip(places, sources, sums, strict=True):
-            gain = x.step(source, panel.block).load() * factor if in_integers else factor
-            for v, part in enumerate(by_vector):
-                scale = (panel.scales + (group * rows + v * lanes)).load(lanes) if groups > 1 else panel.scales.load()
-                total = panel.totals + (t * BLOCK + v * lanes)
-                total.store(fma(part.value.to("f32"), scale * gain, total.load(lanes)))
+        if groups > 1:
+            scales = [(panel.scales + (group * rows + v)).load(lanes) * factor for v in range(0, rows, lanes)]
+        else:
+            scales = [panel.scales.load().splat(lanes) * factor] * panel_vectors()
+        for t, by_vector in enumerate(sums):
+            totals, step = panel.totals + listed.totals[t], listed.steps[t] if in_integers else 1.0
+            for v, (part, scale) in enumerate(zip(by_vector, scales, strict=True)):
+                (totals + v * lanes).store(fma(part.value.to("f32"), scale * step, (totals + v * lanes).load(lanes)))
 
     for group in loop(groups):
         add_group(group)

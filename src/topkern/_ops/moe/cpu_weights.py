@@ -171,10 +171,26 @@ class Decoder(NamedTuple):
         return [part.to("f32") for x in halves for part in x.split(unit().lanes)]
 
 
-def word_columns(rows: Sequence[Pointer]) -> list[Value]:
-    """The first four words of as many rows as there are lanes, transposed."""
-    pieces = [row.load(4) for row in rows]
-    return transposed([joined(pieces[r::4]) for r in range(4)])
+def dealt_pieces(rows: Sequence[Pointer], count: int) -> list[list[Value]]:
+    """For each of the first 16-byte pieces of as many rows as there are lanes, four vectors: of rows r, r + 4, ...
+
+    `count` is 1, or a whole register.
+    """
+    if count == 1:
+        return [[joined([row.load(4) for row in rows[r::4]]) for r in range(4)]]
+    evens = [i // 4 * 8 + i % 4 for i in range(4 * count)]
+    by_row = [[row.load(4 * count) for row in rows[r::4]] for r in range(4)]
+    for _ in range(count.bit_length() - 1):
+        by_row = [
+            [a.shuffle((i + odd for i in evens), b) for odd in (0, 4) for a, b in zip(xs[::2], xs[1::2], strict=True)]
+            for xs in by_row
+        ]
+    return [list(vectors) for vectors in zip(*by_row, strict=True)]
+
+
+def word_columns(rows: Sequence[Pointer], pieces: int = 1) -> list[Value]:
+    """The first words of those rows, four to a piece, transposed."""
+    return [column for vectors in dealt_pieces(rows, pieces) for column in transposed(vectors)]
 
 
 def watch_for_nan(largest: Var, codes: Value) -> None:
