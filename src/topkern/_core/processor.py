@@ -30,14 +30,9 @@ class VectorUnit(NamedTuple):
         return self.triple.startswith("x86_64")
 
     @property
-    def has_quick_subnormals(self) -> bool:
-        """Whether a subnormal factor costs a multiply-add nothing. On Intel's cores it costs a hundred cycles."""
+    def is_zen(self) -> bool:
+        """On AMD's cores, unlike Intel's, a subnormal factor costs nothing, and BF16 pairs are as quick as FP32."""
         return self.cpu.startswith("znver")
-
-    @property
-    def streams(self) -> int:
-        """How many runs of memory a core should read at once."""
-        return 4 if self.cpu.startswith("znver") else 8
 
     def multiplies(self, dtype: torch.dtype) -> bool:
         """Whether it has instructions for products in this 16-bit dtype."""

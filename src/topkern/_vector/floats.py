@@ -4,7 +4,7 @@ import torch
 
 from topkern._core.checks import FP8
 from topkern._vector.maths import fma, intrinsic, minimum, where
-from topkern._vector.values import Kind, Value
+from topkern._vector.values import Kind, Operand, Pointer, Value, alike
 
 STORAGE: dict[torch.dtype, Kind] = {
     torch.float64: "f64", torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "i16", FP8: "i8",
@@ -45,6 +45,16 @@ def to_storage(x: Value, dtype: torch.dtype) -> Value:
         word = x.view("i32")
         return where(x == x, (word + 0x7FFF + ((word >> 16) & 1)) >> 16, 0x7FC0).to("i16")
     return x.to(STORAGE[dtype])
+
+
+class Halves(Pointer):
+    """An i16 pointer through which FP32 values that BF16 holds exactly are stored and loaded."""
+
+    def load(self, lanes: int = 0) -> Value:
+        return from_storage(super().load(lanes), torch.bfloat16)
+
+    def store(self, x: Operand) -> None:
+        super().store((alike(x)[0].view("i32") >> 16).to("i16"))
 
 
 def _to_e4m3(x: Value) -> Value:

@@ -127,6 +127,12 @@ def dot_pairs(a: Value, b: Value) -> Value:
     return sum_groups([a.to("i32") * b.to("i32")], 2)[0]
 
 
+def add_bf16_pairs(total: Value, a: Value, b: Value) -> Value:
+    """As `dot_pairs`, of BF16s held in i16s, added to 16 FP32s. Subnormals count as zero. For AVX512-BF16 only."""
+    operands = (Value(trace.builder.bitcast(x.node, type_of("b16", 32))) for x in (a, b))
+    return Value(call("llvm.x86.avx512bf16.dpbf16ps.512", total.node.type, total.node, *(x.node for x in operands)))
+
+
 def multiply_high(a: Value, b: Value) -> Value:
     """a * b / 2 ** 15 of i16s, rounded. For x86 only."""
     return _x86("pmul.hr.sw", "pmul.hr.sw", "i16", a, b)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from topkern._vector.control import Var, loop, settle
-from topkern._vector.maths import dot_pairs, fma, zeros
+from topkern._vector.maths import add_bf16_pairs, dot_pairs, fma, zeros
 from topkern._vector.values import Index, Kind, Pointer, unit
 
 Place = Callable[[int, Index], Pointer]
@@ -22,7 +22,8 @@ def add_products(
 
     `right` points at a vector, and `left` at `group` words, which are repeated over the lanes. With a group of 4, a
     vector holds four terms of the sum for each of lanes / 4 columns: so few columns fill it, and rows need no
-    transposing. Words are f32, or pairs of i16 behind an i32 pointer. `each_turn` is a place for prefetches.
+    transposing. Words are f32, or pairs behind an i32 pointer: of i16 for i32 sums, of BF16 for f32 ones.
+    `each_turn` is a place for prefetches.
     """
     lanes = unit().lanes
     for first in loop(0, steps, unroll):
@@ -35,6 +36,8 @@ def add_products(
                 for total, b in zip(row, columns, strict=True):
                     if a.is_float:
                         total.value = fma(a, b, total.value)
+                    elif total.value.is_float:
+                        total.value = add_bf16_pairs(total.value, a, b)
                     else:
                         total.value += dot_pairs(a.view("i16"), b.view("i16"))
                 if not a.is_float:  # LLVM would regroup these sums, and spill

@@ -7,11 +7,19 @@ from llvmlite import ir
 
 from topkern._core.processor import VectorUnit
 
-Kind = Literal["f64", "f32", "f16", "i64", "i32", "i16", "i8", "i1"]
+Kind = Literal["f64", "f32", "f16", "b16", "i64", "i32", "i16", "i8", "i1"]
+
+
+class _BrainFloat(ir.Type):
+    """LLVM's BF16, which llvmlite lacks."""
+
+    def _to_string(self) -> str:
+        return "bfloat"
+
 
 _TYPES: dict[Kind, Any] = {
     "f64": ir.DoubleType(), "f32": ir.FloatType(), "f16": ir.HalfType(), "i64": ir.IntType(64), "i32": ir.IntType(32),
-    "i16": ir.IntType(16), "i8": ir.IntType(8), "i1": ir.IntType(1),
+    "i16": ir.IntType(16), "i8": ir.IntType(8), "i1": ir.IntType(1), "b16": _BrainFloat(),
 }  # fmt: skip
 _KINDS = {str(element): kind for kind, element in _TYPES.items()}
 ADDRESS = ir.PointerType()
@@ -186,7 +194,7 @@ class Pointer:
 
     def __add__(self, offset: Index) -> "Pointer":
         steps = alike(offset)[0].to("i64")
-        return Pointer(trace.builder.gep(self.node, [steps.node], source_etype=type_of(self.kind)), self.kind)
+        return type(self)(trace.builder.gep(self.node, [steps.node], source_etype=type_of(self.kind)), self.kind)
 
     def view(self, kind: Kind) -> "Pointer":
         return Pointer(self.node, kind)

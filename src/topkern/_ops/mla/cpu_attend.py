@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from topkern._core.checks import FP32_MAX
+from topkern._core.checks import FP8, FP32_MAX
 from topkern._core.launch import cdiv
 from topkern._core.plan import Run
 from topkern._ops.mla.cpu_keys import KEY_WORDS, RUN, KeyList, KeySource, Storage
@@ -26,7 +26,7 @@ from topkern._ops.mla.cpu_softmax import ROW_UNIT, Partial, QueryTile
 from topkern._ops.mla.cpu_values import BUNCH, COLUMN_UNIT, Ring
 from topkern._ops.mla.problem import MlaArgs, MlaProblem
 from topkern._vector.arrays import Array, Indices, Rows, vectors
-from topkern._vector.control import Var, loop, repeat, stack, when
+from topkern._vector.control import Var, branch, loop, repeat, stack, when
 from topkern._vector.kernel import Kernel
 from topkern._vector.launch import Launch
 from topkern._vector.maths import clamp, exp, fma, log, maximum, minimum, where
@@ -39,8 +39,8 @@ LISTED = 1056  # keys that are located at once
 BUFFERS_BYTES, MOST_BUFFERS = 32 << 20, 1024
 BUFFERS_A_THREAD = 16  # in a wave: enough to keep threads busy, and few enough to stay in the cache
 JOINED_ROWS = 4  # in one claim
-# Keys of unused memory that end a thread's scratch. The core's own prefetcher runs so far past the ring, and would
-# take lines from the next thread.
+# The core's own prefetcher runs so many keys past the ring, and would take lines from the next thread. So the queries
+# follow it, after padding if they are fewer.
 OVERSHOOT = 20 * BUNCH
 
 
@@ -50,6 +50,7 @@ class Tactic(NamedTuple):
     lead: int  # keys between the one that is prefetched and the one that is decoded
     part: int  # about the least keys in a part: half as many for short lists, and twice as many for long ones
     integers: bool  # weigh the values in 16-bit integers
+    pairs: bool  # score in BF16, whose products are exact
 
 
 def tactics(problem: MlaProblem) -> list[Tactic]:
@@ -57,11 +58,16 @@ def tactics(problem: MlaProblem) -> list[Tactic]:
     may_round = vector_unit.is_x86 and problem.out_dtype == torch.bfloat16 and problem.d_v % RUN == 0
     # Few heads do not repay the rounding. Without VNNI, AVX-512 has no unit to spare for the additions.
     integers = may_round and problem.heads >= 32 and (vector_unit.lanes == 8 or vector_unit.has("avx512vnni"))
-    default = Tactic(rows=128, block=96 if is_wide else 48, lead=6, part=512 if is_wide else 256, integers=integers)
+    may_pair = vector_unit.lanes == 16 and vector_unit.has("avx512bf16")
+    may_pair &= {problem.q_dtype, problem.kv_dtype} <= {torch.bfloat16, FP8}
+    default = Tactic(
+        rows=128, block=96 if is_wide else 48, lead=6, part=512 if is_wide else 256, integers=integers,
+        pairs=may_pair and vector_unit.is_zen,
+    )  # fmt: skip
     changes: list[dict[str, Any]] = [{"block": default.block // 2}, {"block": default.block * 2}, {"lead": 18}]
     changes += [{"part": default.part // 4}, {"part": default.part * 2}]
     changes += [{"rows": rows} for rows in (64, 32) if problem.rows > rows]
-    changes += [{"integers": not integers}] * may_round
+    changes += [{"integers": not integers}] * may_round + [{"pairs": not default.pairs}] * may_pair
     return [default, *(default._replace(**change) for change in changes)]
 
 
@@ -153,8 +159,8 @@ def attend(
     out: Rows, lse: Array, max_logits: Array | None, extra_kv: Array | None, extra_table: Indices | None,
     extra_lengths: Indices | None, softmax_scale: Float, *, storage: Storage, is_paged: bool, causal: Int, base2: Int,
     empty_is_inf: Int, most_rows: Int, block: Int, lead: Int, part_keys: Int, buffer_count: Int, buffers: Pointer,
-    ledger: Pointer, running: Pointer, listed: Pointer, queries: Pointer, logits: Pointer, strip: Pointer | None,
-    ring: Pointer,
+    ledger: Pointer, running: Pointer, ring: Pointer, queries: Pointer, logits: Pointer,
+    strip: Pointer | None, listed: Pointer,
 ) -> None:  # fmt: skip
     *leading, heads, _ = q.shape
     s_q = leading[1] if len(leading) == 2 else const(1, "i64")
@@ -188,14 +194,14 @@ def attend(
     def partial_at(buffer: Value) -> Partial:
         return Partial.at(buffers, buffer, tile_rows, out.shape[-1])
 
+    def work_for(way: Storage, rows: Value) -> QueryTile:
+        keys = Ring(way.decoded(ring), block, way.pitch)
+        return QueryTile(way, rows, out.shape[-1], lead, way.decoded(queries), keys, logits, strip, logit_scale)
+
     def attend_to_part(tile: Value, part: Value, parts: Value, buffer: Partial) -> None:
         group, first_row = place_of(tile)
         (sources, count), found = keys_of(group, first_row), KeyList(listed)
         rows = minimum(group_rows - first_row, tile_rows)
-        work = QueryTile(storage, rows, out.shape[-1], lead, queries, Ring(ring, block, storage.pitch), logits, strip)
-        with when(packed.value != tile):
-            work.pack_queries(lambda row: q.at(*index_of(group, first_row + row)), logit_scale)
-            packed.value = tile
         partial = Partial.at(running, 0, tile_rows, out.shape[-1])
         partial.clear(rows)
 
@@ -209,7 +215,12 @@ def attend(
                 source.locate(start, stop, storage, found)
                 start, stop = start - source.length, stop - source.length
             with when(found.count.value > 0):
-                work.attend(found, partial, hidden if is_paged else None)
+                for in_pairs in branch(storage.in_pairs and found.fits_bf16(storage)):
+                    work = work_for(storage._replace(in_pairs=in_pairs), rows)
+                    with when(packed.value != 2 * tile + in_pairs):
+                        work.pack_queries(lambda row: q.at(*index_of(group, first_row + row)))
+                        packed.value = 2 * tile + in_pairs
+                    work.attend(found, partial, hidden if is_paged else None)
         partial.copy_to(buffer, rows)
 
     def join_rows(tile: Value, first: Value, buffer: Value, parts: Value) -> None:
@@ -243,22 +254,23 @@ def _arguments(args: MlaArgs) -> tuple[object, ...]:
 def prepare(problem: MlaProblem, tactic: Tactic, example: MlaArgs) -> Run:
     io = example.operands()
     is_dense = all(cache.stride(-1) == 1 for cache in (io.kv, io.extra_kv) if cache is not None)
-    storage = Storage(problem.kv_dtype, problem.d_qk, problem.packing, is_dense)
+    storage = Storage(problem.kv_dtype, problem.d_qk, problem.packing, is_dense, in_pairs=False)
     tile_rows = cdiv(cdiv(problem.rows, cdiv(problem.rows, tactic.rows)), ROW_UNIT) * ROW_UNIT
     buffer_size, most_keys = Partial.size(tile_rows, problem.d_v), problem.most_blocks(1)
     most_parts = problem.groups * cdiv(problem.rows, tile_rows) * min(2 * most_keys // tactic.part + 1, MOST_PARTS)
     buffer_count = min(most_parts, max(BUFFERS_BYTES // (4 * buffer_size), MOST_PARTS), MOST_BUFFERS)
     launch = Launch(
         attend, problem.device, _arguments(example), work=problem.groups * problem.rows * most_keys * problem.d_qk,
-        storage=storage, is_paged=problem.dense, causal=problem.causal, base2=example.base2,
-        empty_is_inf=example.empty_is_inf, most_rows=tile_rows, block=tactic.block, lead=tactic.lead,
-        part_keys=tactic.part, buffer_count=buffer_count, buffers=Scratch("f32", buffer_count * buffer_size),
+        storage=storage._replace(in_pairs=tactic.pairs), is_paged=problem.dense, causal=problem.causal,
+        base2=example.base2, empty_is_inf=example.empty_is_inf, most_rows=tile_rows, block=tactic.block,
+        lead=tactic.lead, part_keys=tactic.part, buffer_count=buffer_count,
+        buffers=Scratch("f32", buffer_count * buffer_size),
         ledger=Scratch("i64", 2 * MOST_BUFFERS + 1, each_thread=True),
         running=Scratch("f32", buffer_size, each_thread=True),
         listed=Scratch("i64", LISTED * KEY_WORDS, each_thread=True),
         queries=Scratch("f32", tile_rows * storage.pitch, each_thread=True),
         logits=Scratch("f32", tactic.block * tile_rows, each_thread=True),
         strip=Scratch("i32", tactic.block // 2 * COLUMN_UNIT, each_thread=True) if tactic.integers else None,
-        ring=Scratch("f32", (tactic.block + BUNCH + OVERSHOOT) * storage.pitch, each_thread=True),
+        ring=Scratch("f32", (tactic.block + BUNCH + max(OVERSHOOT - tile_rows, 0)) * storage.pitch, each_thread=True),
     )  # fmt: skip
     return lambda args: launch(*_arguments(args))

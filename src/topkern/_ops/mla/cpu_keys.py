@@ -1,4 +1,4 @@
-"""How the CPU's MLA kernel finds a group's keys, asks for them ahead of time, and decodes them to FP32."""
+"""How the CPU's MLA kernel finds a group's keys, asks for them ahead of time, and decodes them."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from topkern._core.launch import cdiv
 from topkern._ops.cache.formats.layout import Format
 from topkern._vector.arrays import Array, Indices, vectors
 from topkern._vector.control import Var, loop, stack, when
-from topkern._vector.floats import E4M3_STEP, STORAGE, from_e4m3, from_storage
+from topkern._vector.floats import E4M3_STEP, STORAGE, Halves, from_e4m3, from_storage
 from topkern._vector.maths import clamp, maximum, minimum, where
 from topkern._vector.values import Index, Pointer, Value, alike, const
 
@@ -26,11 +26,15 @@ class Storage(NamedTuple):
     width: int
     packing: Format | None
     is_dense: bool  # a row is contiguous
+    in_pairs: bool  # it is decoded to BF16, which is scored in pairs, and not to FP32
+
+    def decoded(self, memory: Pointer) -> Pointer:
+        return Halves(memory.node, "i16") if self.in_pairs else memory
 
     @property
     def pitch(self) -> int:
         """The distance between decoded keys: an odd number of lines, so that a column spreads over the cache's sets."""
-        return cdiv(self.width, 32) * 32 + 16
+        return (cdiv(self.width, 32) | 1) * 32 if self.in_pairs else cdiv(self.width, 32) * 32 + 16
 
     @property
     def step(self) -> float:
@@ -72,6 +76,17 @@ class KeyList:
         """An index past the end gives the last key."""
         entry = self.memory + minimum(index, self.count.value - 1) * KEY_WORDS
         return Key._make(entry[i] for i in range(KEY_WORDS))
+
+    def fits_bf16(self, storage: Storage) -> Value | bool:
+        """Whether BF16 holds these keys of 8 or 16 bits exactly, as it does unless a scale is no power of two."""
+        if (packing := storage.packing) is None or packing.exponent_scales:
+            return True
+        scale_bits = Var(const(0, "i32"))
+        for i in loop(self.count.value):
+            scales = _scales_of(self[i], _token_of(self[i], storage), packing).view("i32")
+            for group in range(packing.codes // packing.group):
+                scale_bits.value |= scales[group]
+        return scale_bits.value & 0x7FFFFF == 0
 
 
 class KeySource(NamedTuple):
@@ -160,7 +175,9 @@ def _row_of(key: Key, storage: Storage) -> Array:
 
 def _decode_packed(jobs: Sequence[Decoding], storage: Storage, packing: Format) -> Iterator[Index]:
     tokens = [_token_of(job.key, storage) for job in jobs]
-    scales = [_scales_of(job, token, packing) for job, token in zip(jobs, tokens, strict=True)]
+    scales = [_scales_of(job.key, token, packing) for job, token in zip(jobs, tokens, strict=True)]
+    for job in jobs if packing.split_by_page else ():
+        Pointer.at(job.later.scales, "i8").prefetch()
     for start in loop(0, packing.codes, RUN):
         for job, token, scale in zip(jobs, tokens, scales, strict=True):
             Pointer.at(job.later.address + start, "i8").prefetch()
@@ -186,12 +203,11 @@ def _token_of(key: Key, storage: Storage) -> Pointer:
     return copy
 
 
-def _scales_of(job: Decoding, token: Pointer, packing: Format) -> Pointer:
+def _scales_of(key: Key, token: Pointer, packing: Format) -> Pointer:
     """A packed key's scales, in FP32."""
     stored = token + packing.places(1, 0).scales.start
     if packing.split_by_page:
-        stored = Pointer.at(job.key.scales, "i8")
-        Pointer.at(job.later.scales, "i8").prefetch()
+        stored = Pointer.at(key.scales, "i8")
     if not packing.exponent_scales:
         return stored.view("f32")
     exponents, scales = stored.load(packing.scale_bytes).to("i32", unsigned=True), stack("f32", packing.scale_bytes)

@@ -11,9 +11,9 @@ from topkern._ops.mla.cpu_keys import RUN, Decoding, KeyList, Storage, decode, p
 from topkern._ops.mla.cpu_values import BUNCH, COLUMN_UNIT, QUAD, KeyBlock, Ring, by_row, round_up
 from topkern._vector.arrays import Array, vectors
 from topkern._vector.control import Var, branch, loop, when
-from topkern._vector.maths import exp, maximum, minimum, sum_groups
+from topkern._vector.maths import exp, maximum, minimum, sum_groups, where
 from topkern._vector.tiles import add_products, empty_sums
-from topkern._vector.values import Index, Pointer, Value, const, unit
+from topkern._vector.values import Index, Kind, Pointer, Value, const, unit
 
 TERMS = 4  # of one logit lie side by side in a vector, so four rows fill a register tile and keys need no transposing
 GAP = 16  # between rows of sums, which would otherwise fall into the same sets of the cache
@@ -80,24 +80,30 @@ class QueryTile(NamedTuple):
     rows: Value
     d_v: Value
     lead: Value  # how many keys ahead to prefetch
-    queries: Pointer  # [rows of a register tile][step][row][term]
+    queries: Pointer  # [rows of a register tile][step][row][term], of the keys' type
     ring: Ring
     logits: Pointer  # [quad][key][row of the quad], and then the weights in their place
     strip: Pointer | None  # for values as integers
+    scale: Value  # of the logits
 
     @property
     def depth(self) -> int:
         return cdiv(self.storage.width, RUN) * RUN
 
-    def pack_queries(self, query: Callable[[Value], Array], scale: Value) -> None:
+    @property
+    def _query_scale(self) -> Value:
+        """BF16 can take only the scale's power of two."""
+        return (self.scale.view("i32") & 0x7F800000).view("f32") if self.storage.in_pairs else self.scale
+
+    def pack_queries(self, query: Callable[[Value], Array]) -> None:
         """Copy the queries into register-tile order. Copies of the last row pad its tile."""
-        together = _scored_rows()
+        together, terms = _scored_rows(), TERMS * (1 + self.storage.in_pairs)
         for row in loop(round_up(self.rows, together)):
             source = query(minimum(row, self.rows - 1))
-            target = self.queries + (row // together * together * self.depth + row % together * TERMS)
+            target = self.queries + (row // together * together * self.depth + row % together * terms)
             for start, count in vectors(self.storage.width, RUN):
-                for i, terms in enumerate((source.read(start, count, RUN) * scale).split(TERMS)):
-                    (target + (start + i * TERMS) * together).store(terms)
+                for i, step in enumerate((source.read(start, count, RUN) * self._query_scale).split(terms)):
+                    (target + (start + i * terms) * together).store(step)
 
     def attend(self, found: KeyList, partial: Partial, hidden: Callable[[Value], Value] | None) -> None:
         """Folds in the listed keys, at least one. `hidden(position)` counts the leading rows that do not see a key."""
@@ -156,15 +162,19 @@ class QueryTile(NamedTuple):
 
     def _score(self, bunch: Pointer, key: Value, row: Value, runs: Iterator[Index]) -> None:
         lanes, width, pitch = unit().lanes, _tile_vectors(), self.storage.pitch
-        sums = empty_sums(BUNCH, width)
+        sums, in_word = empty_sums(BUNCH, width), 1 + self.storage.in_pairs
+        kind: Kind = "i32" if self.storage.in_pairs else "f32"
         for start in runs:
             keys, queries = bunch + start, self.queries + (row * self.depth + start * _scored_rows())
+            steps = RUN // TERMS // in_word
             add_products(
-                sums, RUN // TERMS, lambda i, step: keys + (step * TERMS + i * pitch),
-                lambda v, step: queries + (step * width + v) * lanes, group=TERMS, unroll=RUN // TERMS,
+                sums, steps, lambda i, step: (keys + i * pitch).view(kind) + step * TERMS,
+                lambda v, step: queries.view(kind) + (step * width + v) * lanes, group=TERMS, unroll=steps,
             )  # fmt: skip
         for i, of_key in enumerate(sums):
             (logits,) = sum_groups([total.value for total in of_key], TERMS)
+            if self.storage.in_pairs:
+                logits *= where(self._query_scale == 0.0, 0.0, self.scale / self._query_scale)
             for j, quad in enumerate(logits.split(QUAD)):
                 (self._logits_of(row + j * QUAD) + (key + i) * QUAD).store(quad)
 

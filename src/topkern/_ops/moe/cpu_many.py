@@ -47,7 +47,6 @@ from topkern._vector.maths import (
     joined,
     look_up,
     multiply_high,
-    transposed,
     with_sign_of,
 )
 from topkern._vector.tiles import add_products, empty_sums

@@ -136,7 +136,7 @@ class Decoder(NamedTuple):
 
     @property
     def by_shifts(self) -> bool:
-        return self.dtype == torch.bfloat16 or (self.dtype == FP8 and unit().has_quick_subnormals)
+        return self.dtype == torch.bfloat16 or (self.dtype == FP8 and unit().is_zen)
 
     @property
     def factor(self) -> float:
