@@ -103,7 +103,10 @@ def _choose(chooser: Chooser, request: Request, i: Value, head: Value, chosen: P
 
 def tactics(problem: DecodeProblem) -> list[Tactic]:
     splits = cdiv(ITEMS, problem.h_kv)
-    return [Tactic(splits), Tactic(splits, 32, 16), Tactic(splits, 128, 64), Tactic(cdiv(splits, 4))]
+    sizes = [(16, 8), (32, 16), (64, 32), (128, 64)]
+    default = Tactic(splits, *sizes[2 if problem.device.vector_unit.lanes == 16 else 0])
+    others = [default._replace(splits=cdiv(splits, 4)), *(Tactic(splits, *pair) for pair in sizes)]
+    return list(dict.fromkeys([default, *others]))
 
 
 def binding(problem: DecodeProblem, tactic: Tactic) -> dict[str, Any]:
