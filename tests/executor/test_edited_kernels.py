@@ -72,7 +72,7 @@ def test_a_missing_order_is_found(run, old, new, complaint):
         run_edited(*run, old, new)
 
 
-@pytest.mark.parametrize(("run", "file"), [(WIDE, "gluon_wide.py"), (("topk-long-rows", "triton_topk"), "topk_row.py")])
+@pytest.mark.parametrize(("run", "file"), [(WIDE, "gluon_wide.py"), (("topk-long-rows", "triton_topk"), "topk.py")])
 def test_a_race_names_its_source_lines_once_a_file_s_barriers_are_gone(run, file, monkeypatch):
     monkeypatch.setattr(CASES[run[0]].operation, "plans", {})
     barrier = rf"(// {file}:.*\n(?:(?!\s*\.loc).*\n)*?)\s*bar\.sync[^;]*;"

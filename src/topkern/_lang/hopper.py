@@ -1,8 +1,12 @@
-"""Gluon functions that Hopper kernels share, and one spelling for the names that moved between Triton versions."""
+"""What Hopper kernels share: barriers, TMA descriptors, and one spelling for names that differ between Tritons."""
 
+from typing import Any
+
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 # The new name comes first: 3.9 keeps the old ones as stubs that raise when compiled.
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
@@ -53,3 +57,18 @@ def advance(stage: gl.tensor, phase: gl.tensor, STAGES: gl.constexpr):
 @gluon.jit
 def stage_before(stage: gl.tensor, STAGES: gl.constexpr):
     return gl.where(stage == 0, STAGES - 1, stage - 1)
+
+
+class Describer:
+    """Descriptors of tensors that are laid out alike. Triton's checks cost as much as a launch, so they run once."""
+
+    def __init__(self, shape: list[int], strides: list[int], block: list[int], layout: Any) -> None:
+        self.settings = shape, strides, block, layout
+        self.fields: dict[str, Any] | None = None
+
+    def __call__(self, x: Tensor) -> TensorDescriptor:
+        if self.fields is None:
+            self.fields = vars(TensorDescriptor(x, *self.settings)) | {"base": None}
+        descriptor = object.__new__(TensorDescriptor)
+        vars(descriptor).update(self.fields, base=x)
+        return descriptor

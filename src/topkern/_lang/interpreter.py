@@ -38,7 +38,6 @@ def repair() -> None:
     wrap(interpreter.ReduceOps, "apply_impl", _reduce)
     wrap(interpreter.ReduceOps, "sum", _refuse_narrow)
     wrap(interpreter.ScanOps, "cumsum", _refuse_narrow)
-    wrap(interpreter.GridExecutor, "__call__", _quietly)
     Builder.get_bf16 = lambda self, value: _store_as(np.array([value]), tl.bfloat16)
     Builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
     Builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
@@ -66,7 +65,8 @@ def _patch_once_a_launch() -> None:
     def launch(old: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         patched.clear()
         try:
-            return old(self, *args, **kwargs)
+            with np.errstate(all="ignore"):  # log(0) and the unused side of a `where` are everyday values in a kernel
+                return old(self, *args, **kwargs)
         finally:
             patched.clear()
 
@@ -150,9 +150,3 @@ def _refuse_narrow(old: Any, self: Any, x: Any) -> Any:
     if _is_narrow(x.handle):
         raise TypeError("the interpreter cannot sum BF16 or FP8: convert to FP32 first")
     return old(self, x)
-
-
-def _quietly(old: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
-    """log(0) and the unused side of a `where` are everyday values in a kernel; NumPy warns of them."""
-    with np.errstate(all="ignore"):
-        return old(self, *args, **kwargs)

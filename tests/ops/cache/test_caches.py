@@ -263,5 +263,5 @@ def test_random_appends_and_gathers_match_the_reference(shape, kind, seed):
 
 @given(shape=random_shapes, packed=st.booleans(), d=st.integers(1, 160), seed=st.integers(0, 99))
 def test_random_index_appends_and_gathers_match_the_reference(shape, packed, d, seed):
-    shape = replace(shape, width=d, packing=index_format(d) if packed else None)
-    assert shape.index_append("").run(DEVICE, seed=seed) == shape.index_gather("").run(DEVICE, seed=seed) == 0
+    shape = replace(shape, width=d, packing=index_format(d) if packed else None, indexer=True)
+    assert shape.append("").run(DEVICE, seed=seed) == shape.gather("").run(DEVICE, seed=seed) == 0

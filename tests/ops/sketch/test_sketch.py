@@ -145,9 +145,20 @@ def test_garbage_pages_and_lengths(data, dtype, topk):
     assert cases.verify_topk(choice, sketch_topk(**choice)) <= 1
 
 
+def exact_topk(q, keys, block_table, seq_lens, topk):
+    result = torch.full((len(q), keys.shape[2], topk), -1, dtype=torch.int32, device=q.device)
+    for i, table in enumerate(block_table):
+        slots, ranked = reference.ranking(q[i], keys, table, seq_lens[i], topk)
+        for head, row in enumerate(ranked):
+            best = row.argsort(descending=True, stable=True)[:topk]
+            best = best[row[best] > -torch.inf].sort().values
+            result[i, head, : len(best)] = slots[best]
+    return result
+
+
 def test_the_choice_is_the_reference_s_but_for_near_ties():
     inputs = cases.topk("", PagedBatch([900], page_size=32, padding=0), topk=200).inputs(Sampler(DEVICE))
     keys = cases.estimated_keys(inputs["sketch"], 32, 64)
-    want = reference.sketch_topk(inputs["q"], keys, inputs["block_table"], inputs["seq_lens"], 200)
+    want = exact_topk(inputs["q"], keys, inputs["block_table"], inputs["seq_lens"], 200)
     for ours, theirs in zip(sketch_topk(**inputs)[0], want[0], strict=True):
         assert torch.isin(ours, theirs).sum() >= 196

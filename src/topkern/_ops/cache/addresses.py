@@ -24,9 +24,9 @@ class Strides(NamedTuple):
     page: int
     token: int  # between the values, or the codes and tails, of two tokens
     column: int
-    scale_start: int  # within a page
-    scale_token: int
-    tail_start: int
+    scale_start: int = 0  # within a page
+    scale_token: int = 0
+    tail_start: int = 0
 
 
 @dataclass(frozen=True)
@@ -73,25 +73,16 @@ def row_tactics(problem: CacheProblem) -> list[Tactic]:
     return list(dict.fromkeys([Tactic(rows, 4), Tactic(max(rows // 4, 1), 4), Tactic(2 * rows, 8)]))
 
 
-def strides_of(cache: Tensor, packing: Format | None) -> Strides:
-    (page, token, _), column = memory.strides(cache), cache.stride(2)
-    if packing is None:
-        return Strides(page, token, column, 0, 0, 0)
-    codes, scales, tail = packing.places(cache.shape[1], token)
-    return Strides(page, codes.stride, column, scales.start * column, scales.stride, tail.start * column)
-
-
-def has_whole_words(cache: Tensor, strides: Strides) -> bool:
-    return strides.column == 1 and all(x % 4 == 0 for x in (cache.data_ptr(), *strides._replace(column=0)))
-
-
 def bind(problem: CacheProblem, tactic: Tactic, cache: Tensor, slots: Tensor) -> dict[str, Any]:
     """The trailing arguments that the writer and the reader share, less `tokens`."""
-    packing, strides = problem.packing, strides_of(cache, problem.packing)
-    spec = CacheSpec(
-        tactic.rows, problem.width, packing, packing is not None and has_whole_words(cache, strides),
-        problem.cache_dtype == FP8, problem.device.capability,
-    )  # fmt: skip
+    (page, token, _), column, packing = memory.strides(cache), cache.stride(2), problem.packing
+    strides, whole_words = Strides(page, token, column), False
+    if packing is not None:
+        codes, scales, tail = packing.places(cache.shape[1], token)
+        strides = Strides(page, codes.stride, column, scales.start * column, scales.stride, tail.start * column)
+        whole_words = column == 1 and all(x % 4 == 0 for x in (cache.data_ptr(), *strides._replace(column=0)))
+    quantised = problem.cache_dtype == FP8
+    spec = CacheSpec(tactic.rows, problem.width, packing, whole_words, quantised, problem.device.capability)
     return {
         "capacity": problem.capacity, "page_size": max(problem.page_size, 1), "slots_stride": slots.stride(0),
         "strides": strides, "SPEC": spec, "num_warps": tactic.warps,

@@ -1,7 +1,7 @@
 """Cases for the cache operations. Every result has one right value."""
 
+import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,7 @@ class CacheWorkload:
     hostile: bool = False  # slots out of range and repeated; zeros, infinities and NaN among the values
     page_padding: int = 0  # elements
     index_dtype: torch.dtype = torch.int32
+    indexer: bool = False  # the cache is the indexer's, not MLA's
 
     def rows(self, sample: Sampler, count: int) -> Tensor:
         """Magnitudes vary along a row, so that each group needs its own scale."""
@@ -70,44 +71,32 @@ class CacheWorkload:
 
     def options(self, sample: Sampler) -> Inputs:
         if self.packing is not None:
-            return {"cache_format": self.packing.name}
+            return {} if self.indexer else {"cache_format": self.packing.name}
         return {"kv_scale": sample.tensor([0.3], FP32) if self.hostile else 0.3} if self.stored == FP8 else {}
 
     def append(self, name: str) -> Case:
+        rows, cache = ("k", "index_cache") if self.indexer else ("kv", "kv_cache")
+
         def inputs(sample: Sampler) -> Inputs:
-            given = {"kv": self.rows(sample, self.tokens), "kv_cache": self.empty_cache(sample)}
-            return given | {"slots": self.slots(sample)} | self.options(sample)
-
-        return Case(name, mla_cache_append, inputs, lambda x, _: self.verify_append(x["kv"], x["kv_cache"], x))
-
-    def index_append(self, name: str) -> Case:
-        def inputs(sample: Sampler) -> Inputs:
-            given = {"k": self.rows(sample, self.tokens), "index_cache": self.empty_cache(sample)}
-            return given | {"slots": self.slots(sample)}
-
-        return Case(name, dsa_cache_append, inputs, lambda x, _: self.verify_append(x["k"], x["index_cache"], x))
-
-    def gather(self, name: str) -> Case:
-        def inputs(sample: Sampler) -> Inputs:
-            given = {"kv_cache": self.full_cache(sample), "slots": self.slots(sample), "dtype": self.dtype}
+            given = {rows: self.rows(sample, self.tokens), cache: self.empty_cache(sample), "slots": self.slots(sample)}
             return given | self.options(sample)
 
+        function = dsa_cache_append if self.indexer else mla_cache_append
+        return Case(name, function, inputs, lambda x, _: self.verify_append(x[rows], x[cache], x))
+
+    def gather(self, name: str) -> Case:
+        cache, options = ("index_cache", {}) if self.indexer else ("kv_cache", {"dtype": self.dtype})
+
+        def inputs(sample: Sampler) -> Inputs:
+            return {cache: self.full_cache(sample), "slots": self.slots(sample)} | options | self.options(sample)
+
         def verify(inputs: Inputs, result: Any) -> float:
-            want = reference.read(inputs["kv_cache"], inputs["slots"], self.packing, _scale(inputs))
+            want = reference.read(inputs[cache], inputs["slots"], self.packing, _scale(inputs))
+            if self.indexer:
+                return require_equal("k times k_scale", result[0].double() * result[1][:, None], want)
             return require_equal("kv", result, want.float().to(self.dtype))
 
-        return Case(name, mla_cache_gather, inputs, verify)
-
-    def index_gather(self, name: str) -> Case:
-        def inputs(sample: Sampler) -> Inputs:
-            return {"index_cache": self.full_cache(sample), "slots": self.slots(sample)}
-
-        def verify(inputs: Inputs, result: Any) -> float:
-            k, k_scale = result
-            want = reference.read(inputs["index_cache"], inputs["slots"], self.packing)
-            return require_equal("k times k_scale", k.double() * k_scale[:, None], want)
-
-        return Case(name, dsa_cache_gather, inputs, verify)
+        return Case(name, dsa_cache_gather if self.indexer else mla_cache_gather, inputs, verify)
 
     def verify_append(self, rows: Tensor, cache: Tensor, inputs: Inputs) -> float:
         capacity, scale = self.pages * self.page_size, _scale(inputs)
@@ -126,59 +115,52 @@ def _scale(inputs: Inputs) -> float:
 
 
 def checks() -> list[Case]:
-    shapes = {
+    rows = {
         "bf16": CacheWorkload(hostile=True, page_padding=576),
         "wide-fp16-from-fp32": CacheWorkload(width=1100, dtype=FP32, stored=FP16, index_dtype=torch.int64),
         "fp8": CacheWorkload(stored=FP8, hostile=True),
-        **{name: CacheWorkload(packing=packing, page_size=4, hostile=True) for name, packing in FORMATS.items()},
-        **{
-            f"{name}-odd-pages": CacheWorkload(packing=packing, dtype=FP16, page_padding=3)
-            for name, packing in FORMATS.items()
-        },
+        **{name: CacheWorkload(packing=x, page_size=4, hostile=True) for name, x in FORMATS.items()},
+        **{f"{name}-odd-pages": CacheWorkload(packing=x, dtype=FP16, page_padding=3) for name, x in FORMATS.items()},
     }
     keys = {
-        "fp8": CacheWorkload(packing=index_format(128), tokens=40, page_size=64, pages=2, hostile=True),
-        "odd-width": CacheWorkload(packing=index_format(42), dtype=FP32),
-        "bf16": CacheWorkload(width=128, hostile=True, index_dtype=torch.int64),
+        "fp8": CacheWorkload(indexer=True, packing=index_format(128), tokens=40, page_size=64, pages=2, hostile=True),
+        "odd-width": CacheWorkload(indexer=True, packing=index_format(42), dtype=FP32),
+        "bf16": CacheWorkload(indexer=True, width=128, hostile=True, index_dtype=torch.int64),
     }
     return [
-        *(shape.append(f"append-{name}") for name, shape in shapes.items()),
-        *(shape.gather(f"gather-{name}") for name, shape in shapes.items()),
-        *(shape.index_append(f"index-append-{name}") for name, shape in keys.items()),
-        *(shape.index_gather(f"index-gather-{name}") for name, shape in keys.items()),
+        *(shape.append(f"append-{name}") for name, shape in rows.items()),
+        *(shape.gather(f"gather-{name}") for name, shape in rows.items()),
+        *(shape.append(f"index-append-{name}") for name, shape in keys.items()),
+        *(shape.gather(f"index-gather-{name}") for name, shape in keys.items()),
     ]
 
 
 def compiled() -> list[Case]:
-    sizes: dict[str, Any] = {"tokens": 4096, "pages": 4096, "page_size": 64}
+    full = functools.partial(CacheWorkload, tokens=4096, pages=4096, page_size=64)
     return [
-        CacheWorkload(packing=FORMATS["dsv32"], **sizes).append("append-dsv32-prefill"),
-        CacheWorkload(packing=FORMATS["dsv4"], **sizes).gather("gather-dsv4-prefill"),
-        CacheWorkload(packing=index_format(128), **sizes).index_append("index-append-prefill"),
-        CacheWorkload(packing=index_format(128), **sizes).index_gather("index-gather-prefill"),
+        full(packing=FORMATS["dsv32"]).append("append-dsv32-prefill"),
+        full(packing=FORMATS["dsv4"]).gather("gather-dsv4-prefill"),
+        full(packing=index_format(128), indexer=True).append("index-append-prefill"),
+        full(packing=index_format(128), indexer=True).gather("index-gather-prefill"),
     ]
 
 
-def _made_up_shape(outline: Outline, ragged: bool) -> CacheWorkload:
+def _made_up(outline: Outline, ragged: bool) -> Case:
     """The cache has room for twice the rows, where the call's own has that much."""
     problem = outline.problem
     slots = min(2 * problem.tokens, most_tokens(outline, 8 * problem.width))
     page_size = min(problem.page_size, max(slots, 256))
-    return CacheWorkload(
+    shape = CacheWorkload(
         tokens=problem.tokens, width=problem.width, pages=min(cdiv(slots, page_size), problem.pages),
         page_size=page_size, packing=problem.packing, dtype=FP32 if problem.dtype == FP8 else problem.dtype,
-        stored=problem.cache_dtype, hostile=ragged,
+        stored=problem.cache_dtype, hostile=ragged, indexer="index_cache" in outline.arguments,
     )  # fmt: skip
-
-
-def _tuning(case: Callable[[CacheWorkload, str], Case], *batched: str) -> Tuning:
-    axes = dict.fromkeys(batched, "batch")
-    return Tuning(lambda *call: case(_made_up_shape(*call), "tuned"), ("tokens",), axes, ignored=("pages",))
+    return shape.append("tuned") if outline.operation.endswith("append") else shape.gather("tuned")
 
 
 TUNING = {
-    "mla_cache_append": _tuning(CacheWorkload.append, "kv", "slots"),
-    "mla_cache_gather": _tuning(CacheWorkload.gather, "slots"),
-    "dsa_cache_append": _tuning(CacheWorkload.index_append, "k", "slots"),
-    "dsa_cache_gather": _tuning(CacheWorkload.index_gather, "slots"),
+    "mla_cache_append": Tuning(_made_up, ("tokens",), {"kv": "batch", "slots": "batch"}, ("pages",)),
+    "mla_cache_gather": Tuning(_made_up, ("tokens",), {"slots": "batch"}, ("pages",)),
+    "dsa_cache_append": Tuning(_made_up, ("tokens",), {"k": "batch", "slots": "batch"}, ("pages",)),
+    "dsa_cache_gather": Tuning(_made_up, ("tokens",), {"slots": "batch"}, ("pages",)),
 }

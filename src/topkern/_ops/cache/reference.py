@@ -14,11 +14,8 @@ def byte_columns(packing: Format, page_size: int, slots: Tensor) -> Tensor:
     """[t, bytes a token]: where in its flattened page each slot has its codes, its scales and its tail."""
     sizes = packing.codes, packing.scale_bytes, 2 * packing.tail
     places, offset = packing.places(page_size, packing.token_bytes), slots.long()[:, None] % page_size
-    runs = [
-        at.start + offset * at.stride + torch.arange(n, device=slots.device)
-        for at, n in zip(places, sizes, strict=True)
-    ]
-    return torch.cat(runs, 1)
+    runs = zip(places, sizes, strict=True)
+    return torch.cat([at.start + offset * at.stride + torch.arange(n, device=slots.device) for at, n in runs], 1)
 
 
 def read(cache: Tensor, slots: Tensor, packing: Format | None, scale: float = 1.0) -> Tensor:

@@ -11,9 +11,8 @@ from topkern._core import memory
 from topkern._core.launch import Launch, cdiv
 from topkern._core.plan import Run, skip
 from topkern._fp8 import for_kernel
-from topkern._lang.basics import load_scale
-from topkern._lang.fp8_encode import block_scale, encode_fp8, finite_or_nan, magnitude
-from topkern._lang.words import store_words
+from topkern._lang.basics import load_scale, store_words
+from topkern._lang.fp8 import block_scale, encode_fp8, finite_or_nan, magnitude
 from topkern._ops.cache import addresses
 from topkern._ops.cache.addresses import SIZES, Strides, Tactic, bind, code_columns, load_slots, locate
 from topkern._ops.cache.api import AppendArgs, CacheProblem, IndexAppendArgs
@@ -63,7 +62,7 @@ def _store_packed(
     mask = live[:, None, None] & exists
     x = tl.load(row_ptr[:, None, None] + column * column_stride, mask, other=0.0)
     x = _kept_in_fp16(finite_or_nan(x), FP16_MAX_AS_CODE)
-    scale, factor = block_scale(tl.max(magnitude(x), 2), True)
+    scale, factor = block_scale(tl.max(magnitude(x), 2), POW2=True)
     tl.store(token_ptr[:, None, None] + column * strides.column, _codes(x * factor[:, :, None], SPEC), mask)
 
     group = tl.arange(0, SPEC.groups)[None, :]

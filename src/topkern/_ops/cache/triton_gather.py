@@ -6,9 +6,8 @@ import triton.language as tl
 from topkern._core.launch import Launch, cdiv
 from topkern._core.plan import Run
 from topkern._fp8 import for_kernel
-from topkern._lang.basics import load_scale
+from topkern._lang.basics import load_scale, load_words
 from topkern._lang.fp8 import decode_fp8
-from topkern._lang.words import load_words
 from topkern._ops.cache import addresses
 from topkern._ops.cache.addresses import SIZES, Strides, Tactic, bind, code_columns, load_slots, locate
 from topkern._ops.cache.api import CacheProblem, GatherArgs, IndexGatherArgs

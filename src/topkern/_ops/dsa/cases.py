@@ -15,14 +15,7 @@ from topkern._core.checks import FP8
 from topkern._core.launch import cdiv
 from topkern._ops.cache.formats.views import field_views, typed
 from topkern._ops.cache.index_format import index_format
-from topkern._ops.dsa import reference
-from topkern._ops.dsa.api import (
-    SCRATCH_BYTES,
-    _dsa_decode_logits,
-    _dsa_prefill_logits,
-    dsa_decode_topk,
-    dsa_prefill_topk,
-)
+from topkern._ops.dsa import api, reference
 from topkern._ops.topk.reference import topk_indices
 from topkern._testing import case
 from topkern._testing.case import Case, Inputs, Sampler, WrongResult, relative_error, require_equal, spread_out, within
@@ -64,13 +57,13 @@ class IndexerWorkload:
     def cost(self, topk: int) -> dict[str, Any]:
         raise NotImplementedError
 
-    def choosing(self, name: str, topk: int, scratch_bytes: int = SCRATCH_BYTES) -> Case:
+    def choosing(self, name: str, topk: int, scratch_bytes: int = api.SCRATCH_BYTES) -> Case:
         def verify(inputs: Inputs, result: Any) -> float:
             judge = _require_best if self.exact else _distance_from_best
             return max(judge(result.flatten(0, -2)[row], *rest) for row, *rest in self.wanted(inputs))
 
         options = {"topk": topk, "scratch_bytes": scratch_bytes}
-        function = dsa_prefill_topk if isinstance(self, Prefill) else dsa_decode_topk
+        function = api.dsa_prefill_topk if isinstance(self, Prefill) else api.dsa_decode_topk
         return Case(name, function, lambda sample: self.inputs(sample) | options, verify, **self.cost(topk))
 
     def scoring(self, name: str, columns: int, clean: bool = True, **options: Any) -> Case:
@@ -86,7 +79,7 @@ class IndexerWorkload:
             return max(errors)
 
         options |= {"columns": columns, "clean": clean}
-        function = _dsa_prefill_logits if isinstance(self, Prefill) else _dsa_decode_logits
+        function = api._dsa_prefill_logits if isinstance(self, Prefill) else api._dsa_decode_logits
         return Case(name, function, lambda sample: self.inputs(sample) | options, verify, fp8=self.dtype == FP8)
 
 
@@ -229,14 +222,9 @@ def checks() -> list[Case]:
 
 
 def benchmarks(full: bool) -> list[Case]:
-    if full:
-        prefill, decode, topk = Prefill(t=4096, n=32768), Decode(lengths=(32768,) * 64), 2048
-    else:
-        prefill, decode, topk = Prefill(t=32, n=2048), Decode(lengths=(2048,) * 4), 256
-    return [
-        replace(prefill, exact=False).choosing("IX1-fp8", topk),
-        replace(decode, exact=False).choosing("IX2-fp8", topk),
-    ]
+    queries, keys, requests, topk = (4096, 32768, 64, 2048) if full else (32, 2048, 4, 256)
+    prefill, decode = Prefill(t=queries, n=keys, exact=False), Decode(lengths=(keys,) * requests, exact=False)
+    return [prefill.choosing("IX1-fp8", topk), decode.choosing("IX2-fp8", topk)]
 
 
 def compiled() -> list[Case]:
@@ -248,46 +236,34 @@ def compiled() -> list[Case]:
     ]
 
 
-def _indexer_like(outline: Outline, ragged: bool) -> dict[str, Any]:
+def _made_up(outline: Outline, ragged: bool) -> Case:
     """Ragged cases are exact; typical ones have random reals, which is what the top-k meets."""
     problem = outline.problem
     exact = ragged or problem.logits_dtype != torch.float32
-    return {"heads": problem.heads, "d": problem.d, "dtype": problem.dtype, "exact": exact, "hostile": ragged}
-
-
-def _made_up_case(shape: IndexerWorkload, outline: Outline, **options: Any) -> Case:
-    problem = outline.problem
+    alike = {"heads": problem.heads, "d": problem.d, "dtype": problem.dtype, "exact": exact, "hostile": ragged}
+    shape: IndexerWorkload = Prefill(**alike, t=problem.s_q, n=problem.n)
+    if problem.paged:
+        tokens = min(problem.pages * problem.page_size, most_tokens(outline, problem.d))
+        to_alignment = -problem.page_size * (problem.d + 4) % 16
+        shape = Decode(
+            **alike, lengths=lengths_for(problem.requests, problem.n, tokens, ragged), s_q=problem.s_q,
+            page_size=problem.page_size, bytes_as=outline.arguments["index_cache"].dtype, causal=problem.causal,
+            page_padding=(to_alignment if problem.pages_aligned else to_alignment + 4) if problem.packed else 0,
+        )  # fmt: skip
     if problem.topk is not None:
-        return shape.choosing("indexer-tuned", problem.topk, problem.scratch_bytes)
-    return shape.scoring("indexer-tuned", problem.columns, problem.clean, logits_dtype=problem.logits_dtype, **options)
-
-
-def _made_up_prefill(outline: Outline, ragged: bool) -> Case:
-    problem = outline.problem
-    return _made_up_case(
-        Prefill(**_indexer_like(outline, ragged), t=problem.s_q, n=problem.n), outline, shifted=problem.shifted
-    )
-
-
-def _made_up_decode(outline: Outline, ragged: bool) -> Case:
-    problem = outline.problem
-    tokens = min(problem.pages * problem.page_size, most_tokens(outline, problem.d))
-    to_alignment = -problem.page_size * (problem.d + 4) % 16
-    lengths = lengths_for(problem.requests, problem.n, tokens, ragged)
-    shape = Decode(
-        **_indexer_like(outline, ragged), lengths=lengths, s_q=problem.s_q,
-        page_size=problem.page_size, bytes_as=outline.arguments["index_cache"].dtype, causal=problem.causal,
-        page_padding=(to_alignment if problem.pages_aligned else to_alignment + 4) if problem.packed else 0,
-    )  # fmt: skip
-    return with_table_of(outline, _made_up_case(shape, outline))
+        made = shape.choosing("indexer-tuned", problem.topk, problem.scratch_bytes)
+    else:
+        options = {"logits_dtype": problem.logits_dtype} | ({} if problem.paged else {"shifted": problem.shifted})
+        made = shape.scoring("indexer-tuned", problem.columns, problem.clean, **options)
+    return with_table_of(outline, made) if problem.paged else made
 
 
 _PREFILL = {"q": "batch", "k": "length", "k_scale": "length", "weights": "batch", "starts": "batch", "ends": "batch"}
 _DECODE = {"q": "batch", "weights": "batch", "block_table": "batch pages", "seq_lens": "batch"}
 
 TUNING = {
-    "dsa_prefill_topk": Tuning(_made_up_prefill, ("s_q", "n"), _PREFILL),
-    "dsa_decode_topk": Tuning(_made_up_decode, ("requests", "n"), _DECODE, ("pages",)),
-    "_dsa_prefill_logits": Tuning(_made_up_prefill, ("s_q", "n", "columns"), _PREFILL),
-    "_dsa_decode_logits": Tuning(_made_up_decode, ("requests", "n", "columns"), _DECODE, ("pages",)),
+    "dsa_prefill_topk": Tuning(_made_up, ("s_q", "n"), _PREFILL),
+    "dsa_decode_topk": Tuning(_made_up, ("requests", "n"), _DECODE, ("pages",)),
+    "_dsa_prefill_logits": Tuning(_made_up, ("s_q", "n", "columns"), _PREFILL),
+    "_dsa_decode_logits": Tuning(_made_up, ("requests", "n", "columns"), _DECODE, ("pages",)),
 }

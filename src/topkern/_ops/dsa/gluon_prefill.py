@@ -12,8 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, warpgroup_mma_wait
 
 from topkern._core.plan import Run
-from topkern._lang.descriptors import Describer
-from topkern._lang.hopper import barrier, make_barriers, tma_load
+from topkern._lang.hopper import Describer, barrier, make_barriers, tma_load
 from topkern._ops.dsa import hopper
 from topkern._ops.dsa.hopper import SWIZZLED, score_layout, scores_of, stage_queries, start_product
 from topkern._ops.dsa.passes import Tactic, prepare_passes, with_rankings

@@ -1,10 +1,10 @@
 """The host's side of the Triton and Gluon kernels: as many rows as fit the scratch are scored, then ranked."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from topkern._core.launch import Launch, cdiv, dependent, next_power_of_2
 from topkern._core.memory import allocator
@@ -19,8 +19,7 @@ USUAL_PAGES = (1, 16, 32, 64, 128, 256)  # these are constants; a cache of one p
 FEWEST_PROGRAMS, MOST_PROGRAMS = 4, 32  # for each processor, where the number of blocks leaves a choice
 L2_MIB = 32
 
-Inputs = Callable[[Operands], tuple[Any, ...]]
-"""A kernel's arguments before `out`."""
+Inputs = Callable[[Operands], tuple[Any, ...]]  # a kernel's arguments before `out`
 
 
 class Tactic(NamedTuple):
@@ -73,7 +72,7 @@ def with_rankings(problem: IndexerProblem, scorings: Sequence[Tactic]) -> list[T
     if problem.topk is None:
         return list(dict.fromkeys(scorings))
     rows = min(problem.rows, problem.scratch_bytes // max(4 * problem.row_width, 1))
-    ways = [*triton_topk.tactics(_ranking(problem, rows)), triton_topk.Tactic(False, 16384, 128)]
+    ways = [*triton_topk.tactics(_ranking(problem, rows)), triton_topk.Tactic(False, tile=16384, registers=128)]
     rankings: list[dict[str, Any]] = [
         {"resident": way.resident, "rank_tile": way.tile, "rank_registers": way.registers} for way in ways
     ]
@@ -87,7 +86,7 @@ def with_rankings(problem: IndexerProblem, scorings: Sequence[Tactic]) -> list[T
 
 
 def why_not_scratch(problem: IndexerProblem) -> str | None:
-    if not with_rankings(problem, [Tactic(1, 1, 1, 1, 1)]):
+    if not with_rankings(problem, [Tactic(queries=1, heads=1, keys=1, chunk=1, stages=1)]):
         return f"the scores of one query over {problem.n} keys do not fit scratch_bytes={problem.scratch_bytes}"
     return None
 
@@ -99,12 +98,6 @@ def _strides(problem: IndexerProblem, x: Operands) -> Strides:
     starts, scales, table = (0 if y is None else y.stride(-1) for y in (x.starts, x.scales, x.table))
     q, weights = (*lead, *x.q.stride()), (*lead, *x.weights.stride())
     return Strides._make((*q, *weights, *keys, *ends, starts, scales, table, int(problem.causal), int(problem.shifted)))
-
-
-def _spec(problem: IndexerProblem, tactic: Tactic, keys: Tensor) -> IndexerSpec:
-    aligned = problem.packed and all(x % 4 == 0 for x in (keys.data_ptr(), keys.stride(0), problem.d))
-    page_size = problem.page_size if problem.page_size in USUAL_PAGES else 0
-    return IndexerSpec(problem.heads, problem.d, tactic.queries, tactic.heads, tactic.keys, page_size, aligned)
 
 
 def _grid(problem: IndexerProblem, tactic: Tactic, first_row: int, end_row: int) -> tuple[tuple[int, int], int, int]:
@@ -130,7 +123,10 @@ def prepare_passes(
         "s_q": problem.s_q, "n": problem.n, "pages": problem.pages, "page_size": problem.page_size,
         "table_stride": 0 if x.table is None else x.table.stride(0), "strides": _strides(problem, x),
     }  # fmt: skip
-    fixed = shared | {"row_width": problem.row_width, "SPEC": _spec(problem, tactic, x.keys)}
+    aligned = problem.packed and all(at % 4 == 0 for at in (x.keys.data_ptr(), x.keys.stride(0), problem.d))
+    page_size = problem.page_size if problem.page_size in USUAL_PAGES else 0
+    spec = IndexerSpec(problem.heads, problem.d, tactic.queries, tactic.heads, tactic.keys, page_size, aligned)
+    fixed = shared | {"row_width": problem.row_width, "SPEC": spec}
     fixed["columns"] = problem.columns if problem.topk is None else problem.n
 
     def scorer(first_row: int) -> Launch:
@@ -139,8 +135,12 @@ def prepare_passes(
         given = fixed | {"first_block": first_block, "first_row": first_row, "end_row": end_row, "chunk": chunk}
         return Launch(kernel, grid, **{name: given[name] for name in kernel.arg_names if name in given}, **options)
 
+    def write_logits(score: Launch, args: IndexerArgs) -> None:
+        x = args.operands()
+        score(*inputs(x), x.out.fill_(-torch.inf) if problem.clean else x.out)
+
     if problem.topk is None:
-        return _run_logits(scorer(0), inputs, problem.clean)
+        return functools.partial(write_logits, scorer(0))
 
     sizes, words = _rank_sizes(problem, tactic)
     device = problem.device
@@ -159,13 +159,5 @@ def prepare_passes(
         for score, choose in passes:  # `score` is no dependent launch, so it waits for the ranking before it
             score(*given, scores)
             choose(scores, x.starts, x.ends, x.table, x.out, scratch)
-
-    return run
-
-
-def _run_logits(score: Launch, inputs: Inputs, clean: bool) -> Run:
-    def run(args: IndexerArgs) -> None:
-        x = args.operands()
-        score(*inputs(x), x.out.fill_(-torch.inf) if clean else x.out)
 
     return run

@@ -1,6 +1,6 @@
 """Ranking the scores of a pass, and turning positions into slots.
 
-A program owns one row; `_lang/topk_row.py` has its steps and barriers. Where it cannot turn positions into slots as
+A program owns one row; `_lang/topk.py` has its steps and barriers. Where it cannot turn positions into slots as
 it writes them, it reads them back after one more barrier.
 """
 
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from topkern._lang.basics import wait_for_producer
-from topkern._lang.topk_row import select_resident, select_sampled
+from topkern._lang.topk import select_resident, select_sampled
 from topkern._ops.dsa.problem import TILE as ROW_UNIT
 from topkern._ops.dsa.tiles import Strides, key_range, load_entry, page_of
 

@@ -107,10 +107,8 @@ def _choose(block: QueryBlock, span: int, out: Tensor) -> None:
     rows, page_size = out.shape[0] * out.shape[1], block.problem.page_size
     best, chosen = out.new_empty((rows, 0), dtype=torch.float32), out.new_empty((rows, 0))
     for positions, scores in block.spans(span):
-        best, chosen = (
-            torch.cat([best, scores.flatten(0, 1)], 1),
-            torch.cat([chosen, positions.int().expand(rows, -1)], 1),
-        )
+        best = torch.cat([best, scores.flatten(0, 1)], 1)
+        chosen = torch.cat([chosen, positions.int().expand(rows, -1)], 1)
         columns = best_columns(best, out.shape[2]).long()
         padding = columns < 0
         best = best.gather(1, columns.clamp_min_(0)).masked_fill_(padding, -torch.inf)

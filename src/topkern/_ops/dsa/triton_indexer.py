@@ -16,8 +16,8 @@ from topkern._core.checks import FP8
 from topkern._core.launch import next_power_of_2
 from topkern._core.plan import Run
 from topkern._fp8 import for_kernel
+from topkern._lang.basics import load_words
 from topkern._lang.fp8 import as_operand
-from topkern._lang.words import load_words
 from topkern._ops.dsa import tiles
 from topkern._ops.dsa.passes import Tactic, block_shape, prepare_passes, why_not_scratch, with_rankings
 from topkern._ops.dsa.problem import IndexerArgs, IndexerProblem, Operands

@@ -14,9 +14,8 @@ from topkern._core.memory import allocator, strides, write_back
 from topkern._core.plan import Run
 from topkern._fp8 import for_kernel
 from topkern._ops.mla.call import CacheLayout, Constants, MlaSpec
-from topkern._ops.mla.combine import combiner
 from topkern._ops.mla.problem import MlaArgs, MlaProblem, Operands
-from topkern._ops.mla.results import ledger_size
+from topkern._ops.mla.results import combiner, ledger_size
 
 T = TypeVar("T")
 
@@ -29,6 +28,7 @@ class Tiling(NamedTuple):
     resident: int  # programs that fit on one processor
     least_share: int  # blocks, by default; a smaller share would spend more on its result than on its keys
     persistent: bool = False  # programs loop over whole tiles, instead of there being one for each
+    warps: int = 4
 
 
 class Splitting(NamedTuple):
@@ -78,7 +78,7 @@ def bind(kernel: Any, problem: MlaProblem, example: MlaArgs, tiling: Tiling, spl
     attend = Launch(
         kernel, (programs,), groups=problem.groups, capacity=problem.capacity,
         pages=problem.pages * (1 if problem.dense else problem.page_size),
-        table_stride=_table_stride(problem, io.table), SPEC=spec, **fixed,
+        table_stride=_table_stride(problem, io.table), SPEC=spec, num_warps=tiling.warps, **fixed,
     )  # fmt: skip
     combine = combiner(problem, spec, constants, workers) if spec.balanced else None
     floats = ledger_size(problem.groups) + 2 * workers * spec.part_size if spec.balanced else 0
@@ -115,16 +115,11 @@ def _layout(problem: MlaProblem, kv: Tensor, lengths: Tensor | None) -> CacheLay
     return CacheLayout(page_size, page_stride, codes.stride, scales.start, scales.stride, per_length)
 
 
-def _alignment(kv: Tensor, layout: CacheLayout) -> int:
-    return math.gcd(16, kv.data_ptr(), layout.page_stride * kv.itemsize, layout.row_stride * kv.itemsize)
-
-
 def _spec(problem: MlaProblem, args: MlaArgs, io: Operands, tiling: Tiling, split: Splitting) -> MlaSpec:
-    main, extra = _layout(problem, io.kv, io.lengths), None
-    alignment = _alignment(io.kv, main)
-    if io.extra_kv is not None:
-        extra = _layout(problem, io.extra_kv, io.extra_lengths)
-        alignment = min(alignment, _alignment(io.extra_kv, extra))
+    main = _layout(problem, io.kv, io.lengths)
+    extra = None if io.extra_kv is None else _layout(problem, io.extra_kv, io.extra_lengths)
+    steps = [step * io.kv.itemsize for x in (main, extra) if x for step in (x.page_stride, x.row_stride)]
+    alignment = math.gcd(16, *steps, *(kv.data_ptr() for kv in (io.kv, io.extra_kv) if kv is not None))
     return MlaSpec(
         rows=problem.rows, heads=problem.heads, d_qk=problem.d_qk, d_v=problem.d_v, dense=problem.dense,
         causal=problem.causal, main=main, tile_rows=tiling.rows, block_keys=tiling.keys, least_share=split.least_share,
@@ -134,7 +129,7 @@ def _spec(problem: MlaProblem, args: MlaArgs, io: Operands, tiling: Tiling, spli
 
 
 def _constants(problem: MlaProblem, args: MlaArgs, io: Operands) -> Constants:
-    (q_group, q_row, _), (out_group, out_row, _) = (strides(_as_groups(problem, x)) for x in (io.q, io.out))
+    (q_group, q_row, _), (out_group, out_row, _) = (_group_strides(problem, x) for x in (io.q, io.out))
     slots = None if io.extra_kv is None else io.extra_kv.shape[:2].numel()
     table_stride = None if io.extra_table is None else _table_stride(problem, io.extra_table)
     return Constants(
@@ -147,14 +142,14 @@ def _table_stride(problem: MlaProblem, table: Tensor) -> int:
     return strides(table.view(problem.groups, table.shape[-1]))[0]
 
 
-def _as_groups(problem: MlaProblem, x: Tensor) -> Tensor:
-    return x.view(problem.groups, problem.rows, x.shape[-1])
+def _group_strides(problem: MlaProblem, x: Tensor) -> tuple[int, ...]:
+    return strides(x.view(problem.groups, problem.rows, x.shape[-1]))
 
 
 def _has_plain_rows(problem: MlaProblem, x: Tensor) -> bool:
     """Whether q or out is [groups, rows, width] to a kernel, with strides of which Triton can prove the alignment."""
     try:
-        group, row, column = strides(_as_groups(problem, x))
+        group, row, column = _group_strides(problem, x)
     except RuntimeError:
         return False
     return x.data_ptr() % 16 == 0 and (x.is_contiguous() or (column == 1 and group % 16 == row % 16 == 0))

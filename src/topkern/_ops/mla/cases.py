@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from topkern._core.checks import FP8, dtype_name
+from topkern._core.checks import FP8
 from topkern._core.launch import cdiv
 from topkern._fp8 import narrow
 from topkern._ops.cache.formats import FORMATS
 from topkern._ops.cache.formats.views import field_views
 from topkern._ops.mla import reference
 from topkern._ops.mla.api import mla_decode, sparse_mla_prefill
-from topkern._ops.mla.problem import MlaProblem
 from topkern._ops.mla.sparse_api import sparse_mla_decode
 from topkern._testing.case import Case, Inputs, Sampler, sized_by_device, verify_attention
 from topkern._testing.made_up import Tuning, lengths_for, most_tokens, with_table_of
@@ -21,6 +20,7 @@ from topkern._testing.outline import Outline
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 JUDGED_GROUPS = 16  # the FP64 reference of a whole benchmark would take minutes
+VARIANTS = {"bf16": BF16, "fp8": FP8}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +55,16 @@ class MlaWorkload:
             inputs["sink"] = sample.normal(self.heads, std=2) + 5
         return inputs
 
+    def draw_indices(self, sample: Sampler, queries: int, topk: int, rows: int, shared: bool = False) -> Tensor:
+        if topk > rows or sample.device.type == "meta":
+            return sample.integers(0, rows, queries, topk, dtype=self.index_dtype)
+        if shared:  # a window that slides along one shuffle of the rows, in an order of its own
+            starts = torch.arange(queries, device=sample.device)[:, None] * (topk // 10)
+            window = (starts + sample.uniform(queries, topk).argsort(1)) % rows
+            return sample.permutation(rows, self.index_dtype)[window]
+        sizes = [min(256, queries - first) for first in range(0, queries, 256)]
+        return torch.cat([sample.uniform(n, rows).topk(topk).indices for n in sizes]).to(self.index_dtype)
+
     def case(self, name: str, function: Any, inputs: Any, queries: int, keys: int, kv_rows: int, listed: int) -> Case:
         """`keys` counts pairs of a query and a key; `kv_rows` and `listed` count rows and indices read once."""
         head_bytes = self.d_qk * self.q_dtype.itemsize + self.d_v * max(self.q_dtype.itemsize, 2) + 4
@@ -86,7 +96,8 @@ class Prefill(MlaWorkload):
     neighbours_share: bool = False  # each query replaces a tenth of the rows of the one before it
 
     def inputs(self, sample: Sampler) -> Inputs:
-        kv, indices, options = sample.normal(self.rows, self.d_qk), self.draw_indices(sample), {}
+        kv, options = sample.normal(self.rows, self.d_qk), {}
+        indices = self.draw_indices(sample, self.queries, self.topk, self.rows, self.neighbours_share)
         if self.hostile:
             kv[0] = torch.nan
             rate = sample.tensor([0.0, 0.3, 1.0, 0.97], FP32).repeat(self.queries)[: self.queries, None]
@@ -100,16 +111,6 @@ class Prefill(MlaWorkload):
             indices = indices.repeat(1, 2)[:, : self.topk]
         flags = {"return_max_logits": True} if self.max_logits else {}
         return {**self.common_inputs(sample, (self.queries,), kv, "kv"), "indices": indices, **options, **flags}
-
-    def draw_indices(self, sample: Sampler) -> Tensor:
-        if self.topk > self.rows or sample.device.type == "meta":
-            return sample.integers(0, self.rows, self.queries, self.topk, dtype=self.index_dtype)
-        if self.neighbours_share:  # a window that slides along one shuffle of the rows, in an order of its own
-            starts = torch.arange(self.queries, device=sample.device)[:, None] * (self.topk // 10)
-            window = (starts + sample.uniform(self.queries, self.topk).argsort(1)) % self.rows
-            return sample.permutation(self.rows, self.index_dtype)[window]
-        sizes = [min(256, self.queries - first) for first in range(0, self.queries, 256)]
-        return torch.cat([sample.uniform(n, self.rows).topk(self.topk).indices for n in sizes]).to(self.index_dtype)
 
     def named(self, name: str) -> Case:
         pairs = self.queries * self.topk
@@ -136,12 +137,9 @@ class Decode(MlaWorkload):
         table = order[(needed.cumsum(0) - needed + column).clamp_max(pages - 2)] * used
         kv = sample.normal(pages, self.page_size, self.d_qk)
         if self.hostile:
-            filled = table.new_zeros(pages).index_put_(
-                (table.long(),), lengths[:, None] - column.to(table) * self.page_size
-            )
-            kv.masked_fill_(
-                (torch.arange(self.page_size, device=sample.device) >= filled[:, None])[..., None], torch.nan
-            )
+            filled = table.new_zeros(pages, 1, 1)
+            filled[table.long(), 0, 0] = lengths[:, None] - column.to(table) * self.page_size
+            kv.masked_fill_(torch.arange(self.page_size, device=sample.device)[:, None] >= filled, torch.nan)
             table = _with_garbage(sample, table, sample.uniform(*table.shape) < torch.where(used, 0.1, 0.5), pages)
         inputs = self.common_inputs(sample, (len(lengths), self.s_q), kv, "kv_cache")
         return {**inputs, "block_table": table, "seq_lens": lengths, "causal": self.causal}
@@ -179,10 +177,7 @@ class SparseDecode(MlaWorkload):
     def _source(self, sample: Sampler, topk: int, page_size: int, lengths_each: int) -> Inputs:
         pages = cdiv(self.batch * self.context, page_size)
         kv = sample.normal(1 if self.cache_format else pages, page_size, self.d_qk)
-        listed = Prefill(
-            queries=self.batch * self.s_q, heads=1, topk=topk, rows=self.context, index_dtype=self.index_dtype
-        )
-        indices = listed.draw_indices(sample).view(self.batch, self.s_q, topk)
+        indices = self.draw_indices(sample, self.batch * self.s_q, topk, self.context).unflatten(0, (-1, self.s_q))
         indices += torch.arange(self.batch, device=sample.device, dtype=indices.dtype)[:, None, None] * self.context
         options = {}
         if self.hostile:
@@ -237,7 +232,7 @@ AnyWorkload = Prefill | Decode | SparseDecode
 
 def checks() -> list[Case]:
     shapes: dict[str, AnyWorkload] = {}
-    for dtype in (BF16, FP8):
+    for variant, dtype in VARIANTS.items():
         hostile: dict[str, Any] = {"q_dtype": dtype, "hostile": True}
         variants: dict[str, AnyWorkload] = {
             "prefill-wide": Prefill(queries=8, heads=64, topk=128, q_dtype=dtype),
@@ -257,7 +252,7 @@ def checks() -> list[Case]:
             "decode-narrow": Decode(lengths=(900, 0, 64, 1, 3, 200), heads=16, strided=True, **hostile),
             "decode-narrow-causal": Decode(lengths=(1, 129, 330), heads=10, s_q=3, page_size=16, sink=True, **hostile),
         }
-        shapes |= {f"{name}-{_short(dtype)}": shape for name, shape in variants.items()}
+        shapes |= {f"{name}-{variant}": shape for name, shape in variants.items()}
     shapes |= {
         "prefill-wide-fp16": Prefill(queries=2, heads=64, topk=130, q_dtype=FP16, hostile=True),
         "prefill-mixed": Prefill(queries=4, heads=20, topk=100, kv_dtype=FP8, hostile=True),
@@ -277,18 +272,11 @@ def checks() -> list[Case]:
     }
     many = Prefill(queries=2, heads=40, topk=100, lengths=True, hostile=True)
     stored = {"bf16": many, "fp8": replace(many, q_dtype=FP8), "mixed": replace(many, kv_dtype=FP8)}
-    return [
-        *(shape.named(name) for name, shape in shapes.items()),
-        *(_in_many_rounds(shape, f"prefill-many-tiles-{name}") for name, shape in stored.items()),
-    ]
-
-
-def _in_many_rounds(shape: Prefill, name: str) -> Case:
-    return sized_by_device(shape.named(name), replace(shape, queries=500).named(name))
-
-
-def _short(dtype: torch.dtype) -> str:
-    return {BF16: "bf16", FP8: "fp8"}.get(dtype) or dtype_name(dtype)
+    cases = [shape.named(name) for name, shape in shapes.items()]
+    for variant, shape in stored.items():
+        name = f"prefill-many-tiles-{variant}"
+        cases.append(sized_by_device(shape.named(name), replace(shape, queries=500).named(name)))
+    return cases
 
 
 def _benchmark_shapes(full: bool) -> dict[str, AnyWorkload]:
@@ -311,10 +299,10 @@ def _benchmark_shapes(full: bool) -> dict[str, AnyWorkload]:
     }
     named: dict[str, AnyWorkload] = {}
     for label, shape in shapes.items():
-        for dtype in (BF16, FP8):
-            named[f"{label}-{_short(dtype)}"] = typed = replace(shape, q_dtype=dtype)
+        for variant, dtype in VARIANTS.items():
+            named[f"{label}-{variant}"] = typed = replace(shape, q_dtype=dtype)
             if label == "SP2" and isinstance(typed, Prefill):
-                named[f"{label}-{_short(dtype)}-max-logits"] = replace(typed, max_logits=True)
+                named[f"{label}-{variant}-max-logits"] = replace(typed, max_logits=True)
     packed = SparseDecode(batch=batch // 2, heads=128, topk=2048, context=rows, cache_format="dsv32")
     return named | {
         "SD1-fp8": replace(packed, batch=batch, s_q=2),
@@ -336,38 +324,27 @@ def compiled() -> list[Case]:
     return [shapes[name].named(name) for name in names] + more
 
 
-def _heads_like(problem: MlaProblem, ragged: bool) -> dict[str, Any]:
-    shared = {name: getattr(problem, name) for name in ("heads", "q_dtype", "kv_dtype", "d_qk", "d_v")}
-    return {**shared, "sink": problem.has_sink, "hostile": ragged}
-
-
-def _made_up_prefill(outline: Outline, ragged: bool) -> Case:
+def _made_up(outline: Outline, ragged: bool) -> Case:
     problem = outline.problem
-    rows = max(min(problem.pages, most_tokens(outline, problem.d_qk)), 2)
-    return Prefill(
-        **_heads_like(problem, ragged), queries=problem.groups, topk=problem.capacity, rows=rows,
-        lengths=problem.has_lengths, max_logits=problem.max_logits,
-    ).named("prefill-tuned")  # fmt: skip
-
-
-def _made_up_decode(outline: Outline, ragged: bool) -> Case:
-    problem = outline.problem
+    alike = {name: getattr(problem, name) for name in ("heads", "q_dtype", "kv_dtype", "d_qk", "d_v")}
+    alike |= {"sink": problem.has_sink, "hostile": ragged}
     tokens = min(problem.pages * problem.page_size, most_tokens(outline, problem.d_qk))
-    shape = Decode(
-        **_heads_like(problem, ragged), lengths=lengths_for(problem.groups, problem.capacity, tokens, ragged),
-        s_q=problem.queries[1], page_size=problem.page_size, causal=problem.causal,
-    )  # fmt: skip
-    return with_table_of(outline, shape.named("decode-tuned"))
+    if outline.operation == "sparse_mla_prefill":
+        alike |= {"lengths": problem.has_lengths, "max_logits": problem.max_logits, "rows": max(tokens, 2)}
+        return Prefill(**alike, queries=problem.groups, topk=problem.capacity).named("prefill-tuned")
+    alike |= {"s_q": problem.queries[1], "page_size": problem.page_size}
+    if problem.dense:
+        lengths = lengths_for(problem.groups, problem.capacity, tokens, ragged)
+        return with_table_of(outline, Decode(**alike, lengths=lengths, causal=problem.causal).named("decode-tuned"))
+    return _made_up_sparse_decode(outline, tokens, alike)
 
 
-def _made_up_sparse_decode(outline: Outline, ragged: bool) -> Case:
-    problem, (batch, s_q) = outline.problem, outline.problem.queries
-    tokens = min(problem.pages * problem.page_size, most_tokens(outline, problem.d_qk))
+def _made_up_sparse_decode(outline: Outline, tokens: int, alike: dict[str, Any]) -> Case:
+    problem, batch = outline.problem, outline.problem.queries[0]
     lengths = [name for name in ("topk_lens", "extra_topk_lens") if outline.arguments[name] is not None]
     shape = SparseDecode(
-        **_heads_like(problem, ragged), batch=batch, s_q=s_q, topk=problem.capacity, context=max(tokens // batch, 2),
-        page_size=problem.page_size, cache_format=problem.cache_format, lengths=bool(lengths),
-        extra_topk=problem.extra_capacity,
+        **alike, batch=batch, topk=problem.capacity, context=max(tokens // batch, 2), cache_format=problem.cache_format,
+        lengths=bool(lengths), extra_topk=problem.extra_capacity,
     )  # fmt: skip
 
     def inputs(sample: Sampler) -> Inputs:
@@ -381,15 +358,12 @@ def _made_up_sparse_decode(outline: Outline, ragged: bool) -> Case:
     return replace(shape.named("sparse-decode-tuned"), inputs=inputs)
 
 
-_LISTS = dict.fromkeys(("q", "indices", "topk_lens", "extra_indices", "extra_topk_lens"), "batch")
+_LISTS = dict.fromkeys(("q", "indices", "topk_lens"), "batch")
+_EXTRA_LISTS = dict.fromkeys(("extra_indices", "extra_topk_lens"), "batch")
 _SIZES, _POOL = ("queries", "capacity"), ("pages",)
 
 TUNING = {
-    "sparse_mla_prefill": Tuning(
-        _made_up_prefill, _SIZES, {"q": "batch", "kv": "length", "indices": "batch", "topk_lens": "batch"}, _POOL
-    ),
-    "mla_decode": Tuning(
-        _made_up_decode, _SIZES, {"q": "batch", "block_table": "batch pages", "seq_lens": "batch"}, _POOL
-    ),
-    "sparse_mla_decode": Tuning(_made_up_sparse_decode, _SIZES, _LISTS, _POOL),
+    "sparse_mla_prefill": Tuning(_made_up, _SIZES, _LISTS | {"kv": "length"}, _POOL),
+    "mla_decode": Tuning(_made_up, _SIZES, {"q": "batch", "block_table": "batch pages", "seq_lens": "batch"}, _POOL),
+    "sparse_mla_decode": Tuning(_made_up, _SIZES, _LISTS | _EXTRA_LISTS, _POOL),
 }

@@ -15,12 +15,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
-    fence_async_shared,
-    mbarrier,
-    warpgroup_mma,
-)
+from triton.experimental.gluon.language.nvidia import hopper as sm90
 
 from topkern._core.plan import Run
 from topkern._lang.hopper import advance, await_copies, barrier, copy_async, make_barriers, signal
@@ -91,9 +86,9 @@ def _score_role(call: MlaCall, share: Share, ring: Ring):
         copy_async(q_body, q_ptr + gl.arange(0, 512, gl.SliceLayout(0, wide.COPY))[None, :], valid)
         if HAS_TAIL:
             copy_async(q_tail, q_ptr + gl.arange(512, 576, gl.SliceLayout(0, wide.COPY))[None, :], valid)
-        async_copy.commit_group()
+        sm90.async_copy.commit_group()
         _, _, begin, end = open_item(call, share, item)
-        async_copy.wait_group(0)
+        sm90.async_copy.wait_group(0)
         barrier()
 
         state = hopper.start_softmax(wide.SCORES)
@@ -102,12 +97,12 @@ def _score_role(call: MlaCall, share: Share, ring: Ring):
             s = gl.zeros([64, 64], gl.float32, wide.SCORES)
             for half in gl.static_range(2):
                 keys = ring.body.index(2 * stage + half).permute([1, 0])
-                s = warpgroup_mma(q_body.slice(256 * half, 256, 1), keys, s, use_acc=half > 0, is_async=True)
+                s = sm90.warpgroup_mma(q_body.slice(256 * half, 256, 1), keys, s, use_acc=half > 0, is_async=True)
             if HAS_TAIL:
-                s = warpgroup_mma(q_tail, ring.tail.index(stage).permute([1, 0]), s, is_async=True)
+                s = sm90.warpgroup_mma(q_tail, ring.tail.index(stage).permute([1, 0]), s, is_async=True)
             note, halves = ring.note.index(stage), (ring.body.index(2 * stage), ring.body.index(2 * stage + 1))
             state = wide.softmax_step(call, state, s, scale, prescale, note, ring.tail.index(stage), halves)
-            fence_async_shared()
+            sm90.fence_async_shared()
             if left > 1:
                 signal(ring.scored.index(stage))
                 stage, phase = advance(stage, phase, STAGES)
@@ -123,7 +118,7 @@ def _value_role(call: MlaCall, share: Share, ring: Ring, HALF: gl.constexpr):
         _, _, begin, end = open_item(call, share, item)
         acc = gl.zeros([64, 256], gl.float32, OUTPUT)
         for left in range(end - begin, 0, -1):
-            mbarrier.wait(ring.scored.index(stage), phase)
+            sm90.mbarrier.wait(ring.scored.index(stage), phase)
             acc = wide.accumulate(
                 acc, ring.note.index(stage), ring.tail.index(stage), ring.body.index(2 * stage + HALF)
             )
@@ -196,7 +191,7 @@ def _decode_role(call: MlaCall, share: Share, ring: Ring, PREFETCH: gl.constexpr
             if PREFETCH:
                 _prefetch_block(call, following, block + 1, limit)
             entries, following = following, load_entries(call, group, block + 2, iota, limit)
-            mbarrier.wait(ring.empty.index(stage), phase ^ 1)  # on a new barrier, phase 1 passes at once
+            sm90.mbarrier.wait(ring.empty.index(stage), phase ^ 1)  # on a new barrier, phase 1 passes at once
             ring.note.index(stage).store(hopper.make_mask(call, item, valid, block, length))
             _store_block(call, ring, stage, parts, scales)
             signal(ring.full.index(stage))
@@ -235,13 +230,4 @@ def _mla_decoding(
 
 def prepare(problem: MlaProblem, tactic: Tactic, example: MlaArgs) -> Run:
     # The scorer gets the registers that the others leave: 4 * 128 - 2 * 160 - 120 = 72.
-    return bind(
-        _mla_decoding,
-        problem,
-        example,
-        _tiling(problem),
-        tactic.split,
-        PREFETCH=tactic.prefetch,
-        num_warps=4,
-        maxnreg=128,
-    )
+    return bind(_mla_decoding, problem, example, _tiling(problem), tactic.split, PREFETCH=tactic.prefetch, maxnreg=128)

@@ -18,12 +18,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
-    fence_async_shared,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia import hopper as sm90
 
 from topkern._core.checks import FP8
 from topkern._core.launch import next_power_of_2
@@ -133,7 +128,7 @@ def _stream(call: MlaCall, share: Share, item: gl.tensor, RING: gl.constexpr, mm
             _copy_columns(tail.index(first), rows, 512)
         for j in gl.static_range(PARTS):
             _copy_columns(body.index(first * PARTS + j), rows, j * WIDTH)
-            async_copy.commit_group()
+            sm90.async_copy.commit_group()
         entries = following
 
     reference, peak = gl.full([ROWS], FLOOR, gl.float32, per_row), gl.full([ROWS], NEG_INF, gl.float32, per_row)
@@ -143,30 +138,32 @@ def _stream(call: MlaCall, share: Share, item: gl.tensor, RING: gl.constexpr, mm
         acc += (gl.zeros([WIDTH, ROWS], gl.float32, mma),)
     keys = load_entries(call, group, begin, key, limit)
     if IN_REGISTERS:  # for Q
-        async_copy.wait_group(STAGES * PARTS - 1)
-        fence_async_shared()
+        sm90.async_copy.wait_group(STAGES * PARTS - 1)
+        sm90.fence_async_shared()
     for block in range(begin, end):
         stage = (block - begin) % STAGES
         s = gl.zeros([64, ROWS], gl.float32, mma)
         for j in gl.static_range(PARTS):
-            async_copy.wait_group(STAGES * PARTS - 1 - j)
+            sm90.async_copy.wait_group(STAGES * PARTS - 1 - j)
             if RING.fenced and not IN_REGISTERS:
-                fence_async_shared()
+                sm90.fence_async_shared()
             barrier()
             if IN_REGISTERS and j > 0:  # frees the registers of the part before
-                s = warpgroup_mma_wait(0, deps=[s])
+                s = sm90.warpgroup_mma_wait(0, deps=[s])
             k_part = _as_keys(body.index(stage * PARTS + j), IN_REGISTERS, mma)
             q_part = q_body.slice(j * WIDTH, WIDTH, 1).permute([1, 0])
-            s = warpgroup_mma(k_part, q_part, s, use_acc=j > 0, is_async=True)
+            s = sm90.warpgroup_mma(k_part, q_part, s, use_acc=j > 0, is_async=True)
         if HAS_TAIL:
-            s = warpgroup_mma(_as_keys(tail.index(stage), IN_REGISTERS, mma), q_tail.permute([1, 0]), s, is_async=True)
+            s = sm90.warpgroup_mma(
+                _as_keys(tail.index(stage), IN_REGISTERS, mma), q_tail.permute([1, 0]), s, is_async=True
+            )
         seen = exist(key_rows(call, keys, block, key, limit))[:, None]
         if call.spec.causal:
             first_row = first_row_to_see(call, block * 64 + key, length)
             seen &= gl.arange(0, ROWS, per_row)[None, :] >= first_row[:, None]
         keys = load_entries(call, group, block + 1, key, limit)
         following = load_entries(call, group, block + STAGES + 1, iota, limit)
-        s = gl.where(seen, warpgroup_mma_wait(0, deps=[s]) * scale, NEG_INF)
+        s = gl.where(seen, sm90.warpgroup_mma_wait(0, deps=[s]) * scale, NEG_INF)
         largest = gl.max(s, 0)
         if call.io.max_logits is not None:
             peak = gl.maximum(peak, largest)
@@ -180,7 +177,7 @@ def _stream(call: MlaCall, share: Share, item: gl.tensor, RING: gl.constexpr, mm
             barrier()
             for j in gl.static_range(PARTS):
                 hopper.make_finite(body.index(stage * PARTS + j))
-        fence_async_shared()
+        sm90.fence_async_shared()
         barrier()
 
         rows = key_rows(call, entries, block + STAGES, iota, limit)
@@ -192,18 +189,20 @@ def _stream(call: MlaCall, share: Share, item: gl.tensor, RING: gl.constexpr, mm
             if BITS == 8:  # the part has left shared memory before the product starts
                 values = split_fp8_pairs(load_fp8_pairs(part, 0, WIDTH), mma)
                 fresh = gl.zeros([WIDTH, ROWS], gl.float32, mma)
-                pending = warpgroup_mma(values, weights.permute([1, 0]), fresh, use_acc=False, is_async=True)
+                pending = sm90.warpgroup_mma(values, weights.permute([1, 0]), fresh, use_acc=False, is_async=True)
             else:
-                pending = warpgroup_mma(part.permute([1, 0]), weights.permute([1, 0]), acc[j] * shrink, is_async=True)
-                pending = warpgroup_mma_wait(0, deps=[pending])
+                pending = sm90.warpgroup_mma(
+                    part.permute([1, 0]), weights.permute([1, 0]), acc[j] * shrink, is_async=True
+                )
+                pending = sm90.warpgroup_mma_wait(0, deps=[pending])
             barrier()
             _copy_columns(part, rows, j * WIDTH)
-            async_copy.commit_group()
+            sm90.async_copy.commit_group()
             if BITS == 8:
-                pending = acc[j] * shrink + warpgroup_mma_wait(0, deps=[pending])
+                pending = acc[j] * shrink + sm90.warpgroup_mma_wait(0, deps=[pending])
             updated += (pending,)
         acc, entries = updated, following
-    async_copy.wait_group(0)
+    sm90.async_copy.wait_group(0)
     barrier()
     return acc, reference, sums, peak
 
@@ -258,5 +257,5 @@ def prepare(problem: MlaProblem, tactic: Tactic, example: MlaArgs) -> Run:
     tiling = _tiling(problem, tactic.stages)
     return bind(
         _mla_narrow, problem, example, tiling, tactic.split, RING=RingSpec(tactic.stages, tactic.parts, tactic.fenced),
-        num_warps=4, maxnreg=168 if tiling.resident == 3 else 255,
+        maxnreg=168 if tiling.resident == 3 else 255,
     )  # fmt: skip

@@ -21,13 +21,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
-    fence_async_shared,
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia import hopper as sm90
 
 from topkern._core.plan import Run
 from topkern._lang.hopper import advance, await_copies, barrier, copy_async, make_barriers, signal, stage_before
@@ -96,7 +90,7 @@ def softmax_step(
     The caller fences before it signals.
     """
     plain = hopper.all_equal(note, 0) & (prescale == 1)
-    s = warpgroup_mma_wait(0, deps=[pending])
+    s = sm90.warpgroup_mma_wait(0, deps=[pending])
     if not plain:
         s = hopper.apply_mask(call, s, note, prescale)
     state, shrink = hopper.follow_maximum(call, state, s, scale, 0, LIFT)
@@ -118,7 +112,7 @@ def accumulate(
 ):  # fmt: skip
     if not hopper.all_equal(note, hopper.ONE_BITS):
         acc *= note.load(gl.SliceLayout(1, acc.type.layout))[:, None]
-    return warpgroup_mma_wait(0, deps=[warpgroup_mma(p, values, acc, is_async=True)])
+    return sm90.warpgroup_mma_wait(0, deps=[sm90.warpgroup_mma(p, values, acc, is_async=True)])
 
 
 @gluon.jit
@@ -148,8 +142,8 @@ def store_result(call: MlaCall, share: Share, item: gl.tensor, result: gl.tensor
 
 @gluon.jit
 def _await_entry(ring: Ring, stage: gl.tensor, phase: gl.tensor):
-    mbarrier.wait(ring.full.index(2 * stage), phase)
-    mbarrier.wait(ring.full.index(2 * stage + 1), phase)
+    sm90.mbarrier.wait(ring.full.index(2 * stage), phase)
+    sm90.mbarrier.wait(ring.full.index(2 * stage + 1), phase)
 
 
 @gluon.jit
@@ -173,7 +167,7 @@ def _score_role(call: MlaCall, share: Share, ring: Ring, BY_HALVES: gl.constexpr
         q_low, q_high = ring.body.index(2 * stage).load(operand), ()
         for i in gl.static_range(4):
             q_high += (ring.body.index(2 * stage + 1).slice(256 - (256 >> i), 128 >> i, 1).load(operand),)
-        fence_async_shared()
+        sm90.fence_async_shared()
         signal(ring.done.index(2 * stage))
         stage, phase = advance(stage, phase, STAGES)
 
@@ -182,22 +176,22 @@ def _score_role(call: MlaCall, share: Share, ring: Ring, BY_HALVES: gl.constexpr
             k_low, k_high, tail = ring.body.index(2 * stage), ring.body.index(2 * stage + 1), ring.tail.index(stage)
             s = gl.zeros([64, 64], gl.float32, SCORES)
             if not BY_HALVES:
-                mbarrier.wait(ring.full.index(2 * stage + 1), phase)
+                sm90.mbarrier.wait(ring.full.index(2 * stage + 1), phase)
             await_copies(ring.full.index(2 * stage), phase)
-            s = warpgroup_mma(q_low, k_low.permute([1, 0]), s, use_acc=False, is_async=True)
+            s = sm90.warpgroup_mma(q_low, k_low.permute([1, 0]), s, use_acc=False, is_async=True)
             if BY_HALVES:
                 await_copies(ring.full.index(2 * stage + 1), phase)
             for i in gl.static_range(4):
                 keys = k_high.slice(256 - (256 >> i), 128 >> i, 1).permute([1, 0])
-                s = warpgroup_mma(q_high[i], keys, s, is_async=True)
+                s = sm90.warpgroup_mma(q_high[i], keys, s, is_async=True)
             # The last block's P, fenced above, was held back so that P V runs during the softmax below.
             signal(ring.done.index(2 * stage_before(stage, STAGES)), step > 0)
-            s = warpgroup_mma(q_rest, k_high.slice(240, 16, 1).permute([1, 0]), s, is_async=True)
+            s = sm90.warpgroup_mma(q_rest, k_high.slice(240, 16, 1).permute([1, 0]), s, is_async=True)
             if HAS_TAIL:
-                s = warpgroup_mma(q_tail, tail.permute([1, 0]), s, is_async=True)
+                s = sm90.warpgroup_mma(q_tail, tail.permute([1, 0]), s, is_async=True)
             state = softmax_step(call, state, s, scale, prescale, ring.note.index(stage), tail, (k_low, k_high))
             stage, phase = advance(stage, phase, STAGES)
-        fence_async_shared()
+        sm90.fence_async_shared()
         signal(ring.done.index(2 * stage_before(stage, STAGES)))
 
         factor = hopper.end_softmax(call, share, item, state, SCORES)
@@ -250,17 +244,17 @@ def _refill(
     valid, row_ptr = exist(rows), pointers(rows)
     barrier()  # every warp has finished reading this half
     if HALF == 0 and USED:
-        mbarrier.arrive(ring.done.index(2 * stage + 1))
+        sm90.mbarrier.arrive(ring.done.index(2 * stage + 1))
     following = _step(call, share, cursor)  # the index load must not queue behind the gather
     columns = HALF * 256 + gl.arange(0, 256, gl.SliceLayout(0, COPY))[None, :]
     copy_async(ring.body.index(2 * stage + HALF), row_ptr[:, None] + columns, valid[:, None])
     if HALF == 1:
         if USED:
-            mbarrier.wait(ring.done.index(2 * stage + 1), phase)
+            sm90.mbarrier.wait(ring.done.index(2 * stage + 1), phase)
         if call.spec.d_qk == 576:
             tail_columns = 512 + gl.arange(0, 64, gl.SliceLayout(0, COPY))[None, :]
             copy_async(ring.tail.index(stage), row_ptr[:, None] + tail_columns, valid[:, None])
-    async_copy.mbarrier_arrive(ring.full.index(2 * stage + HALF), increment_count=False)
+    sm90.async_copy.mbarrier_arrive(ring.full.index(2 * stage + HALF), increment_count=False)
     if HALF == 1:
         ring.note.index(stage).store(hopper.make_mask(call, cursor.item, valid, cursor.block, cursor.length))
         signal(ring.full.index(2 * stage + 1))
@@ -272,7 +266,7 @@ def _value_role(call: MlaCall, share: Share, ring: Ring, HALF: gl.constexpr):
     cursor = _cursor_at(call, share, share.start, gl.to_tensor(Q_ENTRY), length_of(call, group_of(call, share.start)))
     for first in range(STAGES):
         cursor = _refill(call, share, ring, cursor, first, 0, HALF, USED=False)
-    mbarrier.wait(ring.done.index(0), 0)  # the first Q entry closes no item
+    sm90.mbarrier.wait(ring.done.index(0), 0)  # the first Q entry closes no item
     cursor = _refill(call, share, ring, cursor, 0, 0, HALF)
     stage, phase = gl.to_tensor(1), gl.to_tensor(0)
 
@@ -282,18 +276,18 @@ def _value_role(call: MlaCall, share: Share, ring: Ring, HALF: gl.constexpr):
         _, _, begin, end = open_item(call, share, item)
         acc = gl.zeros([64, 256], gl.float32, OUTPUT)
         for _block in range(end - begin):
-            mbarrier.wait(ring.done.index(2 * stage), phase)
+            sm90.mbarrier.wait(ring.done.index(2 * stage), phase)
             acc = accumulate(acc, ring.note.index(stage), ring.tail.index(stage), ring.body.index(2 * stage + HALF))
             cursor = _refill(call, share, ring, cursor, stage, phase, HALF)
             stage, phase = advance(stage, phase, STAGES)
 
-        mbarrier.wait(ring.done.index(2 * stage), phase)  # the scorer has taken the next Q, so its stage is free
+        sm90.mbarrier.wait(ring.done.index(2 * stage), phase)  # the scorer has taken the next Q, so its stage is free
         result = scale_result(call, share, item, acc, ring.note.index(stage), ring.body.index(2 * stage + HALF), HALF)
         cursor = _refill(call, share, ring, cursor, stage, phase, HALF)
         stage, phase = advance(stage, phase, STAGES)
         store_result(call, share, item, result, HALF)
-    async_copy.commit_group()
-    async_copy.wait_group(0)  # the ring ran ahead with empty entries
+    sm90.async_copy.commit_group()
+    sm90.async_copy.wait_group(0)  # the ring ran ahead with empty entries
 
 
 @gluon.jit
@@ -324,4 +318,4 @@ def _mla_wide(
 
 def prepare(problem: MlaProblem, tactic: Tactic, example: MlaArgs) -> Run:
     # The scorer gets the registers that the value roles leave: 3 * 168 - 2 * 160 = 184.
-    return bind(_mla_wide, problem, example, TILING, tactic.split, BY_HALVES=tactic.by_halves, num_warps=4, maxnreg=168)
+    return bind(_mla_wide, problem, example, TILING, tactic.split, BY_HALVES=tactic.by_halves, maxnreg=168)

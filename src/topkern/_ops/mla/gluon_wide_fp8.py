@@ -18,13 +18,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
-    fence_async_shared,
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia import hopper as sm90
 
 from topkern._core.checks import FP8
 from topkern._core.plan import Run
@@ -98,7 +92,7 @@ def _score_role(call: MlaCall, share: Share, ring: Ring, PEAK: gl.constexpr):
     q_tail = gl.allocate_shared_memory(gl.float8e4nv, [64, 64], narrow)
     scale, prescale = hopper.split_scale(call)
     stage, phase = gl.to_tensor(0), gl.to_tensor(0)
-    mbarrier.wait(ring.full.index(stage), phase)
+    sm90.mbarrier.wait(ring.full.index(stage), phase)
     for item in range(share.start, share.stop, share.step):
         _, _, begin, end = open_item(call, share, item)
         q_rest.store(ring.body.index(stage).slice(448, 64, 1).load(OPERAND))
@@ -107,7 +101,7 @@ def _score_role(call: MlaCall, share: Share, ring: Ring, PEAK: gl.constexpr):
         q = ()
         for i in gl.static_range(3):
             q += (ring.body.index(stage).slice(512 - (512 >> i), 256 >> i, 1).load(OPERAND),)
-        fence_async_shared()
+        sm90.fence_async_shared()
         signal(ring.scored.index(stage))
         stage, phase = advance(stage, phase, STAGES)
 
@@ -116,18 +110,18 @@ def _score_role(call: MlaCall, share: Share, ring: Ring, PEAK: gl.constexpr):
         for step in range(end - begin):
             keys = ring.body.index(stage)
             s = gl.zeros([64, 64], gl.float32, SCORES)
-            s = warpgroup_mma(q[0], keys.slice(0, 256, 1).permute([1, 0]), s, use_acc=False, is_async=True)
+            s = sm90.warpgroup_mma(q[0], keys.slice(0, 256, 1).permute([1, 0]), s, use_acc=False, is_async=True)
             # The scorer sets the pace, so all its bookkeeping runs while its wgmmas do.
             following, phase = advance(stage, phase, STAGES)
             await_copies(ring.full.index(following), phase)  # its fence serves the last block's P too
             signal(ring.scored.index(stage_before(stage, STAGES)), step > 0)
-            s = warpgroup_mma(q[1], keys.slice(256, 128, 1).permute([1, 0]), s, is_async=True)
-            s = warpgroup_mma(q[2], keys.slice(384, 64, 1).permute([1, 0]), s, is_async=True)
-            s = warpgroup_mma(q_rest, keys.slice(448, 64, 1).permute([1, 0]), s, is_async=True)
+            s = sm90.warpgroup_mma(q[1], keys.slice(256, 128, 1).permute([1, 0]), s, is_async=True)
+            s = sm90.warpgroup_mma(q[2], keys.slice(384, 64, 1).permute([1, 0]), s, is_async=True)
+            s = sm90.warpgroup_mma(q_rest, keys.slice(448, 64, 1).permute([1, 0]), s, is_async=True)
             if HAS_TAIL:
-                s = warpgroup_mma(q_tail, ring.tail.index(stage).permute([1, 0]), s, is_async=True)
+                s = sm90.warpgroup_mma(q_tail, ring.tail.index(stage).permute([1, 0]), s, is_async=True)
             plain = hopper.all_equal(ring.mask.index(stage), 0) & (prescale == 1)
-            s = warpgroup_mma_wait(0, deps=[s])
+            s = sm90.warpgroup_mma_wait(0, deps=[s])
             if not plain:
                 s = hopper.apply_mask(call, s, ring.mask.index(stage), prescale)
 
@@ -140,7 +134,7 @@ def _score_role(call: MlaCall, share: Share, ring: Ring, PEAK: gl.constexpr):
                 barrier()
                 hopper.make_finite(keys)
             stage = following
-        fence_async_shared()
+        sm90.fence_async_shared()
         signal(ring.scored.index(stage_before(stage, STAGES)))
         ring.factor.index(stage).store(hopper.end_softmax(call, share, item, state, SCORES))
     signal(ring.scored.index(stage))
@@ -159,7 +153,7 @@ def _store(rows_ptr, live: gl.tensor, acc: gl.tuple, factor: gl.tensor, HALF: gl
 @gluon.jit
 def _value_role(call: MlaCall, share: Share, ring: Ring, HALF: gl.constexpr):
     per_row: gl.constexpr = gl.SliceLayout(0, SCORES)
-    mbarrier.wait(ring.scored.index(0), 0)  # the first Q entry closes no item
+    sm90.mbarrier.wait(ring.scored.index(0), 0)  # the first Q entry closes no item
     signal(ring.empty.index(0))
     stage, phase = gl.to_tensor(1), gl.to_tensor(0)
     for item in range(share.start, share.stop, share.step):
@@ -167,21 +161,21 @@ def _value_role(call: MlaCall, share: Share, ring: Ring, HALF: gl.constexpr):
         zero = gl.zeros([64, 64], gl.float32, SCORES)
         acc = (zero, zero, zero, zero)
         for _block in range(end - begin):
-            mbarrier.wait(ring.scored.index(stage), phase)
+            sm90.mbarrier.wait(ring.scored.index(stage), phase)
             body, p = ring.body.index(stage), ring.weights.index(stage).permute([1, 0])
             # Registers allow one product in flight. The other role's and the scorer's fill the gaps.
             summed = ()
             for j in gl.static_range(4):
                 values = split_fp8_pairs(load_fp8_pairs(body, 256 * HALF + 64 * j, 64), SCORES)
-                product = warpgroup_mma(values, p, zero, use_acc=False, is_async=True)
-                product = warpgroup_mma_wait(0, deps=[product])
+                product = sm90.warpgroup_mma(values, p, zero, use_acc=False, is_async=True)
+                product = sm90.warpgroup_mma_wait(0, deps=[product])
                 # Loaded anew for each part: held across a product, the factors would spill.
                 summed += (acc[j] * ring.factor.index(stage).load(per_row)[None, :] + product,)
             acc = summed
             signal(ring.empty.index(stage))
             stage, phase = advance(stage, phase, STAGES)
 
-        mbarrier.wait(ring.scored.index(stage), phase)
+        sm90.mbarrier.wait(ring.scored.index(stage), phase)
         factor = ring.factor.index(stage).load(per_row)
         signal(ring.empty.index(stage))
         stage, phase = advance(stage, phase, STAGES)
@@ -195,14 +189,14 @@ def _value_role(call: MlaCall, share: Share, ring: Ring, HALF: gl.constexpr):
 @gluon.jit
 def _fill(call: MlaCall, ring: Ring, stage: gl.tensor, phase: gl.tensor, rows: RowSet, mask: gl.tensor):
     """Gather 64 rows into a stage once it is free. Rows that do not exist become zeros."""
-    mbarrier.wait(ring.empty.index(stage), phase ^ 1)  # on a new barrier, phase 1 passes at once
+    sm90.mbarrier.wait(ring.empty.index(stage), phase ^ 1)  # on a new barrier, phase 1 passes at once
     ring.mask.index(stage).store(mask)
     signal(ring.full.index(stage))
     rows_ptr, valid = pointers(rows)[:, None], exist(rows)[:, None]
     copy_async(ring.body.index(stage), rows_ptr + gl.arange(0, 512, gl.SliceLayout(0, COPY))[None, :], valid)
     if call.spec.d_qk == 576:
         copy_async(ring.tail.index(stage), rows_ptr + gl.arange(512, 576, gl.SliceLayout(0, COPY))[None, :], valid)
-    async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
+    sm90.async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
     return advance(stage, phase, STAGES)
 
 
@@ -223,8 +217,8 @@ def _load_role(call: MlaCall, share: Share, ring: Ring):
             )
             entries = following
     _fill(call, ring, stage, phase, RowSet(call.io.q, iota, 0, gl.to_tensor(0)), no_mask)  # closes the last item
-    async_copy.commit_group()
-    async_copy.wait_group(0)
+    sm90.async_copy.commit_group()
+    sm90.async_copy.wait_group(0)
 
 
 @gluon.jit
@@ -261,5 +255,5 @@ def _mla_wide_fp8(
 def prepare(problem: MlaProblem, tactic: Tactic, example: MlaArgs) -> Run:
     return bind(
         _mla_wide_fp8, problem, example, TILING, tactic.split, PEAK=math.log2(448 / tactic.headroom),
-        VALUE=tactic.value_registers, LOADER=tactic.loader_registers, num_warps=4, maxnreg=128,
+        VALUE=tactic.value_registers, LOADER=tactic.loader_registers, maxnreg=128,
     )  # fmt: skip

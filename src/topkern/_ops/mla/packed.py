@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from topkern._lang.words import load_words
+from topkern._lang.basics import load_words
 from topkern._ops.mla.call import MlaCall
 
 

@@ -103,13 +103,13 @@ def key_rows(call: MlaCall, entry: tl.tensor, block: tl.tensor, iota: tl.tensor,
     elif SPEC.extra is None and MAIN.page_size == 1:
         return RowSet(call.io.kv, entry, MAIN.page_stride, call.pages)
     else:
-        return _slot_rows(call, entry, False)
+        return _slot_rows(call, entry, SCALES=False)
 
 
 @triton.jit
 def scale_pointers(call: MlaCall, entry: tl.tensor):
     """Where the scales of a block's packed rows start."""
-    return _slot_rows(call, entry, True).start
+    return _slot_rows(call, entry, SCALES=True).start
 
 
 @triton.jit

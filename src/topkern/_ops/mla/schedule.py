@@ -2,7 +2,7 @@
 
 With tiles enough, or under batch invariance, programs take whole tiles in turn. Otherwise the groups' blocks are laid
 end to end, and each *worker* (one program for each tile of a group) takes an equal stretch, its *share*. A group that
-spans workers leaves a partial result from each, and `combine.py` joins them. So a ragged batch balances, a captured
+spans workers leaves a partial result from each, and `results.py` joins them. So a ragged batch balances, a captured
 graph stays valid for any lengths, and there are never more than two partial results for each worker.
 """
 

@@ -103,7 +103,7 @@ def _sizes(problem: MlaProblem) -> list[tuple[int, int, int, int]]:
 
 def _tiling(problem: MlaProblem, rows: int, keys: int, warps: int, buffers: int) -> Tiling:
     resident = min(problem.device.shared_bytes // _shared_bytes(problem, rows, keys, warps, buffers), 8 // warps)
-    return Tiling(rows, keys, max(resident, 1), least_share=max(4 * rows // keys, 2))
+    return Tiling(rows, keys, max(resident, 1), least_share=max(4 * rows // keys, 2), warps=warps)
 
 
 def why_not(problem: MlaProblem) -> str | None:
@@ -295,7 +295,5 @@ def prepare(problem: MlaProblem, tactic: Tactic, example: MlaArgs) -> Run:
     # Unless it is told the limit, ptxas answers a small spill by falling back to 32 registers.
     options = {"maxnreg": 255} if problem.device.capability else {}
     tiling = _tiling(problem, tactic.rows, tactic.keys, tactic.warps, tactic.buffers)
-    return bind(
-        _mla_attend, problem, example, tiling, tactic.split, DOT=_dot_spec(problem, tactic.rows),
-        num_warps=tactic.warps, num_stages=stages, **options,
-    )  # fmt: skip
+    dot = _dot_spec(problem, tactic.rows)
+    return bind(_mla_attend, problem, example, tiling, tactic.split, DOT=dot, num_stages=stages, **options)

@@ -13,16 +13,8 @@ from topkern._core.launch import cdiv
 from topkern._ops.moe import api, reference
 from topkern._ops.moe.formats import E8M0, PACKED, format_of
 from topkern._ops.moe.problem import BLOCK, BY_TOKEN
-from topkern._testing.case import (
-    Case,
-    Inputs,
-    Sampler,
-    relative_error,
-    sized_by_device,
-    spread_out,
-    within,
-    worst_row_error,
-)
+from topkern._testing import case
+from topkern._testing.case import Case, Inputs, Sampler, relative_error, spread_out, within, worst_row_error
 from topkern._testing.made_up import Tuning
 from topkern._testing.outline import TOKENS, Outline
 
@@ -240,7 +232,7 @@ def checks() -> list[Case]:
     busy = Layer(tokens=130, experts=2, hidden=640, inter=128, hostile=True), Layer(300, 48, 2048, 512)
     return [
         *(layer.named(f"moe-{name}") for name, layer in layers.items()),
-        sized_by_device(*(layer.named("moe-many-tiles-fp8") for layer in busy)),
+        case.sized_by_device(*(layer.named("moe-many-tiles-fp8") for layer in busy)),
         *(linear.named(f"linear-{name}") for name, linear in linears.items()),
     ]
 
@@ -261,13 +253,13 @@ _SMALL_TOKENS = {1: 1, 16: 4, 128: 16, 1024: 64, 8192: 128}
 
 
 def benchmarks(full: bool) -> list[Case]:
-    def case(label: str, model: str, tokens: int) -> Case:
+    def sized(label: str, model: str, tokens: int) -> Case:
         layer = (MODELS | PACKED_MODELS if full else _SMALL_MODELS)[model]
         layer = replace(layer, tokens=tokens if full else _SMALL_TOKENS[tokens], skewed=label == "MS")
         return layer.benchmark(f"{label}-{tokens}-{layer.packed or 'fp8'}")
 
-    uniform = [case(model, model, tokens) for model in _SMALL_MODELS for tokens in _SMALL_TOKENS]
-    return [*uniform, case("MS", "MC", 1024)]
+    uniform = [sized(model, model, tokens) for model in _SMALL_MODELS for tokens in _SMALL_TOKENS]
+    return [*uniform, sized("MS", "MC", 1024)]
 
 
 def compiled() -> list[Case]:

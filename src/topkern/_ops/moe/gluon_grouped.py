@@ -25,20 +25,12 @@ from topkern._core.checks import FP8
 from topkern._core.launch import Launch, cdiv, dependent
 from topkern._core.memory import allocator, span, strides
 from topkern._core.plan import Run
-from topkern._lang.descriptors import Describer
-from topkern._lang.hopper import make_barriers
+from topkern._lang.hopper import Describer, make_barriers
+from topkern._ops.moe import operands
 from topkern._ops.moe.combine import Combine, combines, prepare_combine
 from topkern._ops.moe.formats import BLOCK_FP8
 from topkern._ops.moe.hopper_roles import Schedule, consume, produce
-from topkern._ops.moe.operands import (
-    Product,
-    activation_of,
-    down_product,
-    gate_up_product,
-    padded,
-    prepare_layer,
-    scale_strides,
-)
+from topkern._ops.moe.operands import Product, down_product, gate_up_product, in_plain_chunks, padded, scale_strides
 from topkern._ops.moe.problem import BLOCK, MoeArgs, MoeProblem
 from topkern._ops.moe.sorting import Sorter
 
@@ -149,33 +141,29 @@ def _launch(problem: MoeProblem, tactic: Tactic, product: Product, w: _Weights, 
     )  # fmt: skip
 
 
+@in_plain_chunks
 def prepare(problem: MoeProblem, tactic: Tactic, example: MoeArgs) -> Run:
-    def chunk(problem: MoeProblem, example: MoeArgs) -> Run:
-        slots, hidden, where = problem.slots, problem.hidden, example.x.device
-        assert example.w13_scale is not None and example.w2_scale is not None
-        sort, w13, w2 = Sorter(problem, example, BLOCK), _Weights(example.w13), _Weights(example.w2)
-        make_act = allocator((slots, padded(problem.inter)), FP8, where)
-        make_act_scale = allocator((slots, _act_scale_stride(problem)), torch.float32, where)
-        make_y = allocator((SLACK + slots, hidden), torch.bfloat16, where)
-        x, x_scale = sort.operand(example)
-        act, act_scale = make_act(), make_act_scale()
-        up = _launch(
-            problem, tactic, gate_up_product(problem, example, x, x_scale, FP8), w13, example.w13_scale, x_scale
-        )
-        down = _launch(
-            problem, tactic, down_product(problem, example, act, act_scale, FP8), w2, example.w2_scale, act_scale
-        )
-        combine = prepare_combine(problem, tactic.combine, example, SLACK)
-        # Element (i, j) is row i + j of y, so a box at (start + count, 64 - count) begins at row 64 + start.
-        describe_y = Describer([slots + 1, SLACK, hidden], [hidden, hidden, 1], [1, SLACK, BLOCK], STAGING)
+    slots, hidden, where = problem.slots, problem.hidden, example.x.device
+    assert example.w13_scale is not None and example.w2_scale is not None
+    sort, w13, w2 = Sorter(problem, example, BLOCK), _Weights(example.w13), _Weights(example.w2)
+    make_act = allocator((slots, padded(problem.inter)), FP8, where)
+    make_act_scale = allocator((slots, _act_scale_stride(problem)), torch.float32, where)
+    make_y = allocator((SLACK + slots, hidden), torch.bfloat16, where)
+    x, x_scale = sort.operand(example)
+    act, act_scale = make_act(), make_act_scale()
+    up = _launch(problem, tactic, gate_up_product(problem, example, x, x_scale, FP8), w13, example.w13_scale, x_scale)
+    down = _launch(
+        problem, tactic, down_product(problem, example, act, act_scale, FP8), w2, example.w2_scale, act_scale
+    )
+    combine = prepare_combine(problem, tactic.combine, example, SLACK)
+    # Element (i, j) is row i + j of y, so a box at (start + count, 64 - count) begins at row 64 + start.
+    describe_y = Describer([slots + 1, SLACK, hidden], [hidden, hidden, 1], [1, SLACK, BLOCK], STAGING)
 
-        def run(args: MoeArgs) -> None:
-            x, x_scale, row_of, *tables = sort(args)
-            act, act_scale, y = make_act(), make_act_scale(), make_y()
-            up(x, x_scale, w13.describe(args.w13), args.w13_scale, *tables, *activation_of(args), act, act_scale)
-            down(act, act_scale, w2.describe(args.w2), args.w2_scale, *tables, None, None, None, describe_y(y), None)
-            combine(args, y, row_of)
+    def run(args: MoeArgs) -> None:
+        x, x_scale, row_of, *tables = sort(args)
+        act, act_scale, y = make_act(), make_act_scale(), make_y()
+        up(x, x_scale, w13.describe(args.w13), args.w13_scale, *tables, *operands.activation_of(args), act, act_scale)
+        down(act, act_scale, w2.describe(args.w2), args.w2_scale, *tables, *operands.NO_ACTIVATION, describe_y(y), None)
+        combine(args, y, row_of)
 
-        return run
-
-    return prepare_layer(chunk, problem, example)
+    return run

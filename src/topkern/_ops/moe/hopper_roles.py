@@ -7,19 +7,11 @@ from dataclasses import dataclass
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    async_copy,
-    fence_async_shared,
-    mbarrier,
-    tma,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia import hopper as sm90
 from triton.language.extra.cuda import gdc_wait
 
 from topkern._lang.hopper import advance, barrier, copy_async, signal, tma_load, tma_store
-from topkern._ops.moe.activation import shape_inputs
-from topkern._ops.moe.tiles import LEAST_TOP, as_index, decode_scale
+from topkern._ops.moe.tiles import LEAST_TOP, as_index, decode_scale, shape_inputs
 
 MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
 PER_ROW = gl.constexpr(gl.SliceLayout(1, MMA.value))
@@ -101,10 +93,10 @@ def produce(
         for step in range(S.steps):
             if not COPIES_SCALES:  # loaded early, so that the wait hides it
                 stored = gl.load(w_scale_ptr + as_index(step, P) * P.scale_column_stride + w_scale)
-            mbarrier.wait(empty.index(slot), phase)
+            sm90.mbarrier.wait(empty.index(slot), phase)
             if S.pairs and step % 2 == 0:
                 ahead, ahead_phase = advance(slot, phase, S.stages)
-                mbarrier.wait(empty.index(ahead), ahead_phase)
+                sm90.mbarrier.wait(empty.index(ahead), ahead_phase)
             if step == 0:
                 _post(notes.index(4 * slot), count)
                 _post(notes.index(4 * slot + 1), start)
@@ -115,7 +107,7 @@ def produce(
                 w_scales.index(slot).store(decode_scale(stored, P))
             barrier()
             ready = full.index(slot)
-            mbarrier.expect(ready, 2 * 128 * 128)
+            sm90.mbarrier.expect(ready, 2 * 128 * 128)
             first_row, first_column = w_row + step * S.step_rows, step * (0 if S.step_rows else 128)
             tma_load(w_desc, [first_row, first_column], ready, w_ring.index(2 * slot))
             tma_load(w_desc, [first_row + SECOND, first_column], ready, w_ring.index(2 * slot + 1))
@@ -127,7 +119,7 @@ def produce(
             copy_async(a_scales.index(slot), a_scale_ptr + block * a_scale_strides[1] + a_scale, line < count)
             if COPIES_SCALES:
                 copy_async(w_scales.index(slot), w_scale_ptr + block * P.scale_column_stride + w_scale)
-            async_copy.mbarrier_arrive(ready, increment_count=False)
+            sm90.async_copy.mbarrier_arrive(ready, increment_count=False)
             if S.overlap and P.gated:  # noqa: SIM102
                 # Both consumers have freed a slot of this tile, so they have stored the one before.
                 if (step == S.stages) & (previous >= 0):
@@ -137,12 +129,12 @@ def produce(
         item += 1
         if item % S.run == 0:
             item = S.run * (gl.num_programs(0) + gl.atomic_add(header_ptr + (1 if P.gated else 2), 1, sem="relaxed"))
-    mbarrier.wait(empty.index(slot), phase)
+    sm90.mbarrier.wait(empty.index(slot), phase)
     _post(notes.index(4 * slot), 0)  # a tile of no rows ends the consumers
     signal(full.index(slot))
-    async_copy.mbarrier_arrive(full.index(slot), increment_count=False)
-    async_copy.commit_group()
-    async_copy.wait_group(0)
+    sm90.async_copy.mbarrier_arrive(full.index(slot), increment_count=False)
+    sm90.async_copy.commit_group()
+    sm90.async_copy.wait_group(0)
     return (previous,)
 
 
@@ -183,10 +175,10 @@ def _store_rows(
 ):  # fmt: skip
     """A TMA store of the first `count` rows: the box hangs over the descriptor's edge, which drops the rest."""
     values = _in_order(values.to(gl.bfloat16), P)
-    tma.store_wait(0)
+    sm90.tma.store_wait(0)
     barrier()
     staging.reshape([64, 128]).store(values)
-    fence_async_shared()
+    sm90.fence_async_shared()
     barrier()
     tma_store(y_desc, [start + count, 64 - count, channel], staging)
 
@@ -221,16 +213,16 @@ def _two_panels(
     zero = gl.zeros([64, 128], gl.float32, MMA)
     first, second = zero, zero
     for _ in range(S.steps):
-        mbarrier.wait(full.index(slot), phase)
+        sm90.mbarrier.wait(full.index(slot), phase)
         a = _rows(a_ring.index(slot).slice(64 * HALF, 64), S)
-        part = warpgroup_mma(a, w_ring.index(2 * slot).permute([1, 0]), zero, use_acc=False, is_async=True)
+        part = sm90.warpgroup_mma(a, w_ring.index(2 * slot).permute([1, 0]), zero, use_acc=False, is_async=True)
         a_scale = a_scales.index(slot).slice(64 * HALF, 64).load(PER_ROW)
         first_scale = _panel_scale(a_scale, w_scales.index(slot), 0, P)
-        first += warpgroup_mma_wait(0, deps=[part]) * first_scale
-        part = warpgroup_mma(a, w_ring.index(2 * slot + 1).permute([1, 0]), zero, use_acc=False, is_async=True)
+        first += sm90.warpgroup_mma_wait(0, deps=[part]) * first_scale
+        part = sm90.warpgroup_mma(a, w_ring.index(2 * slot + 1).permute([1, 0]), zero, use_acc=False, is_async=True)
         a_scale = a_scales.index(slot).slice(64 * HALF, 64).load(PER_ROW)  # again, as no register is left to hold it
         second_scale = _panel_scale(a_scale, w_scales.index(slot), 1, P)
-        done = warpgroup_mma_wait(0, deps=[part])
+        done = sm90.warpgroup_mma_wait(0, deps=[part])
         signal(empty.index(slot))
         second += done * second_scale
         slot, phase = advance(slot, phase, S.stages)
@@ -246,11 +238,11 @@ def _one_panel(
     zero = gl.zeros([64, 128], gl.float32, MMA)
     total = zero
     for _ in range(S.steps):
-        mbarrier.wait(full.index(slot), phase)
+        sm90.mbarrier.wait(full.index(slot), phase)
         w = w_ring.index(2 * slot + PANEL).permute([1, 0])
-        part = warpgroup_mma(_rows(a_ring.index(slot).slice(0, 64), S), w, zero, use_acc=False, is_async=True)
+        part = sm90.warpgroup_mma(_rows(a_ring.index(slot).slice(0, 64), S), w, zero, use_acc=False, is_async=True)
         scale = _panel_scale(a_scales.index(slot).slice(0, 64).load(PER_ROW), w_scales.index(slot), PANEL, P)
-        done = warpgroup_mma_wait(0, deps=[part])
+        done = sm90.warpgroup_mma_wait(0, deps=[part])
         signal(empty.index(slot))
         total += done * scale
         slot, phase = advance(slot, phase, S.stages)
@@ -267,7 +259,7 @@ def consume(
     if not P.gated:
         staging = gl.allocate_shared_memory(gl.bfloat16, [1, 64, 128], out.layout)
     slot, phase = gl.to_tensor(0), gl.to_tensor(0)
-    mbarrier.wait(full.index(slot), phase)
+    sm90.mbarrier.wait(full.index(slot), phase)
     count = _read(notes.index(0))
     while count > 0:
         start, tile = _read(notes.index(4 * slot + 1)), _read(notes.index(4 * slot + 2))
@@ -286,10 +278,10 @@ def consume(
                 _store_rows(second, out, staging, row, rows, tile * 256 + 128, P)
         else:
             for _ in range(S.steps):
-                mbarrier.wait(full.index(slot), phase)
+                sm90.mbarrier.wait(full.index(slot), phase)
                 signal(empty.index(slot))
                 slot, phase = advance(slot, phase, S.stages)
-        mbarrier.wait(full.index(slot), phase)
+        sm90.mbarrier.wait(full.index(slot), phase)
         count = _read(notes.index(4 * slot))
     if not P.gated:
-        tma.store_wait(0)
+        sm90.tma.store_wait(0)

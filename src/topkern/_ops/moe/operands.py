@@ -1,7 +1,7 @@
 """The host's side of the Triton and Gluon kernels: what each product is compiled for, and which inputs it is given."""
 
-import collections
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +20,8 @@ from topkern._ops.moe.formats import E8M0, WeightFormat
 from topkern._ops.moe.problem import BLOCK, CHUNK_TOKENS, LinearArgs, LinearProblem, MoeArgs, MoeProblem, ProductProblem
 
 _TRITON_TYPES = {FP8: tl.float8e4nv, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
-_SMALL = "topk_weights", "topk_ids", "alpha", "beta", "limit", "w13_factor", "w2_factor", "w13_bias", "w2_bias"
+_SMALL = "topk_weights", "topk_ids", "alpha", "beta", "limit", "w13_factor", "w2_factor", "w13_bias", "w2_bias", "bias"
+NO_ACTIVATION = (None,) * 3  # alpha, beta and limit, for a product with no gate
 
 
 @dataclass(frozen=True)
@@ -150,47 +151,39 @@ def _has_plain_rows(x: Tensor) -> bool:
     return x.data_ptr() % 16 == 0 and (x.is_contiguous() or (x.stride(1) == 1 and row_stride(x) % 16 == 0))
 
 
-def _with_plain_inputs(prepare: Callable[[Any], Run], example: Any, small: tuple[str, ...], device: Device) -> Run:
-    """Copies the `small` inputs that are not contiguous, and an x whose rows are scattered; never the weights."""
-    changes: dict[str, list[Callable[[Tensor], Tensor | None]]] = collections.defaultdict(list)
-    for name, x in example._asdict().items():
+def _changes(example: Any, device: Device) -> Iterator[tuple[int, Callable[[Tensor], Tensor | None]]]:
+    """Steps that make the inputs plain, by their places. Small ones and a scattered x may be copied; never weights."""
+    for i, (name, x) in enumerate(example._asdict().items()):
         if not isinstance(x, Tensor):
             continue
         if name.endswith("_scale") and getattr(example, name.removesuffix("_scale")).dtype in FLOATS:
-            changes[name].append(lambda ignored: None)
+            yield i, lambda ignored: None
         elif name == "x_scale" and x.dtype != torch.float32:
-            changes[name].append(Tensor.float)
+            yield i, Tensor.float
         elif x.dtype == E8M0 or for_kernel(x, device) is not x:
-            changes[name].append(lambda x: x.view(torch.uint8))
-        if (name in small and not x.is_contiguous()) or (name == "x" and not _has_plain_rows(x)):
-            changes[name].append(lambda x: x.clone(memory_format=torch.contiguous_format))
-    if not changes:
-        return prepare(example)
-
-    def plain(args: Any) -> Any:
-        values = args._asdict()
-        for name, steps in changes.items():
-            for step in steps:
-                values[name] = step(values[name])
-        return type(args)(**values)
-
-    run = prepare(plain(example))
-    return lambda args: run(plain(args))
+            yield i, lambda x: x.view(torch.uint8)
+        if (name in _SMALL and not x.is_contiguous()) or (name == "x" and not _has_plain_rows(x)):
+            yield i, lambda x: x.clone(memory_format=torch.contiguous_format)
 
 
-def prepare_layer(prepare: Callable[[MoeProblem, MoeArgs], Run], problem: MoeProblem, example: MoeArgs) -> Run:
-    """`prepare` sees a chunk of tokens, with plain inputs."""
+def in_plain_chunks(prepare: Callable[[Any, Any, Any], Run]) -> Callable[[Any, Any, Any], Run]:
+    """Decorates a kernel's `prepare`, which then sees a chunk of tokens, no empty dimension, and plain inputs."""
 
-    def chunk(part: MoeProblem, args: MoeArgs) -> Run:
-        return _with_plain_inputs(lambda plain: prepare(part, plain), args, _SMALL, part.device)
+    def prepare_chunk(tactic: Any, problem: ProductProblem, example: Any) -> Run:
+        if not (changes := list(_changes(example, problem.device))):
+            return prepare(problem, tactic, example)
 
-    return layer_in_chunks(chunk, problem, example, CHUNK_TOKENS)
+        def plain(args: Any) -> Any:
+            values = list(args)
+            for i, change in changes:
+                values[i] = change(values[i])
+            return args._make(values)
 
+        run = prepare(problem, tactic, plain(example))
+        return lambda args: run(plain(args))
 
-def prepare_linear(
-    prepare: Callable[[LinearProblem, LinearArgs], Run], problem: LinearProblem, example: LinearArgs
-) -> Run:
-    def chunk(part: LinearProblem, args: LinearArgs) -> Run:
-        return _with_plain_inputs(lambda plain: prepare(part, plain), args, ("bias",), part.device)
+    def prepare_call(problem: Any, tactic: Any, example: Any) -> Run:
+        in_chunks: Any = layer_in_chunks if isinstance(problem, MoeProblem) else linear_in_chunks
+        return in_chunks(functools.partial(prepare_chunk, tactic), problem, example, CHUNK_TOKENS)
 
-    return linear_in_chunks(chunk, problem, example, CHUNK_TOKENS)
+    return prepare_call

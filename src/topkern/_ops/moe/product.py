@@ -1,10 +1,23 @@
 """Products with block-scaled weights in PyTorch, in FP32. Activations are never quantised."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from topkern._fp8 import widen
 from topkern._ops.moe.formats import WeightFormat, format_of, typed_scale
+from topkern._ops.moe.problem import CHUNK_TOKENS, ProductProblem
+
+
+class Tactic(NamedTuple):
+    panel_values: int  # weights decoded at once
+    tokens: int = CHUNK_TOKENS
+
+
+def panel_tactics(problem: ProductProblem) -> list[Tactic]:
+    sizes = (1 << 19, 1 << 17, 1 << 21) if problem.device.arch == "cpu" else (1 << 24, 1 << 22)
+    return [Tactic(size) for size in sizes]
 
 
 def _unpack(codes: Tensor, nibble: str) -> Tensor:

@@ -24,6 +24,7 @@ from topkern._ops.moe.tiles import BLOCK, local_expert, quantise, within
 
 CHUNK = tl.constexpr(1024)  # slots that one program sorts
 QUANTISED_BLOCKS = tl.constexpr(64)  # of BLOCK values, for one program
+_NO_CODES = (None,) * 3  # x, its codes and their scales, where nothing is quantised
 
 
 class Sorted(NamedTuple):
@@ -110,7 +111,7 @@ def _place_and_quantise(
         if COUNTED:
             wait_for_producer(DEPENDENT)
         else:
-            _count(ids_ptr, counts_ptr, row_ptr, slots, expert_offset, EXPERTS, BINS, False)
+            _count(ids_ptr, counts_ptr, row_ptr, slots, expert_offset, EXPERTS, BINS, DEPENDENT=False)
             tl.debug_barrier()
         _place(
             ids_ptr, counts_ptr, row_ptr, token_ptr, blocks_ptr, header_ptr, slots, chunks, expert_offset, EXPERTS,
@@ -171,7 +172,7 @@ class Sorter:
         counts, tables, operand = self.counts(), [make() for make in self.tables], self.operand(args)
         if self.count is not None:
             self.count(args.topk_ids, counts, tables[0])
-        self.place(args.topk_ids, counts, *((None,) * 3 if self.codes is None else (args.x, *operand)), *tables)
+        self.place(args.topk_ids, counts, *(_NO_CODES if self.codes is None else (args.x, *operand)), *tables)
         return Sorted(*operand, *tables)
 
 

@@ -1,4 +1,4 @@
-"""Device functions of the MoE kernels: finding and decoding weights and scales, and multiplying.
+"""Device functions of the MoE kernels: finding and decoding weights and scales, multiplying, and the activation.
 
 P is a `Product`. A tile of weights is the ROWS rows from `first` of the panel that starts at row PANEL; `rows` is
 arange(ROWS) in whatever shape the caller needs. Rows past n repeat the last one, so only columns are ever masked.
@@ -7,8 +7,7 @@ arange(ROWS) in whatever shape the caller needs. Rows past n repeat the last one
 import triton
 import triton.language as tl
 
-from topkern._lang.fp8 import decode_fp8
-from topkern._lang.fp8_encode import encode_fp8, finite_or_nan
+from topkern._lang.fp8 import as_operand, decode_fp8, encode_fp8, finite_or_nan
 from topkern._ops.moe import problem
 
 BLOCK = tl.constexpr(problem.BLOCK)
@@ -151,19 +150,6 @@ def load_weights(
 
 
 @triton.jit
-def converted(x: tl.tensor, dtype: tl.constexpr, P: tl.constexpr):
-    """Stored values, e4m3 or its bytes among them, in `dtype`."""
-    if x.dtype == dtype:
-        return x
-    elif x.dtype.primitive_bitwidth == 8 and dtype == tl.float16:
-        return decode_fp8(x, P.ptx)
-    elif x.dtype.primitive_bitwidth == 8:
-        return decode_fp8(x, P.ptx).to(tl.float32).to(dtype)
-    else:
-        return x.to(dtype)
-
-
-@triton.jit
 def quantise(x: tl.tensor, dtype: tl.constexpr, DIRECT: tl.constexpr):
     """[rows, columns] into the range of e4m3 or FP16, and one FP32 scale for each row.
 
@@ -179,8 +165,69 @@ def quantise(x: tl.tensor, dtype: tl.constexpr, DIRECT: tl.constexpr):
 @triton.jit
 def accumulate(total: tl.tensor, left: tl.tensor, right: tl.tensor, scale: tl.tensor, P: tl.constexpr):
     """total + left @ right * scale. A scaled step ends within a block, and is added in FP32."""
-    left, right = converted(left, P.operand, P), converted(right, P.operand, P)
+    left, right = as_operand(left, P.operand, P.ptx, PIN=False), as_operand(right, P.operand, P.ptx, PIN=False)
     if P.scaled:
         return total + tl.dot(left, right, input_precision=P.precision) * scale
     else:
         return tl.dot(left, right, total, input_precision=P.precision)
+
+
+@triton.jit
+def _of_expert(value, expert: tl.tensor):
+    if isinstance(value, tl.tensor) and value.dtype.is_ptr():
+        return tl.load(value + expert)
+    else:
+        return tl.cast(value, tl.float32)
+
+
+@triton.jit
+def _capped(x: tl.tensor, CAP: tl.constexpr):
+    """CAP * tanh(x / CAP). Near zero the exponential would cancel, so a series takes over."""
+    z = x * (1 / CAP)
+    series = x + x * (z * z) * (z * z * (2 / 15) - 1 / 3)
+    return tl.where(tl.abs(z) < 0.125, series, CAP - 2 * CAP / (tl.exp(2 * z) + 1))
+
+
+@triton.jit
+def shape_inputs(gate: tl.tensor, up: tl.tensor, expert: tl.tensor, alpha, beta, limit, P: tl.constexpr):
+    """(a, b, c) such that the activation is a * sigmoid(b) * c. Each option is None, a number or a pointer."""
+    if limit is not None:
+        most = _of_expert(limit, expert)
+        gate = tl.minimum(gate, most, tl.PropagateNan.ALL)
+        up = tl.maximum(tl.minimum(up, most, tl.PropagateNan.ALL), -most, tl.PropagateNan.ALL)
+    if beta is not None:
+        up += _of_expert(beta, expert)
+    logit = gate
+    if alpha is not None:
+        logit = gate * _of_expert(alpha, expert)
+    if P.gate_cap is not None:
+        gate, up = _capped(gate, P.gate_cap), _capped(up, P.up_cap)
+    return gate, logit, up
+
+
+@triton.jit
+def adjusted(
+    total: tl.tensor, expert: tl.tensor, channel: tl.tensor, factor_ptr, bias_ptr, P: tl.constexpr, UP: tl.constexpr
+):
+    PANELS: tl.constexpr = 2 if P.gated else 1
+    if factor_ptr is not None:
+        total *= tl.load(factor_ptr + expert * PANELS + UP)
+    if bias_ptr is not None:
+        bias_ptr += tl.cast(expert, tl.int64) * (PANELS * P.n) + (P.up_row if UP else P.gate_row)
+        total += tl.load(bias_ptr + channel * P.row_step, channel < P.n, other=0.0).to(tl.float32)
+    return total
+
+
+@triton.jit
+def finish(
+    first: tl.tensor, second: tl.tensor, expert: tl.tensor, channel: tl.tensor, alpha, beta, limit, factor_ptr,
+    bias_ptr, P: tl.constexpr,
+):  # fmt: skip
+    """The activation of a gated product's two sums, or else the first; each with its factor and its bias."""
+    first = adjusted(first, expert, channel, factor_ptr, bias_ptr, P, UP=0)
+    if P.gated:
+        second = adjusted(second, expert, channel, factor_ptr, bias_ptr, P, UP=1)
+        gate, logit, up = shape_inputs(first, second, expert, alpha, beta, limit, P)
+        return gate * tl.sigmoid(logit) * up
+    else:
+        return first

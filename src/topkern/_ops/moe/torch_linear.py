@@ -1,21 +1,11 @@
 """`fp8_linear` in PyTorch, for any device."""
 
-from typing import NamedTuple
-
 from topkern._core.plan import Run
 from topkern._ops.moe.chunks import linear_in_chunks
-from topkern._ops.moe.problem import CHUNK_TOKENS, LinearArgs, LinearProblem
-from topkern._ops.moe.product import decode, project
+from topkern._ops.moe.problem import LinearArgs, LinearProblem
+from topkern._ops.moe.product import Tactic, decode, panel_tactics, project
 
-
-class Tactic(NamedTuple):
-    panel_values: int  # weights decoded at once
-    tokens: int = CHUNK_TOKENS
-
-
-def tactics(problem: LinearProblem) -> list[Tactic]:
-    sizes = (1 << 19, 1 << 17, 1 << 21) if problem.device.arch == "cpu" else (1 << 24, 1 << 22)
-    return [Tactic(size) for size in sizes]
+tactics = panel_tactics
 
 
 def prepare(problem: LinearProblem, tactic: Tactic, example: LinearArgs) -> Run:

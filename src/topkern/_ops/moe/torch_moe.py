@@ -13,17 +13,12 @@ from topkern._core.plan import Run
 from topkern._ops.moe.chunks import layer_in_chunks
 from topkern._ops.moe.formats import WeightFormat
 from topkern._ops.moe.problem import CHUNK_TOKENS, MoeArgs, MoeProblem
-from topkern._ops.moe.product import decode, project
-
-
-class Tactic(NamedTuple):
-    panel_values: int  # weights decoded at once
-    tokens: int = CHUNK_TOKENS
+from topkern._ops.moe.product import Tactic, decode, panel_tactics, project
 
 
 def tactics(problem: MoeProblem) -> list[Tactic]:
-    sizes = (1 << 19, 1 << 17, 1 << 21) if problem.device.arch == "cpu" else (1 << 24, 1 << 22)
-    return [*(Tactic(size) for size in sizes), Tactic(sizes[0], CHUNK_TOKENS // 4)]
+    panels = panel_tactics(problem)
+    return [*panels, panels[0]._replace(tokens=CHUNK_TOKENS // 4)]
 
 
 def _pick(values: Tensor, expert: int | Tensor) -> Tensor:

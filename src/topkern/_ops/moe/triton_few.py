@@ -22,31 +22,10 @@ from topkern._core.launch import Launch, cdiv, dependent, next_power_of_2
 from topkern._core.memory import allocator
 from topkern._core.plan import Run
 from topkern._lang.basics import release_dependents, wait_for_producer
-from topkern._ops.moe.activation import finish
+from topkern._ops.moe import operands, tiles
 from topkern._ops.moe.combine import combines, prepare_combine
-from topkern._ops.moe.operands import (
-    Product,
-    after_gate_up,
-    down_product,
-    gate_up_product,
-    padded,
-    prepare_layer,
-    scale_strides,
-)
+from topkern._ops.moe.operands import Product, down_product, gate_up_product, in_plain_chunks, padded, scale_strides
 from topkern._ops.moe.problem import MoeArgs, MoeProblem, ProductProblem, in_full_range
-from topkern._ops.moe.tiles import (
-    BLOCK,
-    accumulate,
-    as_index,
-    load_block_scale,
-    load_weights,
-    local_expert,
-    quantise,
-    scale_rows,
-    weight_columns,
-    weight_rows,
-    within,
-)
 
 MOST_TOKENS, MOST_SLOTS = 128, 1024
 SLOTS_AT_ONCE = 16  # an expert's weights are read again for every so many of its slots
@@ -118,7 +97,7 @@ def _nth_hits(seen: tl.tensor, nth: tl.tensor):
 def _narrow_side(x: tl.tensor, scale: tl.tensor, P: tl.constexpr):
     """[slots, step] activations as the product's second operand, and their scale."""
     if P.quantised and x.dtype.primitive_bitwidth > P.operand.primitive_bitwidth:
-        codes, own_scale = quantise(x, P.operand, P.direct)
+        codes, own_scale = tiles.quantise(x, P.operand, P.direct)
         return codes.T, own_scale[None, :]
     else:
         return x.T, scale
@@ -140,35 +119,37 @@ def _few_up(
     else:
         seen, count = _scan(ids_ptr, slots, tl.cast(expert_offset, tl.int64) + expert, SLOTS)
     rows, lane = tl.arange(0, ROWS)[:, None], tl.arange(0, STEP)[None, :]
-    start, row = weight_rows(expert, channel, rows, P, P.gate_row, ROWS)
+    start, row = tiles.weight_rows(expert, channel, rows, P, P.gate_row, ROWS)
     w_lane = tl.arange(0, STEP // P.weights.packing)[None, :]
-    w_gate = w_ptr + start + (row + weight_columns(w_lane, P))
-    gate_scales = scale_rows(expert, channel, rows, P, P.gate_row, ROWS)
-    up_scales = scale_rows(expert, channel, rows, P, P.up_row, ROWS)
+    w_gate = w_ptr + start + (row + tiles.weight_columns(w_lane, P))
+    gate_scales = tiles.scale_rows(expert, channel, rows, P, P.gate_row, ROWS)
+    up_scales = tiles.scale_rows(expert, channel, rows, P, P.up_row, ROWS)
     split = tl.program_id(2) if SPLITS > 1 else 0
     for first in range(0, count, AT_ONCE):
         slot = first + tl.arange(0, AT_ONCE)
         live = slot < count
         if ids_ptr is not None:
             slot = _nth_hits(seen, slot)
-        token = as_index(slot // TOP_K, P)
+        token = tiles.as_index(slot // TOP_K, P)
         x = x_ptr + (token * P.a_stride)[:, None] + lane
         x_scales = (token * x_scale_strides[0])[None, :]
         gate, up = tl.zeros([ROWS, AT_ONCE], tl.float32), tl.zeros([ROWS, AT_ONCE], tl.float32)
         for step in tl.range(split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS, num_stages=STAGES):
             column = step * STEP
-            inside, x_block = within(column + lane, P.k, STEP), step // (BLOCK // STEP)
-            x_scale = load_block_scale(x_scale_ptr, x_scales, x_block, x_scale_strides[1], P, live[None, :])
+            inside, x_block = tiles.within(column + lane, P.k, STEP), step // (tiles.BLOCK // STEP)
+            x_scale = tiles.load_block_scale(x_scale_ptr, x_scales, x_block, x_scale_strides[1], P, live[None, :])
             narrow, factor = _narrow_side(tl.load(x + column, live[:, None] & inside, other=0.0), x_scale, P)
-            w, scale = load_weights(w_gate, 0, scale_ptr, gate_scales, step, w_lane, P, STEP)
-            gate = accumulate(gate, w, narrow, factor * scale, P)
+            w, scale = tiles.load_weights(w_gate, 0, scale_ptr, gate_scales, step, w_lane, P, STEP)
+            gate = tiles.accumulate(gate, w, narrow, factor * scale, P)
             if P.gated:
-                w, scale = load_weights(w_gate, P.up_row - P.gate_row, scale_ptr, up_scales, step, w_lane, P, STEP)
-                up = accumulate(up, w, narrow, factor * scale, P)
+                w, scale = tiles.load_weights(
+                    w_gate, P.up_row - P.gate_row, scale_ptr, up_scales, step, w_lane, P, STEP
+                )
+                up = tiles.accumulate(up, w, narrow, factor * scale, P)
         channels, target = channel + rows, out_ptr + slot.to(tl.int64)[None, :] * out_strides[0]
-        wanted = live[None, :] & within(channels, P.n, ROWS)
+        wanted = live[None, :] & tiles.within(channels, P.n, ROWS)
         if SPLITS == 1:
-            result = finish(gate, up, expert, channels, alpha, beta, limit, factor_ptr, bias_ptr, P)
+            result = tiles.finish(gate, up, expert, channels, alpha, beta, limit, factor_ptr, bias_ptr, P)
             tl.store(target + channels.to(tl.int64) * out_strides[1], result, wanted)
         else:
             target += split * (2 * P.n if P.gated else P.n) + channels
@@ -187,7 +168,7 @@ def _join_splits(
     slot, channel = tl.program_id(1).to(tl.int64), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     expert, wanted = 0, channel < P.n
     if ids_ptr is not None:
-        expert, local = local_expert(ids_ptr, slot, True, expert_offset, EXPERTS)
+        expert, local = tiles.local_expert(ids_ptr, slot, True, expert_offset, EXPERTS)
         wanted &= local
     wait_for_producer(P.dependent)
     gate, up = tl.zeros([COLUMNS], tl.float32), tl.zeros([COLUMNS], tl.float32)
@@ -196,7 +177,7 @@ def _join_splits(
         gate += tl.load(sums, wanted, other=0.0)
         if P.gated:
             up += tl.load(sums + P.n, wanted, other=0.0)
-    result = finish(gate, up, expert, channel, alpha, beta, limit, factor_ptr, bias_ptr, P)
+    result = tiles.finish(gate, up, expert, channel, alpha, beta, limit, factor_ptr, bias_ptr, P)
     tl.store(out_ptr + slot * out_strides[0] + channel.to(tl.int64) * out_strides[1], result, wanted)
 
 
@@ -205,8 +186,8 @@ def _store_tile(
     y, total: tl.tensor, expert: tl.tensor, channel: tl.tensor, rows: tl.tensor, live: tl.tensor, factor_ptr, bias_ptr,
     P: tl.constexpr,
 ):  # fmt: skip
-    total = finish(total, total, expert, channel + rows, None, None, None, factor_ptr, bias_ptr, P)
-    tl.store(y + channel, total, live[None, :] & within(channel + rows, P.n, rows.shape[0]))
+    total = tiles.adjusted(total, expert, channel + rows, factor_ptr, bias_ptr, P, UP=0)
+    tl.store(y + channel, total, live[None, :] & tiles.within(channel + rows, P.n, rows.shape[0]))
 
 
 @triton.jit(do_not_specialize=["slots", "expert_offset"])
@@ -228,19 +209,19 @@ def _few_down(
     for first in tl.range(0, count, AT_ONCE, num_stages=1):
         nth = first + tl.arange(0, AT_ONCE)
         slot, live = _nth_hits(seen, nth), nth < count
-        act = act_ptr + as_index(slot, P)[:, None] * P.a_stride + lane
+        act = act_ptr + tiles.as_index(slot, P)[:, None] * P.a_stride + lane
         y = y_ptr + slot.to(tl.int64)[None, :] * P.n + rows
         total = tl.zeros([ROWS, AT_ONCE], tl.float32)
         wait_for_producer(P.dependent)
         for turn in tl.range(TILES * STEPS, num_stages=STAGES):
             channel, step = (tl.program_id(0) * TILES + turn // STEPS) * ROWS, turn % STEPS
-            inside = within(step * STEP + lane, P.k, STEP)
+            inside = tiles.within(step * STEP + lane, P.k, STEP)
             narrow, factor = _narrow_side(tl.load(act + step * STEP, live[:, None] & inside, other=0.0), 1.0, P)
-            start, row = weight_rows(expert, channel, rows, P, 0, ROWS)
-            pointers = w_ptr + (row + weight_columns(w_lane, P)) + start
-            scales = scale_rows(expert, channel, rows, P, 0, ROWS)
-            w, scale = load_weights(pointers, 0, scale_ptr, scales, step, w_lane, P, STEP)
-            total = accumulate(total, w, narrow, factor * scale, P)
+            start, row = tiles.weight_rows(expert, channel, rows, P, 0, ROWS)
+            pointers = w_ptr + (row + tiles.weight_columns(w_lane, P)) + start
+            scales = tiles.scale_rows(expert, channel, rows, P, 0, ROWS)
+            w, scale = tiles.load_weights(pointers, 0, scale_ptr, scales, step, w_lane, P, STEP)
+            total = tiles.accumulate(total, w, narrow, factor * scale, P)
             if P.weights.nibble is None and step == STEPS - 1:
                 _store_tile(y, total, expert, channel, rows, live, factor_ptr, bias_ptr, P)
                 total = tl.zeros([ROWS, AT_ONCE], tl.float32)
@@ -280,35 +261,33 @@ def launch_up(
     return up_and_join
 
 
+@in_plain_chunks
 def prepare(problem: MoeProblem, tactic: Tactic, example: MoeArgs) -> Run:
-    def chunk(problem: MoeProblem, example: MoeArgs) -> Run:
-        slots, where, tile = problem.slots, example.x.device, tactic.down
-        dtype = problem.out_dtype if tactic.widen else problem.dot_dtype
-        make_act = allocator((slots, padded(problem.inter)), in_full_range(dtype), where)
-        make_y = allocator((slots, problem.hidden), in_full_range(dtype) if tactic.widen else problem.y_dtype, where)
-        up = launch_up(
-            gate_up_product(problem, example, example.x, example.x_scale, dtype), tactic.up, tactic.slots,
-            tactic.splits, device=problem.device, where=where, experts=problem.experts, slots=slots,
-            expert_offset=example.expert_offset, out_strides=(padded(problem.inter), 1),
-            x_scale_strides=scale_strides(example.x_scale), TOP_K=problem.top_k,
-        )  # fmt: skip
-        all_tiles = cdiv(problem.hidden, tile.rows)
-        most = 1 if problem.packed else max(tactic.down_steps * tile.step // problem.inter, 1)
-        tiles = max(count for count in range(1, min(most, all_tiles) + 1) if all_tiles % count == 0)
-        down = Launch(
-            _few_down, (all_tiles // tiles, problem.experts), slots=slots, expert_offset=example.expert_offset,
-            P=down_product(problem, example, make_act(), None, dtype), SLOTS=_scanned(slots), TILES=tiles,
-            ROWS=tile.rows, AT_ONCE=tactic.slots, STEP=tile.step, STAGES=tile.stages, num_warps=tile.warps,
-            **dependent(problem.device),
-        )  # fmt: skip
-        combine = prepare_combine(problem, combines(problem)[0], example)
+    slots, where, tile = problem.slots, example.x.device, tactic.down
+    dtype = problem.out_dtype if tactic.widen else problem.dot_dtype
+    make_act = allocator((slots, padded(problem.inter)), in_full_range(dtype), where)
+    make_y = allocator((slots, problem.hidden), in_full_range(dtype) if tactic.widen else problem.y_dtype, where)
+    up = launch_up(
+        gate_up_product(problem, example, example.x, example.x_scale, dtype), tactic.up, tactic.slots,
+        tactic.splits, device=problem.device, where=where, experts=problem.experts, slots=slots,
+        expert_offset=example.expert_offset, out_strides=(padded(problem.inter), 1),
+        x_scale_strides=scale_strides(example.x_scale), TOP_K=problem.top_k,
+    )  # fmt: skip
+    all_tiles = cdiv(problem.hidden, tile.rows)
+    most = 1 if problem.packed else max(tactic.down_steps * tile.step // problem.inter, 1)
+    each = max(count for count in range(1, min(most, all_tiles) + 1) if all_tiles % count == 0)
+    down = Launch(
+        _few_down, (all_tiles // each, problem.experts), slots=slots, expert_offset=example.expert_offset,
+        P=down_product(problem, example, make_act(), None, dtype), SLOTS=_scanned(slots), TILES=each,
+        ROWS=tile.rows, AT_ONCE=tactic.slots, STEP=tile.step, STAGES=tile.stages, num_warps=tile.warps,
+        **dependent(problem.device),
+    )  # fmt: skip
+    combine = prepare_combine(problem, combines(problem)[0], example)
 
-        def run(args: MoeArgs) -> None:
-            act, y = make_act(), make_y()
-            up(args.x, args.x_scale, args.w13, args.w13_scale, args.topk_ids, *after_gate_up(args), act)
-            down(act, args.w2, args.w2_scale, args.topk_ids, args.w2_factor, args.w2_bias, y)
-            combine(args, y, None)
+    def run(args: MoeArgs) -> None:
+        act, y = make_act(), make_y()
+        up(args.x, args.x_scale, args.w13, args.w13_scale, args.topk_ids, *operands.after_gate_up(args), act)
+        down(act, args.w2, args.w2_scale, args.topk_ids, args.w2_factor, args.w2_bias, y)
+        combine(args, y, None)
 
-        return run
-
-    return prepare_layer(chunk, problem, example)
+    return run

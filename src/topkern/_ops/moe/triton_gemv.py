@@ -18,32 +18,16 @@ from topkern._core.launch import Launch, dependent, next_power_of_2
 from topkern._core.memory import allocator
 from topkern._core.plan import Run
 from topkern._lang.basics import release_dependents, wait_for_producer
-from topkern._ops.moe.activation import finish
-from topkern._ops.moe.operands import (
-    Product,
-    after_gate_up,
-    down_product,
-    gate_up_product,
-    prepare_layer,
-    scale_strides,
-)
+from topkern._lang.fp8 import as_operand
+from topkern._ops.moe import operands, tiles
+from topkern._ops.moe.operands import Product, down_product, gate_up_product, in_plain_chunks, scale_strides
 from topkern._ops.moe.problem import MoeArgs, MoeProblem, ProductProblem, in_full_range
-from topkern._ops.moe.tiles import (
-    BLOCK,
-    TRITON_VERSION,
-    as_index,
-    converted,
-    load_block_scale,
-    scale_rows,
-    weight_columns,
-    weight_rows,
-)
 
 MOST_TOKENS, MOST_SLOTS = 4, 40
 GROUP = 8
 # Threads must spread over groups, not rows, or the weights pass through shared memory. Triton changed the axis that it
 # gives them first.
-GROUP_AXIS = tl.constexpr(int(TRITON_VERSION >= (3, 7)))
+GROUP_AXIS = tl.constexpr(int(tiles.TRITON_VERSION >= (3, 7)))
 
 
 class Tile(NamedTuple):
@@ -116,17 +100,17 @@ def _load_weights(
 ):  # fmt: skip
     """The 8 columns from each of `column`, and their scales."""
     rows, lane = _along(1 - GROUP_AXIS, ROWS), tl.arange(0, 8)[None, None, :]
-    start, row = weight_rows(expert, channel, rows, P, PANEL, ROWS)
-    w = w_ptr + start + weight_columns(column, P) + (row + weight_columns(lane, P))
+    start, row = tiles.weight_rows(expert, channel, rows, P, PANEL, ROWS)
+    w = w_ptr + start + tiles.weight_columns(column, P) + (row + tiles.weight_columns(lane, P))
     values = tl.load(w, live, other=0.0, eviction_policy="evict_first")
-    scale_row = scale_rows(expert, channel, rows, P, PANEL, ROWS)
+    scale_row = tiles.scale_rows(expert, channel, rows, P, PANEL, ROWS)
     block = column // P.weights.block_columns
-    return values, load_block_scale(scale_ptr, scale_row, block, P.scale_column_stride, P, live)
+    return values, tiles.load_block_scale(scale_ptr, scale_row, block, P.scale_column_stride, P, live)
 
 
 @triton.jit
 def _dot_rows(w: tl.tensor, vector: tl.tensor, scale: tl.tensor, P: tl.constexpr):
-    products = converted(w, tl.float32, P) * converted(vector, tl.float32, P)
+    products = as_operand(w, tl.float32, P.ptx) * as_operand(vector, tl.float32, P.ptx)
     return tl.sum(tl.sum(products, 2, keep_dims=True) * scale, GROUP_AXIS, keep_dims=True)
 
 
@@ -143,7 +127,7 @@ def _vector_up(
     _, _, local = _nth_local(ids_ptr, tl.program_id(0), expert_offset, EXPERTS, SLOTS)
     for item in range(tl.program_id(0), local * TILES, tl.num_programs(0)):
         slot, expert, _count = _nth_local(ids_ptr, tl.cast(item // TILES, tl.int32), expert_offset, EXPERTS, SLOTS)
-        token, channel = as_index(slot // TOP_K, P), item % TILES * ROWS
+        token, channel = tiles.as_index(slot // TOP_K, P), item % TILES * ROWS
         gate, up = tl.zeros(rows.shape, tl.float32), tl.zeros(rows.shape, tl.float32)
         for first in tl.static_range(0, K, COLUMNS):
             column = first + _along(GROUP_AXIS, COLUMNS // 8) * 8
@@ -152,15 +136,15 @@ def _vector_up(
             if P.gated:
                 w_up, up_scale = _load_weights(w_ptr, scale_ptr, expert, channel, column, live, P, P.up_row, ROWS)
             x = tl.load(x_ptr + token * P.a_stride + column + tl.arange(0, 8)[None, None, :], live, other=0.0)
-            x_scale = load_block_scale(
-                x_scale_ptr, token * x_scale_strides[0], column // BLOCK, x_scale_strides[1], P, live
+            x_scale = tiles.load_block_scale(
+                x_scale_ptr, token * x_scale_strides[0], column // tiles.BLOCK, x_scale_strides[1], P, live
             )
             gate += _dot_rows(w_gate, x, gate_scale * x_scale, P)
             if P.gated:
                 up += _dot_rows(w_up, x, up_scale * x_scale, P)
         channels = channel + rows
         target = out_ptr + slot.to(tl.int64) * out_strides[0] + channels.to(tl.int64) * out_strides[1]
-        tl.store(target, finish(gate, up, expert, channels, alpha, beta, limit, factor_ptr, bias_ptr, P))
+        tl.store(target, tiles.finish(gate, up, expert, channels, alpha, beta, limit, factor_ptr, bias_ptr, P))
 
 
 @triton.jit(do_not_specialize=["expert_offset"])
@@ -202,27 +186,25 @@ def launch_up(product: Product, tile: Tile, programs: int, slots: int, **fixed: 
     )  # fmt: skip
 
 
+@in_plain_chunks
 def prepare(problem: MoeProblem, tactic: Tactic, example: MoeArgs) -> Run:
-    def chunk(problem: MoeProblem, example: MoeArgs) -> Run:
-        make_act = allocator((problem.slots, problem.inter), in_full_range(problem.out_dtype), example.x.device)
-        routing = {"expert_offset": example.expert_offset, "EXPERTS": problem.experts, "TOP_K": problem.top_k}
-        up = launch_up(
-            gate_up_product(problem, example, example.x, example.x_scale, torch.float32), tactic.up,
-            tactic.programs * problem.device.processors, problem.slots, **routing,
-            x_scale_strides=scale_strides(example.x_scale), out_strides=(problem.inter, 1),
-        )  # fmt: skip
-        down = Launch(
-            _vector_down, (problem.hidden // tactic.down.rows, problem.tokens), **routing,
-            out_strides=example.out.stride(), P=down_product(problem, example, make_act(), None, torch.float32),
-            ROWS=tactic.down.rows, COLUMNS=tactic.down.columns, num_warps=tactic.down.warps,
-            **dependent(problem.device),
-        )  # fmt: skip
+    make_act = allocator((problem.slots, problem.inter), in_full_range(problem.out_dtype), example.x.device)
+    routing = {"expert_offset": example.expert_offset, "EXPERTS": problem.experts, "TOP_K": problem.top_k}
+    up = launch_up(
+        gate_up_product(problem, example, example.x, example.x_scale, torch.float32), tactic.up,
+        tactic.programs * problem.device.processors, problem.slots, **routing,
+        x_scale_strides=scale_strides(example.x_scale), out_strides=(problem.inter, 1),
+    )  # fmt: skip
+    down = Launch(
+        _vector_down, (problem.hidden // tactic.down.rows, problem.tokens), **routing,
+        out_strides=example.out.stride(), P=down_product(problem, example, make_act(), None, torch.float32),
+        ROWS=tactic.down.rows, COLUMNS=tactic.down.columns, num_warps=tactic.down.warps,
+        **dependent(problem.device),
+    )  # fmt: skip
 
-        def run(args: MoeArgs) -> None:
-            act = make_act()
-            up(args.x, args.x_scale, args.w13, args.w13_scale, args.topk_ids, *after_gate_up(args), act)
-            down(act, args.w2, args.w2_scale, args.topk_ids, args.topk_weights, args.w2_bias, args.out)
+    def run(args: MoeArgs) -> None:
+        act = make_act()
+        up(args.x, args.x_scale, args.w13, args.w13_scale, args.topk_ids, *operands.after_gate_up(args), act)
+        down(act, args.w2, args.w2_scale, args.topk_ids, args.topk_weights, args.w2_bias, args.out)
 
-        return run
-
-    return prepare_layer(chunk, problem, example)
+    return run

@@ -21,30 +21,11 @@ from topkern._core.launch import Launch, cdiv, dependent
 from topkern._core.memory import allocator
 from topkern._core.plan import Run
 from topkern._lang.basics import release_dependents, wait_for_producer
-from topkern._ops.moe.activation import finish
+from topkern._ops.moe import operands, tiles
 from topkern._ops.moe.combine import Combine, combines, prepare_combine
-from topkern._ops.moe.operands import (
-    Product,
-    after_gate_up,
-    down_product,
-    gate_up_product,
-    padded,
-    prepare_layer,
-    scale_strides,
-)
+from topkern._ops.moe.operands import Product, down_product, gate_up_product, in_plain_chunks, padded, scale_strides
 from topkern._ops.moe.problem import BLOCK, MoeArgs, MoeProblem, ProductProblem
 from topkern._ops.moe.sorting import Sorter
-from topkern._ops.moe.tiles import (
-    TRITON_VERSION,
-    accumulate,
-    load_block_scale,
-    load_weights,
-    quantise,
-    scale_rows,
-    weight_columns,
-    weight_rows,
-    within,
-)
 
 
 class Tile(NamedTuple):
@@ -67,7 +48,7 @@ def tile_for(problem: ProductProblem, gated: bool) -> Tile:
     if problem.dot_dtype == FP8:
         if device.capability == 90:
             # Two sums just fit the registers of four warps; from Triton 3.8 on, they spill at every step.
-            return Tile(128, 128, 3, 8 if gated and TRITON_VERSION >= (3, 8) else 4)
+            return Tile(128, 128, 3, 8 if gated and tiles.TRITON_VERSION >= (3, 8) else 4)
         return Tile(128, 128, 3, 8 if gated or device.capability >= 100 else 4)
     if problem.dot_dtype == torch.float32:
         return Tile(32 if gated else 64, 32, 2, 4)
@@ -75,7 +56,7 @@ def tile_for(problem: ProductProblem, gated: bool) -> Tile:
 
 
 def tactics(problem: MoeProblem) -> list[Tactic]:
-    up, down = tile_for(problem, True), tile_for(problem, False)
+    up, down = tile_for(problem, gated=True), tile_for(problem, gated=False)
     combine, *other_combines = combines(problem)
     return [
         Tactic(64, up, down, combine),
@@ -90,9 +71,9 @@ def tactics(problem: MoeProblem) -> list[Tactic]:
 @triton.jit
 def _add_step(total: tl.tensor, a: tl.tensor, w: tl.tensor, scale: tl.tensor, P: tl.constexpr):
     if P.weights.nibble is None:
-        return accumulate(total, a, w, scale, P)
+        return tiles.accumulate(total, a, w, scale, P)
     else:
-        return accumulate(total, w, a.T, scale, P)
+        return tiles.accumulate(total, w, a.T, scale, P)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -122,30 +103,34 @@ def _grouped_product(
         else:
             w_rows, w_lane = tl.arange(0, CHANNELS)[:, None], w_lane[None, :]
             gate = tl.zeros([CHANNELS, ROWS], tl.float32)
-        w_start, w_row = weight_rows(expert, channel, w_rows, P, P.gate_row, CHANNELS)
-        w_gate, up = w_ptr + w_start + (w_row + weight_columns(w_lane, P)), gate
-        gate_scales = scale_rows(expert, channel, w_rows, P, P.gate_row, CHANNELS)
-        up_scales = scale_rows(expert, channel, w_rows, P, P.up_row, CHANNELS)
+        w_start, w_row = tiles.weight_rows(expert, channel, w_rows, P, P.gate_row, CHANNELS)
+        w_gate, up = w_ptr + w_start + (w_row + tiles.weight_columns(w_lane, P)), gate
+        gate_scales = tiles.scale_rows(expert, channel, w_rows, P, P.gate_row, CHANNELS)
+        up_scales = tiles.scale_rows(expert, channel, w_rows, P, P.up_row, CHANNELS)
         for step in tl.range((P.k + STEP - 1) // STEP, num_stages=STAGES):
             column = step * STEP
-            left = tl.load(a + column, live[:, None] & within(column + lane[None, :], P.k, STEP), other=0.0)
-            factor = load_block_scale(a_scale_ptr, a_scales, step // (P.a_block // STEP), a_scale_strides[1], P, live)
+            left = tl.load(a + column, live[:, None] & tiles.within(column + lane[None, :], P.k, STEP), other=0.0)
+            factor = tiles.load_block_scale(
+                a_scale_ptr, a_scales, step // (P.a_block // STEP), a_scale_strides[1], P, live
+            )
             if a_scale_ptr is not None:
                 factor = factor[:, None] if P.weights.nibble is None else factor[None, :]
-            w, scale = load_weights(w_gate, 0, scale_ptr, gate_scales, step, w_lane, P, STEP)
+            w, scale = tiles.load_weights(w_gate, 0, scale_ptr, gate_scales, step, w_lane, P, STEP)
             gate = _add_step(gate, left, w, factor * scale, P)
             if P.gated:
-                w, scale = load_weights(w_gate, P.up_row - P.gate_row, scale_ptr, up_scales, step, w_lane, P, STEP)
+                w, scale = tiles.load_weights(
+                    w_gate, P.up_row - P.gate_row, scale_ptr, up_scales, step, w_lane, P, STEP
+                )
                 up = _add_step(up, left, w, factor * scale, P)
         if P.weights.nibble is not None:
             gate, up = gate.T, up.T
         channels += channel
-        result = finish(gate, up, expert, channels, alpha, beta, limit, factor_ptr, bias_ptr, P)
+        result = tiles.finish(gate, up, expert, channels, alpha, beta, limit, factor_ptr, bias_ptr, P)
         if out_scale_ptr is not None:
-            result, out_scale = quantise(result, P.operand, P.direct)
+            result, out_scale = tiles.quantise(result, P.operand, P.direct)
             tl.store(out_scale_ptr + row * TILES + tile, out_scale, live)
         target = out_ptr + row[:, None] * out_strides[0] + channels.to(tl.int64) * out_strides[1]
-        tl.store(target, result, live[:, None] & within(channels, P.n, CHANNELS))
+        tl.store(target, result, live[:, None] & tiles.within(channels, P.n, CHANNELS))
 
 
 def launch_product(product: Product, tile: Tile, rows: int, blocks: int, device: Device, **fixed: Any) -> Launch:
@@ -155,35 +140,33 @@ def launch_product(product: Product, tile: Tile, rows: int, blocks: int, device:
     )  # fmt: skip
 
 
+@in_plain_chunks
 def prepare(problem: MoeProblem, tactic: Tactic, example: MoeArgs) -> Run:
-    def chunk(problem: MoeProblem, example: MoeArgs) -> Run:
-        slots, where, dtype = problem.slots, example.x.device, problem.dot_dtype
-        sort = Sorter(problem, example, tactic.rows)
-        make_y = allocator((slots, problem.hidden), problem.y_dtype, where)
-        make_values = allocator((slots, padded(problem.inter)), dtype, where)
-        make_scales = allocator((slots, cdiv(problem.inter, tactic.up.channels)), torch.float32, where)
+    slots, where, dtype = problem.slots, example.x.device, problem.dot_dtype
+    sort = Sorter(problem, example, tactic.rows)
+    make_y = allocator((slots, problem.hidden), problem.y_dtype, where)
+    make_values = allocator((slots, padded(problem.inter)), dtype, where)
+    make_scales = allocator((slots, cdiv(problem.inter, tactic.up.channels)), torch.float32, where)
 
-        def make_act() -> tuple[Any, ...]:
-            return make_values(), make_scales() if dtype in (FP8, torch.float16) else None
+    def make_act() -> tuple[Any, ...]:
+        return make_values(), make_scales() if dtype in (FP8, torch.float16) else None
 
-        def launch(describe: Any, operand: tuple[Any, ...], block: int, tile: Tile, out_stride: int) -> Launch:
-            return launch_product(
-                replace(describe(problem, example, *operand, dtype), a_block=block), tile, tactic.rows,
-                sort.most_blocks, problem.device, tokens=0, a_scale_strides=scale_strides(operand[1]),
-                out_strides=(out_stride, 1), BAND=1,
-            )  # fmt: skip
+    def launch(describe: Any, operand: tuple[Any, ...], block: int, tile: Tile, out_stride: int) -> Launch:
+        return launch_product(
+            replace(describe(problem, example, *operand, dtype), a_block=block), tile, tactic.rows,
+            sort.most_blocks, problem.device, tokens=0, a_scale_strides=scale_strides(operand[1]),
+            out_strides=(out_stride, 1), BAND=1,
+        )  # fmt: skip
 
-        up = launch(gate_up_product, sort.operand(example), BLOCK, tactic.up, padded(problem.inter))
-        down = launch(down_product, make_act(), tactic.up.channels, tactic.down, problem.hidden)
-        combine = prepare_combine(problem, tactic.combine, example)
+    up = launch(gate_up_product, sort.operand(example), BLOCK, tactic.up, padded(problem.inter))
+    down = launch(down_product, make_act(), tactic.up.channels, tactic.down, problem.hidden)
+    combine = prepare_combine(problem, tactic.combine, example)
 
-        def run(args: MoeArgs) -> None:
-            x, x_scale, row_of, token_of, *tables = sort(args)
-            act, y = make_act(), make_y()
-            up(x, x_scale, args.w13, args.w13_scale, token_of, *tables, *after_gate_up(args), *act)
-            down(*act, args.w2, args.w2_scale, None, *tables, None, None, None, args.w2_factor, args.w2_bias, y, None)
-            combine(args, y, row_of)
+    def run(args: MoeArgs) -> None:
+        x, x_scale, row_of, token_of, *tables = sort(args)
+        act, y, after_down = make_act(), make_y(), (args.w2_factor, args.w2_bias)
+        up(x, x_scale, args.w13, args.w13_scale, token_of, *tables, *operands.after_gate_up(args), *act)
+        down(*act, args.w2, args.w2_scale, None, *tables, *operands.NO_ACTIVATION, *after_down, y, None)
+        combine(args, y, row_of)
 
-        return run
-
-    return prepare_layer(chunk, problem, example)
+    return run

@@ -10,7 +10,7 @@ from topkern._core.checks import FP8
 from topkern._core.launch import cdiv, next_power_of_2, previous_power_of_2
 from topkern._core.plan import Run
 from topkern._ops.moe import triton_few, triton_gemv, triton_grouped
-from topkern._ops.moe.operands import linear_product, prepare_linear, scale_strides
+from topkern._ops.moe.operands import in_plain_chunks, linear_product, scale_strides
 from topkern._ops.moe.problem import LinearArgs, LinearProblem
 from topkern._ops.moe.sorting import prepare_quantiser, room_for_codes
 
@@ -18,6 +18,7 @@ FEW_TOKENS = 64
 MOST_SPLITS, LEAST_STEPS = 8, 4
 BAND = 8
 _NO_ROUTING = (None,) * 5  # ids, alpha, beta, limit and factor
+_NO_SORTING = (None,) * 7  # the three tables of sorted rows, alpha, beta, limit and factor
 
 
 class Tactic(NamedTuple):
@@ -65,28 +66,26 @@ def _grouped(problem: LinearProblem, tactic: Tactic, example: LinearArgs) -> Run
         operand: tuple[Any, ...] = args.x, args.x_scale
         if quantise is not None:
             quantise(args.x, *(operand := make_codes()))
-        multiply(*operand, args.w, args.w_scale, None, None, *_NO_ROUTING, args.bias, args.out, None)
+        multiply(*operand, args.w, args.w_scale, *_NO_SORTING, args.bias, args.out, None)
 
     return run
 
 
+@in_plain_chunks
 def prepare(problem: LinearProblem, tactic: Tactic, example: LinearArgs) -> Run:
-    def chunk(problem: LinearProblem, example: LinearArgs) -> Run:
-        if tactic.product == "grouped":
-            return _grouped(problem, tactic, example)
-        product, device = linear_product(problem, example, example.x, example.x_scale), problem.device
-        fixed: dict[str, Any] = {
-            "slots": problem.tokens, "expert_offset": 0, "x_scale_strides": scale_strides(example.x_scale),
-            "out_strides": example.out.stride(), "TOP_K": 1,
-        }  # fmt: skip
-        multiply: Any
-        if tactic.product == "vector":
-            multiply = triton_gemv.launch_up(product, tactic.tile, 8 * device.processors, EXPERTS=1, **fixed)
-        else:
-            multiply = triton_few.launch_up(
-                product, tactic.tile, tactic.tokens, tactic.splits, device=device, where=example.x.device, experts=1,
-                **fixed,
-            )  # fmt: skip
-        return lambda args: multiply(args.x, args.x_scale, args.w, args.w_scale, *_NO_ROUTING, args.bias, args.out)
-
-    return prepare_linear(chunk, problem, example)
+    if tactic.product == "grouped":
+        return _grouped(problem, tactic, example)
+    product, device = linear_product(problem, example, example.x, example.x_scale), problem.device
+    fixed: dict[str, Any] = {
+        "slots": problem.tokens, "expert_offset": 0, "x_scale_strides": scale_strides(example.x_scale),
+        "out_strides": example.out.stride(), "TOP_K": 1,
+    }  # fmt: skip
+    multiply: Any
+    if tactic.product == "vector":
+        multiply = triton_gemv.launch_up(product, tactic.tile, 8 * device.processors, EXPERTS=1, **fixed)
+    else:
+        multiply = triton_few.launch_up(
+            product, tactic.tile, tactic.tokens, tactic.splits, device=device, where=example.x.device, experts=1,
+            **fixed,
+        )  # fmt: skip
+    return lambda args: multiply(args.x, args.x_scale, args.w, args.w_scale, *_NO_ROUTING, args.bias, args.out)

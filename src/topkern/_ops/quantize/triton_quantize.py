@@ -13,12 +13,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from topkern._core import memory
 from topkern._core.launch import Launch, cdiv, dependent, next_power_of_2
-from topkern._core.memory import allocator
 from topkern._core.plan import Run
 from topkern._fp8 import for_kernel
 from topkern._lang.basics import release_dependents, wait_for_producer
-from topkern._lang.fp8_encode import block_scale, encode_fp8, finite_or_nan, magnitude
+from topkern._lang.fp8 import block_scale, encode_fp8, finite_or_nan, magnitude
 from topkern._ops.quantize.api import QuantizeArgs, QuantizeProblem
 
 LARGEST_TILE = 128 * 128
@@ -102,7 +102,7 @@ def _quantize(
 
 def _dimensions(x: Tensor, kept: int) -> list[tuple[int, int]]:
     """At least three (size, stride) pairs. All but the last `kept` dimensions are joined where their strides allow."""
-    pairs = [(size, stride if size > 1 else 0) for size, stride in zip(x.shape, x.stride(), strict=True)]
+    pairs = list(zip(x.shape, memory.strides(x), strict=True))
     joined: list[tuple[int, int]] = []
     for size, stride in pairs[: max(len(pairs) - kept, 0)]:
         if joined and joined[-1][1] == size * stride:
@@ -143,15 +143,11 @@ def prepare(problem: QuantizeProblem, tactic: Tactic, example: QuantizeArgs) -> 
             DEPENDENT=device.dependent_launch, num_warps=tactic.warps, **dependent(device),
         )  # fmt: skip
 
-    if not in_pieces:
-        both = launch("both")
-        return lambda args: both(args.x, for_kernel(args.x_fp8, device), args.scales, None)
-
-    steps = launch("measure"), launch("encode")
-    allocate = allocator(problem.scales_shape, torch.int32, example.x.device)
+    steps = [launch("measure"), launch("encode")] if in_pieces else [launch("both")]
+    allocate = memory.allocator(problem.scales_shape, torch.int32, example.x.device)
 
     def run(args: QuantizeArgs) -> None:
-        largest = allocate().zero_()
+        largest = allocate().zero_() if in_pieces else None
         for step in steps:
             step(args.x, for_kernel(args.x_fp8, device), args.scales, largest)
 

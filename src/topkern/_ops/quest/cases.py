@@ -1,6 +1,7 @@
-"""Cases for `quest_update`, `quest_select` and `quest_decode`.
+"""Cases for `quest_update`, `quest_select`, `quest_decode` and `_append_token`.
 
 Queries and keys are multiples of 1/64, so FP32 holds every page score exactly and the choice has one right answer.
+The rotation's roundings are prescribed, so what `_append_token` stores is exact too.
 """
 
 from collections.abc import Sequence
@@ -9,14 +10,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from topkern._ops.quest import append_cases, reference
+from topkern._ops.quest import reference
 from topkern._ops.quest.api import quest_decode, quest_select, quest_update, ranking_queries
+from topkern._ops.quest.append_api import _append_token
 from topkern._testing.case import Case, Inputs, Sampler, require_equal, spread_out, verify_attention
 from topkern._testing.made_up import Tuning, lengths_for, most_tokens, with_table_of
 from topkern._testing.outline import Outline
 
 VERIFIED_REQUESTS = 4
 STALE = 7.0  # what summaries hold before an update
+# The benchmarks' requests, KV heads, length and budget, at full size and for a CPU.
+FULL_STEPS = (1, 32, 32768, 2048), (1, 8, 131072, 2048), (16, 8, 32768, 2048)
+SMALL_STEPS = (1, 32, 2048, 256), (1, 8, 8192, 256), (4, 8, 2048, 256)
 
 
 class PagedBatch(NamedTuple):
@@ -67,11 +72,8 @@ def paged_inputs(sample: Sampler, layout: PagedBatch) -> Inputs:
 def for_select(inputs: Inputs) -> Inputs:
     """The arguments of `quest_select` that match those of `quest_decode`."""
     kept = {name: x for name, x in inputs.items() if name not in ("k_cache", "v_cache", "softmax_scale", "sink", "out")}
-    return {
-        **kept,
-        "q": ranking_queries(inputs["q"], inputs.get("softmax_scale")),
-        "page_size": inputs["k_cache"].shape[1],
-    }
+    q = ranking_queries(inputs["q"], inputs.get("softmax_scale"))
+    return kept | {"q": q, "page_size": inputs["k_cache"].shape[1]}
 
 
 def for_update(inputs: Inputs) -> Inputs:
@@ -120,6 +122,37 @@ def _decode(name: str, layout: PagedBatch, sink: bool = False, flops: int = 0, n
     return Case(name, quest_decode, inputs, verify_decode, flops, nbytes)
 
 
+def _token(name: str, dtype: torch.dtype, page_size: int, h_kv: int, group: int, d: int, d_v: int, rotary: int) -> Case:
+    """One request is empty and one is full. Two name a page outside the cache for their token."""
+    requests, width = 6, 6
+
+    def written(device: torch.device) -> Inputs:
+        """The tensors that the call writes, alike each time, so that the judge knows what they held."""
+        sample, last = Sampler(device), (width - 1) * page_size
+        shapes = {"k_cache": (page_size, h_kv, d), "v_cache": (page_size, h_kv, d_v)}
+        caches = {key: sample.normal(requests * width, *shape, dtype=dtype) for key, shape in shapes.items()}
+        return caches | {"seq_lens": sample.tensor([last - 1, page_size, -3, 99 * page_size, last, last])}
+
+    def inputs(sample: Sampler) -> Inputs:
+        widths = [h_kv * group * d, h_kv * d, h_kv * d_v]
+        q, k, v = sample.normal(requests, 1, sum(widths), dtype=dtype).split(widths, 2)
+        angles = sample.normal(requests if rotary == d else 1, 1, rotary, std=3)
+        cos, sin = (angles.cos().to(dtype), angles.sin().to(dtype)) if rotary else (None, None)
+        table = sample.permutation(requests * width).view(requests, width)
+        table[-2:, -1] = sample.tensor([-1, requests * width])
+        token = {"q": q, "k": k, "v": v, "cos": cos, "sin": sin, "block_table": table}
+        return token | written(sample.device)
+
+    def verify(inputs: Inputs, result: Any) -> float:
+        want = written(result.device)
+        q = reference.append(**{key: inputs[key] for key in ("q", "k", "v", "cos", "sin", "block_table")}, **want)
+        for key, x in want.items():
+            require_equal(key, inputs[key], x)
+        return require_equal("the queries", result, q)
+
+    return Case(f"append-token-{name}", _append_token, inputs, verify)
+
+
 def _benchmark(label: str, b: int, h_kv: int, length: int, budget: int) -> Case:
     layout = PagedBatch([length] * b, h_kv, 32 // h_kv, 128, 128, padding=0, ragged=False)
     rows = 2 * (length // layout.page_size + budget)  # two summaries a page, and the chosen keys and values
@@ -146,18 +179,14 @@ def checks() -> list[Case]:
         _decode("quest-decode-large-group", PagedBatch([300], h_kv=1, group=40, page_size=1), budget=50),
         _decode("quest-decode-large-heads", PagedBatch([600], h_kv=1, d=256, d_v=256, page_size=64), budget=320),
         _decode("quest-decode-dense", PagedBatch([300], h_kv=1), budget=4096),
-        *append_cases.checks(),
+        _token("bf16", torch.bfloat16, 16, 2, 3, 64, 64, rotary=64),
+        _token("partial-rotary", torch.float16, 5, 1, 2, 75, 40, rotary=38),
+        _token("no-rotary", torch.float32, 1, 3, 1, 24, 24, rotary=0),
     ]
 
 
 def benchmarks(full: bool) -> list[Case]:
-    if full:
-        return [
-            _benchmark("Q1", 1, 32, 32768, 2048),
-            _benchmark("Q2", 1, 8, 131072, 2048),
-            _benchmark("Q3", 16, 8, 32768, 2048),
-        ]
-    return [_benchmark("Q1", 1, 32, 2048, 256), _benchmark("Q2", 1, 8, 8192, 256), _benchmark("Q3", 4, 8, 2048, 256)]
+    return [_benchmark(f"Q{i}", *sizes) for i, sizes in enumerate(FULL_STEPS if full else SMALL_STEPS, 1)]
 
 
 def compiled() -> list[Case]:
@@ -175,35 +204,28 @@ def layout_like(outline: Outline, ragged: bool) -> PagedBatch:
     )
 
 
-def _rule_like(outline: Outline) -> dict[str, Any]:
-    """The spread keeps its default, with which the case's scores are exact."""
-    return {name: outline.arguments[name] for name in ("budget", "first_pages", "recent_pages")}
-
-
 def new_lens_like(outline: Outline, layout: PagedBatch) -> int | list[int] | None:
     new_lens = outline.arguments["new_lens"]
     return new_lens if new_lens is None or isinstance(new_lens, int) else [(n + 1) // 2 for n in layout.lengths]
 
 
-def _made_up_update(outline: Outline, ragged: bool) -> Case:
+def _made_up(outline: Outline, ragged: bool) -> Case:
+    """The spread keeps its default, with which the case's scores are exact."""
     layout = layout_like(outline, ragged)
-    return with_table_of(outline, _update("tuned", layout, new_lens_like(outline, layout)))
+    if outline.operation == "quest_update":
+        return with_table_of(outline, _update("tuned", layout, new_lens_like(outline, layout)))
+    rule = {name: outline.arguments[name] for name in ("budget", "first_pages", "recent_pages")}
+    if outline.operation == "quest_select":
+        return with_table_of(outline, _select("tuned", layout, **rule))
+    return with_table_of(outline, _decode("quest-decode-tuned", layout, sink=True, **rule))
 
 
-def _made_up_select(outline: Outline, ragged: bool) -> Case:
-    return with_table_of(outline, _select("tuned", layout_like(outline, ragged), **_rule_like(outline)))
-
-
-def _made_up_decode(outline: Outline, ragged: bool) -> Case:
-    case = _decode("quest-decode-tuned", layout_like(outline, ragged), sink=True, **_rule_like(outline))
-    return with_table_of(outline, case)
-
-
-_TABLE = {"block_table": "batch pages", "seq_lens": "batch"}
+TABLE_AXES = {"block_table": "batch pages", "seq_lens": "batch"}
+UPDATE_AXES = {**TABLE_AXES, "new_lens": "batch"}
 _IGNORED = ("pool", "spread")
 
 TUNING = {
-    "quest_update": Tuning(_made_up_update, ("b", "width", "new_tokens"), {**_TABLE, "new_lens": "batch"}, _IGNORED),
-    "quest_select": Tuning(_made_up_select, ("b", "width"), {"q": "batch", **_TABLE}, _IGNORED),
-    "quest_decode": Tuning(_made_up_decode, ("b", "width"), {"q": "batch", **_TABLE}, _IGNORED),
+    "quest_update": Tuning(_made_up, ("b", "width", "new_tokens"), UPDATE_AXES, _IGNORED),
+    "quest_select": Tuning(_made_up, ("b", "width"), {"q": "batch", **TABLE_AXES}, _IGNORED),
+    "quest_decode": Tuning(_made_up, ("b", "width"), {"q": "batch", **TABLE_AXES}, _IGNORED),
 }

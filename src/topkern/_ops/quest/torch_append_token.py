@@ -1,11 +1,11 @@
 """`_append_token` in PyTorch. Scratch is a few copies of the new tokens."""
 
-import torch
 from torch import Tensor
 
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
 from topkern._ops.quest.append_api import AppendTokenArgs, AppendTokenProblem
+from topkern._ops.quest.torch_update import write_wanted
 from topkern._ops.rotary.torch_rotary import rotate
 
 
@@ -24,11 +24,7 @@ def prepare(problem: AppendTokenProblem, tactic: NoTactic, example: AppendTokenA
 
 
 def _store(problem: AppendTokenProblem, args: AppendTokenArgs, k: Tensor, v: Tensor) -> None:
-    """Without a sync: a request to skip repeats a wanted one. If none is wanted, page 0 gets back what it holds."""
     places = args.seq_lens.long().clamp(0, problem.capacity - 1)
     pages = args.block_table.gather(1, places[:, None] // problem.page_size)[:, 0].long()
     wanted = (args.seq_lens < problem.capacity) & (pages >= 0) & (pages < problem.pool)
-    source = torch.where(wanted, torch.arange(problem.b, device=k.device), wanted.int().argmax())
-    at = (pages * wanted)[source], places[source] % problem.page_size
-    for cache, new in ((args.k_cache, k), (args.v_cache, v)):
-        cache[at] = torch.where(wanted[source, None, None], new[source], cache[at])
+    write_wanted(wanted, (pages, places % problem.page_size), (args.k_cache, k), (args.v_cache, v))

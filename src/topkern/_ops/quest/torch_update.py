@@ -31,11 +31,12 @@ def updater(problem: UpdateProblem, target: str, summarise: Summarise) -> Run:
             (wanted,) = filled.nonzero(as_tuple=True)
             pages, filled = pages[wanted], filled[wanted]
         for first in range(0, len(pages), step):
-            some = pages[first : first + step], filled[first : first + step]
+            some, tokens = pages[first : first + step], filled[first : first + step]
             if on_cpu:
-                getattr(args, target)[some[0]] = summarise(args.k_cache, *some)
+                getattr(args, target)[some] = summarise(args.k_cache, some, tokens)
             else:
-                _write_without_sync(args.k_cache, getattr(args, target), summarise, *some)
+                fresh = summarise(args.k_cache, some * (tokens > 0), tokens.clamp_min(1))
+                write_wanted(tokens > 0, (some,), (getattr(args, target), fresh))
 
     return run
 
@@ -59,10 +60,12 @@ def _summarise(k_cache: Tensor, pages: Tensor, filled: Tensor) -> Tensor:
     return torch.stack([keys.amin(1), keys.amax(1)], 1)
 
 
-def _write_without_sync(k_cache: Tensor, target: Tensor, summarise: Summarise, pages: Tensor, filled: Tensor) -> None:
-    """Entries to leave alone repeat a wanted one. If none is wanted, page 0 gets back what it holds."""
-    source = torch.where(filled > 0, torch.arange(len(pages), device=pages.device), filled.argmax())
-    wanted = filled[source] > 0
-    pages = pages[source] * wanted
-    fresh = summarise(k_cache, pages, filled[source].clamp_min(1))
-    target[pages] = torch.where(wanted.view(-1, *[1] * (target.dim() - 1)), fresh, target[pages])
+def write_wanted(wanted: Tensor, at: tuple[Tensor, ...], *pairs: tuple[Tensor, Tensor]) -> None:
+    """`target[at] = fresh` for each pair, in the `wanted` entries alone and without a sync.
+
+    The other entries repeat a wanted one. If none is wanted, the target's first place gets back what it holds.
+    """
+    source = torch.where(wanted, torch.arange(len(wanted), device=wanted.device), wanted.int().argmax())
+    at, wanted = tuple((index * wanted)[source] for index in at), wanted[source]
+    for target, fresh in pairs:
+        target[at] = torch.where(wanted.view(-1, *[1] * (fresh.dim() - 1)), fresh[source], target[at])

@@ -5,30 +5,34 @@ calls `add_tokens` for each tile, and ends with `finish`. Several splits leave t
 launch to merge. There are no barriers.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import triton
 import triton.language as tl
 
-from topkern._core.launch import Launch, cdiv, dependent, next_power_of_2
+from topkern._core.launch import Launch, cdiv, dependent, next_power_of_2, previous_power_of_2
 from topkern._core.memory import strides
 from topkern._lang.basics import wait_for_producer
 from topkern._lang.softmax import FLOOR, LN_2, NEG_INF, merge_parts, sink_share
 from topkern._ops.quest.api import DecodeArgs, DecodeProblem
 from topkern._ops.quest.triton_select import SPARE_BYTES, head_tile, padded
-
-if TYPE_CHECKING:
-    from topkern._ops.sketch.gqa_api import GqaArgs, GqaProblem
+from topkern._ops.sketch.gqa_api import GqaArgs, GqaProblem
 
 MOST_SPLITS = 16
 
 
-def fits(problem: "DecodeProblem | GqaProblem", tokens: int, stages: int, is_fp8: bool = False) -> bool:
+def fits(problem: DecodeProblem | GqaProblem, tokens: int, stages: int, is_fp8: bool = False) -> bool:
     """Whether the tiles fit shared memory. FP8 tiles wait as bytes, and one passes through again once decoded."""
     d, d_v, heads = padded(problem.d), padded(problem.d_v), head_tile(problem)
     size, waiting = problem.dtype.itemsize, max(stages - 1, 1)
     tiles = (waiting + size if is_fp8 else waiting * size) * tokens * (d + d_v)
     return tiles + heads * (d + tokens) * size + SPARE_BYTES <= problem.device.shared_bytes
+
+
+def splits_to_fill(problem: DecodeProblem | GqaProblem, queries: int, tokens: int) -> int:
+    """As many splits as give each processor a program, while each has 128 of a query's tokens."""
+    programs = max(queries, 1) * problem.h_kv * cdiv(problem.group, head_tile(problem))
+    return previous_power_of_2(min(problem.device.processors // programs, tokens // 128, MOST_SPLITS))
 
 
 @triton.jit
@@ -114,7 +118,7 @@ def _merge(
 
 
 def splitting(
-    problem: "DecodeProblem | GqaProblem", example: "DecodeArgs | GqaArgs", requests: int, splits: int,
+    problem: DecodeProblem | GqaProblem, example: DecodeArgs | GqaArgs, requests: int, splits: int,
     lses_at: int = 0, splits_vary: bool = False,
 ) -> tuple[dict[str, Any], Launch, int]:  # fmt: skip
     """An attending kernel's arguments for `finish`, `merge(scratch, out, lse, sink)`, and the size of the scratch.

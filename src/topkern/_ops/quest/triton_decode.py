@@ -20,10 +20,11 @@ from topkern._core.memory import allocator, strides
 from topkern._core.plan import Run
 from topkern._lang.basics import load_clamped, release_dependents, wait_for_producer
 from topkern._lang.softmax import LOG2_E
-from topkern._lang.topk_bitmap import best_bits, pad, write_positions
+from topkern._lang.topk import best_bits, pad, write_positions
+from topkern._ops.quest import triton_attention as attention
 from topkern._ops.quest import triton_select
 from topkern._ops.quest.api import DecodeArgs, DecodeProblem, logit_scale, ranking_queries
-from topkern._ops.quest.triton_attention import MOST_SPLITS, add_tokens, finish, fits, load_tokens, no_tokens, splitting
+from topkern._ops.quest.triton_attention import MOST_SPLITS, fits, splits_to_fill, splitting
 from topkern._ops.quest.triton_select import PAGING, head_tile, load_queries, padded, pick
 
 MOST_FUSED = 8192  # table entries that an attending program ranks by itself
@@ -39,20 +40,14 @@ class Tactic(NamedTuple):
     warps: int = 8
 
 
-def _splits(problem: DecodeProblem) -> int:
-    tokens = problem.keep * problem.page_size
-    if problem.batch_invariant:
-        return previous_power_of_2(min(tokens // 256, MOST_SPLITS))
-    programs = max(problem.b, 1) * problem.h_kv * cdiv(problem.group, head_tile(problem))
-    return previous_power_of_2(min(problem.device.processors // programs, tokens // 128, MOST_SPLITS))
-
-
 def why_not(problem: DecodeProblem) -> str | None:
     return None if tactics(problem) else f"d = {problem.d} and d_v = {problem.d_v} are too wide for this GPU"
 
 
 def tactics(problem: DecodeProblem) -> list[Tactic]:
-    splits, scoring = _splits(problem), triton_select.tactics(problem)
+    scoring, chosen = triton_select.tactics(problem), problem.keep * problem.page_size
+    invariant = previous_power_of_2(min(chosen // 256, MOST_SPLITS))
+    splits = invariant if problem.batch_invariant else splits_to_fill(problem, problem.b, chosen)
     longest = padded(cdiv(problem.keep, splits) * problem.page_size)
     shapes = dict.fromkeys((min(tokens, longest), stages) for tokens in (128, 64, 32, 16) for stages in (3, 2))
     fitting = [shape for shape in [*shapes, (16, 1)] if fits(problem, *shape)]
@@ -75,7 +70,7 @@ def _list_share(
     first = tl.arange(0, WORDS) * BITS
     position = first[:, None] + tl.arange(0, BITS)[None, :]
     scores = tl.load(scores_ptr + position, position < tl.cdiv(pages, 16) * 16, other=float("nan"))
-    found = write_positions(best_bits(scores, keep, pages, True), first, list_ptr, -skip, share)
+    found = write_positions(best_bits(scores, keep, pages, HAS_INF=True), first, list_ptr, -skip, share)
     pad(list_ptr, tl.maximum(found, 0), share)
     tl.debug_barrier()
 
@@ -113,7 +108,7 @@ def _attend(
     if WORDS > 0:
         _list_share(scratch_ptr + row.to(tl.int64) * scores_stride, pages, keep, list_ptr, skip, share, WORDS, BITS)
 
-    state = no_tokens(HEADS, TOKENS, V_CHANNELS)
+    state = attention.no_tokens(HEADS, TOKENS, V_CHANNELS)
     for base in range(0, share, HELD):
         entry = base + tl.arange(0, HELD)
         position = tl.load(list_ptr + entry, entry < share, other=-1)
@@ -127,11 +122,11 @@ def _attend(
             page, live = pick(held, index), offset < pick(filled, index)
             if HELD * PAGE % TOKENS != 0:
                 live &= index < HELD
-            keys = load_tokens(k_ptr, k_strides[1], page, offset, live, K_PAGE, K_TOKEN, D, CHANNELS)
-            values = load_tokens(v_ptr, v_strides[1], page, offset, live, V_PAGE, V_TOKEN, D_V, V_CHANNELS)
-            state = add_tokens(state, q, keys, values, live, scale)
+            keys = attention.load_tokens(k_ptr, k_strides[1], page, offset, live, K_PAGE, K_TOKEN, D, CHANNELS)
+            values = attention.load_tokens(v_ptr, v_strides[1], page, offset, live, V_PAGE, V_TOKEN, D_V, V_CHANNELS)
+            state = attention.add_tokens(state, q, keys, values, live, scale)
 
-    finish(
+    attention.finish(
         state, 1.0, (request, kv_head * GROUP + member, member < GROUP), split, SPLITS, scratch_ptr, out_ptr, lse_ptr,
         sink_ptr, out_strides, sink_stride, parts_at, lses_at, H_KV * GROUP, D_V,
     )  # fmt: skip

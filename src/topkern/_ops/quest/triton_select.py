@@ -5,7 +5,7 @@ through a pipelined loop of two dots. It has no barriers of its own. A page that
 cannot be read NaN, so the choice is a plain top-k.
 """
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -15,14 +15,11 @@ from torch import Tensor
 from topkern._core.launch import Launch, cdiv, next_power_of_2
 from topkern._core.memory import allocator, strides
 from topkern._core.plan import Run
-from topkern._lang.basics import LOWEST, load_clamped, release_dependents
-from topkern._lang.topk_cut import INF
+from topkern._lang.basics import INF, LOWEST, load_clamped, release_dependents
 from topkern._ops.quest.api import DecodeArgs, PagedProblem, SelectArgs, SelectProblem
+from topkern._ops.sketch.gqa_api import GqaProblem
 from topkern._ops.topk import triton_topk
 from topkern._ops.topk.api import TopkProblem
-
-if TYPE_CHECKING:
-    from topkern._ops.sketch.gqa_api import GqaProblem
 
 PAGING = ["table_stride", "entry_stride", "lens_stride", "capacity"]  # kernel arguments that vary from call to call
 SPARE_BYTES = 8192  # of shared memory, for gathers and layout changes
@@ -39,7 +36,7 @@ def padded(size: int) -> int:
     return max(next_power_of_2(size), 16)
 
 
-def head_tile(problem: "SelectProblem | GqaProblem") -> int:
+def head_tile(problem: SelectProblem | GqaProblem) -> int:
     """Query heads in one dot. A larger group takes several."""
     return min(padded(problem.group), 32 if problem.d <= 128 and problem.dtype != torch.float32 else 16)
 

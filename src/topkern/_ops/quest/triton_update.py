@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from topkern._core.launch import Launch, cdiv, next_power_of_2
 from topkern._core.memory import strides
 from topkern._core.plan import Run
-from topkern._lang.basics import load_clamped
+from topkern._fp8 import for_kernel
+from topkern._lang.basics import INF, load_clamped
 from topkern._lang.fp8 import as_operand
-from topkern._lang.topk_cut import INF
 from topkern._ops.quest.api import UpdateArgs, UpdateProblem
 from topkern._ops.quest.triton_select import PAGING, paging
 
@@ -86,27 +87,27 @@ def _update(
             tl.store(at + summaries_strides[1], high, channel < D)
 
 
-def page_workers(problem: UpdateProblem, example: Any) -> tuple[int, dict[str, Any], bool]:
-    """How many programs share the touched pages, their arguments for finding them, and whether new_lens is a tensor."""
-    rows = problem.b * problem.h_kv
-    workers = min(problem.touched, cdiv(32 * problem.device.processors, max(rows, 1)))
-    has_new_lens = not (example.new_lens is None or isinstance(example.new_lens, int))
-    paging_args = {
-        **paging(problem, example), "pool": problem.pool, "new_tokens": problem.new_tokens, "workers": workers,
-        "new_stride": example.new_lens.stride(0) if has_new_lens else 0,
-    }  # fmt: skip
-    return rows * workers, paging_args, has_new_lens
+def update_pages(kernel: Any, problem: UpdateProblem, example: Any, target: str, ranges: int, **fixed: Any) -> Run:
+    """For a kernel like `_update`, which writes the argument `target`. A head's channels are cut into `ranges`."""
+    rows, device = problem.b * problem.h_kv, problem.device
+    workers = min(problem.touched, cdiv(32 * device.processors, max(rows, 1)))
+    has_new_lens = isinstance(example.new_lens, Tensor)
+    launch = Launch(
+        kernel, (rows * workers, ranges), k_strides=strides(example.k_cache), **paging(problem, example),
+        pool=problem.pool, new_stride=example.new_lens.stride(0) if has_new_lens else 0, new_tokens=problem.new_tokens,
+        workers=workers, num_stages=1, **fixed,
+    )  # fmt: skip
+
+    def run(args: Any) -> None:
+        new_lens = args.new_lens if has_new_lens else None
+        launch(for_kernel(args.k_cache, device), getattr(args, target), args.block_table, args.seq_lens, new_lens)
+
+    return run
 
 
 def prepare(problem: UpdateProblem, tactic: Tactic, example: UpdateArgs) -> Run:
-    programs, paging_args, has_new_lens = page_workers(problem, example)
-    launch = Launch(
-        _update, (programs, cdiv(problem.d, tactic.channels)), k_strides=strides(example.k_cache),
-        summaries_strides=strides(example.summaries), **paging_args, TOKENS=tactic.tokens, CHANNELS=tactic.channels,
-        num_warps=tactic.warps, num_stages=1,
+    return update_pages(
+        _update, problem, example, "summaries", cdiv(problem.d, tactic.channels),
+        summaries_strides=strides(example.summaries), TOKENS=tactic.tokens, CHANNELS=tactic.channels,
+        num_warps=tactic.warps,
     )  # fmt: skip
-
-    def run(args: UpdateArgs) -> None:
-        launch(args.k_cache, args.summaries, args.block_table, args.seq_lens, args.new_lens if has_new_lens else None)
-
-    return run

@@ -104,10 +104,8 @@ def _route(
     if MEMBERS == SIZE or N_GROUPS == 1:
         expert, present = column, column < EXPERTS
     else:
-        expert, present = (
-            column // SIZE * MEMBERS + column % SIZE,
-            (column % SIZE < MEMBERS) & (column // SIZE < N_GROUPS),
-        )
+        expert = column // SIZE * MEMBERS + column % SIZE
+        present = (column % SIZE < MEMBERS) & (column // SIZE < N_GROUPS)
     row_ptr = logits_ptr + token * logits_strides[0]
 
     wait_for_producer(DEPENDENT)

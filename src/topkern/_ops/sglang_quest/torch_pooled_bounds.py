@@ -9,6 +9,7 @@ from torch import Tensor
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
 from topkern._ops.quest.torch_select import step_size
+from topkern._ops.quest.torch_update import write_wanted
 from topkern._ops.sglang_quest.api import BoundsArgs, BoundsProblem
 
 
@@ -39,14 +40,10 @@ def _filled(problem: BoundsProblem, args: BoundsArgs) -> Tensor:
 
 
 def _write(problem: BoundsProblem, args: BoundsArgs, entries: Tensor, filled: Tensor) -> None:
-    """Entries to leave alone repeat a wanted one. If none is wanted, page 0 gets back what it holds."""
-    source = torch.where(filled > 0, torch.arange(len(entries), device=entries.device), filled.argmax())
-    entries, filled = entries[source, None], filled[source, None]
+    entries, filled = entries[:, None], filled[:, None]
     token = torch.minimum(torch.arange(args.page_size, device=entries.device), (filled - 1).clamp_min(0))
     rows = args.reqs[entries // problem.width].clamp(0, problem.requests - 1)
     slots = args.req_to_token[rows, entries % problem.width * args.page_size + token] * (filled > 0)
     keys = args.k_buffer[torch.where((slots >= 0) & (slots < problem.slots), slots, slots[:, :1])].float()
-    pages, wanted = slots[:, 0] // args.page_size, filled[:, 0] > 0
-    for pool, fresh in ((args.page_k_min, keys.amin(1)), (args.page_k_max, keys.amax(1))):
-        pool[pages] = torch.where(wanted[:, None, None], fresh, pool[pages])
-    args.page_valid[pages] |= wanted
+    wanted, bounds = filled[:, 0] > 0, ((args.page_k_min, keys.amin(1)), (args.page_k_max, keys.amax(1)))
+    write_wanted(wanted, (slots[:, 0] // args.page_size,), *bounds, (args.page_valid, wanted))

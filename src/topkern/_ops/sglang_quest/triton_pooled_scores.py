@@ -11,7 +11,7 @@ import triton.language as tl
 from topkern._core.dispatch import NoTactic
 from topkern._core.launch import Launch, cdiv, next_power_of_2
 from topkern._core.plan import Run
-from topkern._lang.topk_cut import INF
+from topkern._lang.basics import INF
 from topkern._ops.sglang_quest.api import ScoresArgs, ScoresProblem
 
 PAGES_OF_A_PROGRAM = 16

@@ -8,22 +8,16 @@ from torch import Tensor
 
 from topkern._core.checks import FP8
 from topkern._fp8 import narrow
-from topkern._ops.quest.cases import VERIFIED_REQUESTS, PagedBatch, layout_like, new_lens_like, paged_inputs
+from topkern._ops.quest import cases as quest
+from topkern._ops.quest import reference as paged_reference
+from topkern._ops.quest.cases import VERIFIED_REQUESTS, PagedBatch, paged_inputs
 from topkern._ops.sketch import reference
 from topkern._ops.sketch.api import new_sketch, sketch_topk, sketch_update
 from topkern._ops.sketch.decode_api import _sketch_decode
 from topkern._ops.sketch.gqa_api import sparse_gqa
 from topkern._ops.sketch.layout import SketchLayout
-from topkern._testing.case import (
-    Case,
-    Inputs,
-    Sampler,
-    WrongResult,
-    require_equal,
-    spread_out,
-    verify_attention,
-    within,
-)
+from topkern._testing import case
+from topkern._testing.case import Case, Inputs, Sampler, WrongResult, require_equal, spread_out, within
 from topkern._testing.made_up import Tuning, most_tokens, with_table_of
 from topkern._testing.outline import Outline
 
@@ -56,15 +50,20 @@ def estimated_keys(sketch: Tensor, page_size: int, d: int) -> Tensor:
     return torch.cat([layout.decode(part.contiguous()) for part in sketch.split(PAGES_AT_ONCE)]).transpose(1, 2)
 
 
+def _require_fresh(inputs: Inputs, new_lens: int | Tensor | None) -> list[int]:
+    """Judge the sketch of each page that holds a new token, and return those pages."""
+    sketch, k_cache = inputs["sketch"], inputs["k_cache"]
+    touched = dict(paged_reference.touched_keys(k_cache, inputs["block_table"], inputs["seq_lens"], new_lens))
+    for page, keys in touched.items():
+        got = estimated_keys(sketch[page : page + 1], k_cache.shape[1], k_cache.shape[3])[0, : len(keys)]
+        require_equal(f"the sketch of page {page}", got.double(), reference.estimate(keys))
+    return list(touched)
+
+
 def verify_update(inputs: Inputs, result: Any) -> float:
-    sketch, (_, page_size, _, d) = inputs["sketch"], inputs["k_cache"].shape
-    written = reference.sketch_update(**{name: x for name, x in inputs.items() if name != "sketch"})
-    others = sketch[sorted(set(range(len(sketch))) - written.keys())]
-    require_equal("the sketch of a page with no new token", others, torch.full_like(others, STALE))
-    keys = estimated_keys(sketch, page_size, d)
-    for page, want in written.items():
-        require_equal(f"the sketch of page {page}", keys[page, : len(want)].double(), want)
-    return 0.0
+    written = _require_fresh(inputs, inputs.get("new_lens"))
+    others = inputs["sketch"][sorted(set(range(len(inputs["sketch"]))).difference(written))]
+    return require_equal("the sketch of a page with no new token", others, torch.full_like(others, STALE))
 
 
 def verify_topk(inputs: Inputs, result: Any) -> float:
@@ -110,16 +109,13 @@ def _misranking(got: Tensor, slots: Tensor, scores: Tensor, slack: Tensor) -> fl
 def verify_gqa(inputs: Inputs, result: Any) -> float:
     rows = spread_out(len(inputs["q"]), VERIFIED_REQUESTS)
     given = {name: x for name, x in inputs.items() if name != "out"}
-    want = reference.sparse_gqa(**given | {name: inputs[name][rows] for name in ("q", "indices")})
-    return verify_attention((result[0][rows], result[1][rows]), want, inputs["q"].dtype)
+    want = paged_reference.sparse_gqa(**given | {name: inputs[name][rows] for name in ("q", "indices")})
+    return case.verify_attention((result[0][rows], result[1][rows]), want, inputs["q"].dtype)
 
 
 def verify_decode(inputs: Inputs, result: Any) -> float:
-    sketch, k_cache = inputs["sketch"], inputs["k_cache"]
-    for page, want in reference.sketch_update(k_cache, inputs["block_table"], inputs["seq_lens"], 1).items():
-        keys = estimated_keys(sketch[page : page + 1], k_cache.shape[1], k_cache.shape[3])[0]
-        require_equal(f"the sketch of page {page}", keys[: len(want)].double(), want)
-    verify_topk(inputs | {"page_size": k_cache.shape[1]}, result[2])
+    _require_fresh(inputs, new_lens=1)
+    verify_topk(inputs | {"page_size": inputs["k_cache"].shape[1]}, result[2])
     attending = {name: x for name, x in inputs.items() if name not in ("sketch", "block_table", "seq_lens", "topk")}
     return verify_gqa(attending | {"indices": result[2]}, result)
 
@@ -206,13 +202,7 @@ def checks() -> list[Case]:
 
 
 def benchmarks(full: bool) -> list[Case]:
-    if full:
-        return [
-            benchmark("KS1", 1, 32, 32768, 2048),
-            benchmark("KS2", 1, 8, 131072, 2048),
-            benchmark("KS3", 16, 8, 32768, 2048),
-        ]
-    return [benchmark("KS1", 1, 32, 2048, 256), benchmark("KS2", 1, 8, 8192, 256), benchmark("KS3", 4, 8, 2048, 256)]
+    return [benchmark(f"KS{i}", *sizes) for i, sizes in enumerate(quest.FULL_STEPS if full else quest.SMALL_STEPS, 1)]
 
 
 def compiled() -> list[Case]:
@@ -222,14 +212,14 @@ def compiled() -> list[Case]:
 
 
 def _made_up_update(outline: Outline, ragged: bool) -> Case:
-    layout, fp8 = layout_like(outline, ragged), outline.problem.dtype == FP8
-    layout = layout._replace(dtype=PagedBatch._field_defaults["dtype"]) if fp8 else layout
-    return with_table_of(outline, update("tuned", layout, new_lens_like(outline, layout), fp8))
+    layout, fp8 = quest.layout_like(outline, ragged), outline.problem.dtype == FP8
+    layout = layout._replace(dtype=torch.bfloat16) if fp8 else layout
+    return with_table_of(outline, update("tuned", layout, quest.new_lens_like(outline, layout), fp8))
 
 
 def _made_up_topk(outline: Outline, ragged: bool) -> Case:
     rule = {name: outline.arguments[name] for name in ("topk", "first_tokens", "recent_tokens")}
-    return with_table_of(outline, topk("tuned", layout_like(outline, ragged), **rule))
+    return with_table_of(outline, topk("tuned", quest.layout_like(outline, ragged), **rule))
 
 
 def _made_up_gqa(outline: Outline, ragged: bool) -> Case:
@@ -240,10 +230,8 @@ def _made_up_gqa(outline: Outline, ragged: bool) -> Case:
     return gqa("tuned", layout, problem.n, problem.cache_dtype == FP8, problem.shares_list, sink=True)
 
 
-_TABLE = {"block_table": "batch pages", "seq_lens": "batch"}
-
 TUNING = {
-    "sketch_update": Tuning(_made_up_update, ("b", "width", "new_tokens"), {**_TABLE, "new_lens": "batch"}, ("pool",)),
-    "sketch_topk": Tuning(_made_up_topk, ("b", "width"), {"q": "batch", **_TABLE}, ("pool",)),
+    "sketch_update": Tuning(_made_up_update, ("b", "width", "new_tokens"), quest.UPDATE_AXES, ("pool",)),
+    "sketch_topk": Tuning(_made_up_topk, ("b", "width"), {"q": "batch", **quest.TABLE_AXES}, ("pool",)),
     "sparse_gqa": Tuning(_made_up_gqa, ("t", "n"), {"q": "batch", "indices": "batch _ length"}, ("pool",)),
 }

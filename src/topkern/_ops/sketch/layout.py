@@ -44,11 +44,8 @@ class SketchLayout(NamedTuple):
         """uint8 [..., nbytes] from FP32 `keys` [..., page_size, d], of which `used` [..., page_size] marks tokens."""
         keys = torch.nn.functional.pad(keys, (0, self.channels - self.d)).masked_fill(~used[..., None], torch.nan)
         non_finite = ~keys.isfinite()
-        least, most = (
-            keys.masked_fill(non_finite, torch.inf).amin(-2),
-            keys.masked_fill(non_finite, -torch.inf).amax(-2),
-        )
-        least, most = (x.nan_to_num(0.0, 0.0, 0.0) for x in (least, most))
+        least = keys.masked_fill(non_finite, torch.inf).amin(-2).nan_to_num(posinf=0.0)
+        most = keys.masked_fill(non_finite, -torch.inf).amax(-2).nan_to_num(neginf=0.0)
         quarter = most / 4 - least / 4
         levels = torch.cat([least + quarter, most - quarter], -1).clamp(-HIGHEST_LEVEL, HIGHEST_LEVEL).bfloat16()
         above = keys > (least / 2 + most / 2)[..., None, :]

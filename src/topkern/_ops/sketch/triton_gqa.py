@@ -14,15 +14,16 @@ import triton
 import triton.language as tl
 
 from topkern._core.checks import FP8
-from topkern._core.launch import Launch, cdiv, previous_power_of_2
+from topkern._core.launch import Launch, cdiv
 from topkern._core.memory import allocator, strides
 from topkern._core.plan import Run
 from topkern._fp8 import for_kernel
 from topkern._lang.basics import load_scale, release_dependents, wait_for_producer
 from topkern._lang.fp8 import as_operand
 from topkern._lang.softmax import LOG2_E
+from topkern._ops.quest import triton_attention as attention
 from topkern._ops.quest.api import logit_scale
-from topkern._ops.quest.triton_attention import MOST_SPLITS, add_tokens, finish, fits, load_tokens, no_tokens, splitting
+from topkern._ops.quest.triton_attention import MOST_SPLITS, fits, splits_to_fill, splitting
 from topkern._ops.quest.triton_select import head_tile, load_queries, padded
 from topkern._ops.sketch.gqa_api import GqaArgs, GqaProblem
 
@@ -37,24 +38,12 @@ class Tactic(NamedTuple):
     warps: int = 8
 
 
-def _tiles(problem: GqaProblem) -> int:
-    """How many tiles of heads one query has."""
-    return problem.h_kv * cdiv(problem.group, head_tile(problem))
-
-
-def _splits(problem: GqaProblem) -> int:
-    if problem.batch_invariant:
-        return INVARIANT_SPLITS
-    programs = max(problem.t, 1) * _tiles(problem)
-    return previous_power_of_2(min(problem.device.processors // programs, problem.n // 128, MOST_SPLITS))
-
-
 def why_not(problem: GqaProblem) -> str | None:
     return None if tactics(problem) else f"d = {problem.d} and d_v = {problem.d_v} are too wide for this GPU"
 
 
 def tactics(problem: GqaProblem) -> list[Tactic]:
-    splits = _splits(problem)
+    splits = INVARIANT_SPLITS if problem.batch_invariant else splits_to_fill(problem, problem.t, problem.n)
     shapes = [*((tokens, stages) for tokens in (128, 64, 32, 16) for stages in (3, 2)), (16, 1)]
     fitting = [Tactic(splits, *shape) for shape in shapes if fits(problem, *shape, problem.cache_dtype == FP8)]
     if not fitting:
@@ -88,17 +77,18 @@ def _attend_listed(
     indices_ptr += query * query_stride + kv_head * list_stride
     scale *= load_scale(k_scale)
 
-    state = no_tokens(HEADS, TOKENS, V_CHANNELS)
+    state = attention.no_tokens(HEADS, TOKENS, V_CHANNELS)
     for step in range(split, tl.cdiv(n, TOKENS), splits):
         entry = step * TOKENS + tl.arange(0, TOKENS)
         slot = tl.load(indices_ptr + entry.to(tl.int64) * entry_stride, entry < n, other=0)
         slot = slot.to(tl.uint32 if slot.dtype == tl.int32 else tl.uint64)  # one comparison, and a cheaper division
         page, offset, live = slot // PAGE, slot % PAGE, (entry < n) & (slot < slots)
-        keys = load_tokens(k_ptr, k_strides[1], page, offset, live, K_PAGE, K_TOKEN, D, CHANNELS)
-        values = load_tokens(v_ptr, v_strides[1], page, offset, live, V_PAGE, V_TOKEN, D_V, V_CHANNELS)
-        state = add_tokens(state, q, as_operand(keys, q.dtype, PTX), as_operand(values, q.dtype, PTX), live, scale)
+        keys = attention.load_tokens(k_ptr, k_strides[1], page, offset, live, K_PAGE, K_TOKEN, D, CHANNELS)
+        values = attention.load_tokens(v_ptr, v_strides[1], page, offset, live, V_PAGE, V_TOKEN, D_V, V_CHANNELS)
+        keys, values = as_operand(keys, q.dtype, PTX), as_operand(values, q.dtype, PTX)
+        state = attention.add_tokens(state, q, keys, values, live, scale)
 
-    finish(
+    attention.finish(
         state, load_scale(v_scale), (query, kv_head * GROUP + member, member < GROUP), split, splits, scratch_ptr,
         out_ptr, lse_ptr, sink_ptr, out_strides, sink_stride, parts_at, lses_at, H_KV * GROUP, D_V,
     )  # fmt: skip
@@ -114,13 +104,14 @@ def _wave(problem: GqaProblem, splits: int) -> int:
 
 def prepare(problem: GqaProblem, tactic: Tactic, example: GqaArgs) -> Run:
     device, splits, wave = problem.device, tactic.splits, _wave(problem, tactic.splits)
+    tiles = problem.h_kv * cdiv(problem.group, head_tile(problem))  # of one query's heads
     k, v, lists = strides(example.k_cache), strides(example.v_cache), strides(example.indices)
     slots = min(problem.pool * problem.page_size, torch.iinfo(example.indices.dtype).max + 1)
 
     def launches(queries: int) -> tuple[Launch, Launch, int]:
         shared, merge, scratch_size = splitting(problem, example, queries, splits, splits_vary=True)
         attend = Launch(
-            _attend_listed, (queries * _tiles(problem) * splits,), q_strides=strides(example.q), K_PAGE=k[0],
+            _attend_listed, (queries * tiles * splits,), q_strides=strides(example.q), K_PAGE=k[0],
             K_TOKEN=k[1], k_strides=k[2:], V_PAGE=v[0], V_TOKEN=v[1], v_strides=v[2:], query_stride=lists[0],
             list_stride=lists[1], entry_stride=example.indices.stride(2), n=problem.n, splits=splits,
             slots=slots, H_KV=problem.h_kv, PAGE=problem.page_size, D=problem.d,

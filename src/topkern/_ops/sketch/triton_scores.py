@@ -8,8 +8,7 @@ estimated key is ever stored. It has no barriers of its own. A token that cannot
 import triton
 import triton.language as tl
 
-from topkern._lang.basics import load_clamped, release_dependents, wait_for_producer
-from topkern._lang.topk_cut import INF
+from topkern._lang.basics import INF, load_clamped, release_dependents, wait_for_producer
 from topkern._ops.quest.triton_select import PAGING, load_queries
 
 VARYING = [*PAGING, "pool", "topk", "first_tokens", "recent_tokens", "first_row"]
@@ -130,9 +129,8 @@ def score(
     rows = tl.num_programs(0) // shares
     row, share = tl.program_id(0) % rows, tl.program_id(0) // rows
     request, head = ((first_row + row) // H_KV).to(tl.int64), ((first_row + row) % H_KV).to(tl.int64)
-    _, end = ranked_range(
-        load_clamped(lens_ptr + request * lens_stride, 0, capacity), topk, first_tokens, recent_tokens
-    )
+    length = load_clamped(lens_ptr + request * lens_stride, 0, capacity)
+    _, end = ranked_range(length, topk, first_tokens, recent_tokens)
     q_ptr += request * q_strides[0] + head * GROUP * q_strides[1]
     terms = _query_terms(q_ptr, q_strides, 0, GROUP, D, HEADS, WORDS, WARPS)
     table_ptr += request * table_stride

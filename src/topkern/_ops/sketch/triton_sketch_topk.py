@@ -1,6 +1,6 @@
 """Choosing tokens in Triton: `triton_scores.py` scores as many rows as fit the scratch, and an exact top-k ranks them.
 
-A row is one KV head of one request. A ranking program owns one; `_lang/topk_row.py` has its steps and barriers. The
+A row is one KV head of one request. A ranking program owns one; `_lang/topk.py` has its steps and barriers. The
 tokens that are always kept stay out of the ranking, where they would mislead its sample. After one more barrier the
 program reads its positions back and writes their slots. For rows too long for registers, a launch in between spreads
 the pass that marks candidates over the GPU.
@@ -19,8 +19,7 @@ from topkern._core.launch import Launch, cdiv, dependent, next_power_of_2
 from topkern._core.memory import allocator, strides
 from topkern._core.plan import Run
 from topkern._lang.basics import load_clamped, release_dependents, wait_for_producer
-from topkern._lang.topk_bitmap import pad
-from topkern._lang.topk_row import guess_threshold, mark, select_resident, select_sampled
+from topkern._lang.topk import guess_threshold, mark, pad, select_resident, select_sampled
 from topkern._ops.quest.triton_select import SPARE_BYTES, paging
 from topkern._ops.sketch.api import SelectArgs, SelectProblem
 from topkern._ops.sketch.layout import UNALIGNED, WORD, SketchLayout

@@ -9,16 +9,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from topkern._core.launch import Launch, cdiv, next_power_of_2
+from topkern._core.launch import cdiv, next_power_of_2
 from topkern._core.memory import strides
 from topkern._core.plan import Run
-from topkern._fp8 import for_kernel
-from topkern._lang.basics import load_clamped, release_dependents
+from topkern._lang.basics import INF, load_clamped, release_dependents
 from topkern._lang.fp8 import as_operand
-from topkern._lang.topk_cut import INF
 from topkern._ops.quest.api import UpdateProblem
 from topkern._ops.quest.triton_select import PAGING
-from topkern._ops.quest.triton_update import page_workers, touched_pages
+from topkern._ops.quest.triton_update import touched_pages, update_pages
 from topkern._ops.sketch import layout
 from topkern._ops.sketch.api import UpdateArgs
 
@@ -104,15 +102,8 @@ def _update_sketch(
 
 
 def prepare(problem: UpdateProblem, tactic: Tactic, example: UpdateArgs) -> Run:
-    programs, paging_args, has_new_lens = page_workers(problem, example)
-    launch = Launch(
-        _update_sketch, (programs, cdiv(problem.d, layout.WORD * tactic.words)), k_strides=strides(example.k_cache),
-        sketch_strides=strides(example.sketch)[:2], **paging_args, TOKENS=tactic.tokens, WORDS=tactic.words,
-        DEPENDENT=problem.device.dependent_launch, num_warps=tactic.warps, num_stages=1,
+    return update_pages(
+        _update_sketch, problem, example, "sketch", cdiv(problem.d, layout.WORD * tactic.words),
+        sketch_strides=strides(example.sketch)[:2], TOKENS=tactic.tokens, WORDS=tactic.words,
+        DEPENDENT=problem.device.dependent_launch, num_warps=tactic.warps,
     )  # fmt: skip
-
-    def run(args: UpdateArgs) -> None:
-        k_cache = for_kernel(args.k_cache, problem.device)
-        launch(k_cache, args.sketch, args.block_table, args.seq_lens, args.new_lens if has_new_lens else None)
-
-    return run

@@ -1,6 +1,6 @@
 """Exact top-k in Triton.
 
-A program owns one row; `_lang/topk_row.py` has its steps and barriers. Short rows, and long ones while each has a
+A program owns one row; `_lang/topk.py` has its steps and barriers. Short rows, and long ones while each has a
 processor to itself, stay in registers. The rest are sampled, which needs scratch but few registers.
 """
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from topkern._core.launch import Launch, cdiv, dependent, next_power_of_2
 from topkern._core.plan import Run
 from topkern._lang.basics import wait_for_producer
-from topkern._lang.topk_row import SAMPLES, open_row, select_resident, select_sampled
+from topkern._lang.topk import SAMPLES, open_row, select_resident, select_sampled
 from topkern._ops.topk.api import TopkArgs, TopkProblem
 
 MOST_RESIDENT = 32768  # columns
@@ -101,15 +101,11 @@ def selector(
         "ALIGN": 4 if n % 4 == 0 and strides[0] % 4 == 0 else 1, "DEPENDENT": follows and device.dependent_launch,
         **sizes, **(dependent(device) if follows else {}),
     }  # fmt: skip
-    if tactic.resident:
-        launch = Launch(_topk, (rows,), first_row=0, **fixed)
-        return lambda scores, starts, ends, out: launch(scores, starts, ends, out, None)
-
-    step = max(min(SCRATCH_BYTES // (4 * row_words), rows), 1)
+    step = max(min(SCRATCH_BYTES // (4 * row_words), rows) if row_words else rows, 1)
     launches = [Launch(_topk, (min(step, rows - first),), first_row=first, **fixed) for first in range(0, rows, step)]
 
     def select(scores: Tensor, starts: Tensor | None, ends: Tensor | None, out: Tensor) -> None:
-        scratch = torch.empty(step * row_words, dtype=torch.int32, device=out.device)
+        scratch = torch.empty(step * row_words, dtype=torch.int32, device=out.device) if row_words else None
         for launch in launches:
             launch(scores, starts, ends, out, scratch)
 

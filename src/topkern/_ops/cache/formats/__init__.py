@@ -1,13 +1,16 @@
-"""Packed cache formats. A new one is a file here that defines `FORMAT`, and a line in `FORMATS`."""
+"""Packed cache formats. A new one is a `Format` in `FORMATS`."""
 
 import torch
 from torch import Tensor
 
 from topkern._core.checks import FP8, check_dtype
-from topkern._ops.cache.formats import dsv4, dsv32
 from topkern._ops.cache.formats.layout import Format
 
-FORMATS = {packing.name: packing for packing in (dsv32.FORMAT, dsv4.FORMAT)}
+# DeepSeek-V3.2's 656 bytes a token, which GLM-5 uses too. The key is 576 wide and the value is its first 512.
+_DSV32 = Format(name="dsv32", codes=512, group=128, tail=64, exponent_scales=False, scale_bytes=16, split_by_page=False)
+# DeepSeek-V4's 584 bytes a token. The key is 512 wide and is the value too.
+_DSV4 = Format(name="dsv4", codes=448, group=64, tail=64, exponent_scales=True, scale_bytes=8, split_by_page=True)
+FORMATS = {packing.name: packing for packing in (_DSV32, _DSV4)}
 BYTES = (torch.uint8, torch.int8, FP8)
 
 
