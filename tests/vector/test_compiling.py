@@ -59,6 +59,18 @@ def test_four_bit_weights_cross_compile(wanted, unit, instruction):
     assert re.search(instruction, compiler.assembly(*wanted.pop()))
 
 
+@pytest.mark.parametrize(
+    ("operation", "name", "instruction"),
+    [("mla_decode", "decode-wide-bf16", "vdpbf16ps"), ("fused_moe", "moe-nvfp4", "vpermb")],
+)
+def test_zen_4_gets_its_own_instructions(wanted, operation, name, instruction):
+    case = next(case for case in CASES[operation] if case.name == name)
+    zen = processor.UNITS["avx512"]._replace(cpu="znver4", features="+avx512bw,+avx512vnni,+avx512vbmi,+avx512bf16")
+    with override(backend="cpu", device=device_for("cpu")._replace(vectors=zen)):
+        case.function(**case.inputs(Sampler("meta")))
+    assert instruction in compiler.assembly(*wanted.pop())
+
+
 @pytest.mark.parametrize("name", list(filter(is_tunable, NAMES)))
 def test_other_batches_and_lengths_compile_nothing(wanted, name):
     for case in CASES[name]:

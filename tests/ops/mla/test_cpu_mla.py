@@ -135,6 +135,24 @@ def test_small_values_keep_their_digits(change):
     assert (got - want).norm() <= 1.05 * (want.bfloat16() - want).norm()
 
 
+@pytest.mark.parametrize("scale", [0.3, -0.07, 0, 1e-40, 1e-20])
+def test_products_in_bf16_take_any_softmax_scale(scale):
+    case = Prefill(queries=2, heads=5, topk=50, max_logits=True).named("")
+    inputs = case.inputs(Sampler("cpu")) | {"softmax_scale": scale}
+    with running_on("cpu"):
+        assert case.verify(inputs, sparse_mla_prefill(**inputs)) < 2e-3
+
+
+@pytest.mark.parametrize("heads", [16, 32])
+def test_scales_that_are_no_powers_of_two_cost_nothing_beside_those_that_are(heads):
+    case = SparseDecode(batch=2, heads=heads, topk=1200, context=1200, cache_format="dsv32").named("")
+    inputs = case.inputs(Sampler("cpu"))
+    slots = inputs["indices"][0, 0, 500:700].long()
+    inputs["kv_cache"].view(torch.uint8).view(-1, 656).view(torch.float32)[slots, 128:132] *= 1.37
+    with running_on("cpu"):
+        assert case.verify(inputs, sparse_mla_decode(**inputs)) < 1.8e-3
+
+
 @pytest.mark.parametrize("stored", [{}, {"kv_dtype": FP8}, {"cache_format": "dsv32"}], ids=["bf16", "fp8", "dsv32"])
 def test_the_two_caches_may_each_step_along_a_row(stored):
     inputs = SparseDecode(batch=1, heads=4, topk=20, extra_topk=9, **stored).inputs(Sampler("cpu"))

@@ -66,6 +66,17 @@ def test_a_nan_weight_harms_only_its_row(tokens):
     judge(got.nan_to_num(), want.nan_to_num(), LIMITS[BF16])
 
 
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_streams_cross_blocks_of_rows_with_scales_of_their_own(tokens):
+    inputs = made(tokens, n=1190, k=300)
+    inputs["w_scale"] *= 4.0 ** torch.arange(10)[:, None]
+    inputs["w"].view(torch.uint8)[1000, 7] = 0x7F
+    got, want = fp8_linear(**inputs), reference.fp8_linear(**inputs)
+    assert got.isnan().sum() == tokens and got[:, 1000].isnan().all()
+    for a, b in zip(got.nan_to_num().split(128, 1), want.nan_to_num().split(128, 1), strict=True):
+        assert worst_row_error(a, b) < 2.5e-3
+
+
 @few_and_many
 def test_small_codes_keep_their_digits(tokens):
     inputs = made(tokens) | {"w": (torch.randn(64, 256) * 0.02).to(FP8)}

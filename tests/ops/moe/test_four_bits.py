@@ -156,6 +156,17 @@ def test_every_size_of_tile(name, x_dtype, unit):
             assert layer.named("").run("cpu") < (2.2e-3 if x_dtype == BF16 else 2e-6)
 
 
+@only("cpu_moe")
+@pytest.mark.parametrize("unit", ["host", "avx2"])
+@pytest.mark.parametrize("outlier", [1, 1e6])
+@each_format
+def test_long_streams_with_a_short_last_span(name, outlier, unit):
+    inputs = made(packed=name, tokens=2, hidden=1120, inter=544)
+    inputs["w13"][..., 500], inputs["x"][0, 1000] = 0x88, outlier
+    with running_on("cpu_moe", arch=unit):
+        assert worst_row_error(fused_moe(**inputs), reference.fused_moe(**inputs)) < 2.2e-3
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 @pytest.mark.filterwarnings("ignore:All-NaN slice")  # from the interpreter
 @slow_to_compile

@@ -64,7 +64,7 @@ class CpuBench:
             row.tactic = explain(case.function, **inputs).tactic
             with settings.override(compile_only=True):
                 ours.call()
-            turns.race([ours, *contenders], rounds=3, seconds=0.3 if self.quick else 1.2)
+            turns.race([ours, *contenders], rounds=3, seconds=0.3 if self.quick else 0.8)
         try:
             row.ours = _timed(row.ours, ours, case.verify(inputs, ours.result))
         except WrongResult as wrong:
