@@ -16,24 +16,9 @@ from topkern._ops.moe import cpu_packed
 from topkern._ops.moe.cpu_inputs import Inputs
 from topkern._ops.moe.cpu_weights import Decoder, Matrix, Workspace, has_nan, watch_for_nan
 from topkern._ops.moe.problem import BLOCK
-from topkern._vector import (
-    Index,
-    Pointer,
-    Value,
-    Var,
-    clamp,
-    const,
-    fma,
-    fold,
-    loop,
-    maximum,
-    repeat,
-    sum_groups,
-    unit,
-    when,
-    zeros,
-)  # fmt: skip
-from topkern._vector.control import settle
+from topkern._vector.control import Var, loop, repeat, settle, when
+from topkern._vector.maths import clamp, fma, fold, maximum, sum_groups, zeros
+from topkern._vector.values import Index, Pointer, Value, const, unit
 
 MOST_TOKENS = 4
 LINE = 64  # bytes
@@ -70,10 +55,10 @@ def multiply_few(
             sums = cpu_packed.dot_products(w, tokens, first, row, gap, streams, space, in_integers)
         else:
             sums = _dot_products(w, first, row, gap, tokens, space, largest)
-        for t in range(tokens):
-            (y,) = sum_groups([by_token[t] for by_token in sums], lanes)
+        for token, by_stream in enumerate(zip(*sums, strict=True)):
+            (y,) = sum_groups(by_stream, lanes)
             for stream in range(streams):
-                space.totals[place_of(row + gap * stream, t)] = y.lane(stream)
+                space.totals[place_of(row + gap * stream, token)] = y.lane(stream)
     if w.dtype == FP8:
         with when(has_nan(largest), likely=False):
             _mark_nan(w, tokens, first, height, space.totals)

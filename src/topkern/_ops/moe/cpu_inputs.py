@@ -14,24 +14,11 @@ from typing import NamedTuple
 from topkern._core.launch import cdiv
 from topkern._ops.moe.formats import WeightFormat
 from topkern._ops.moe.problem import BLOCK
-from topkern._vector import (
-    Floats,
-    Index,
-    Pointer,
-    Scratch,
-    Value,
-    Var,
-    absolute,
-    const,
-    fma,
-    fold,
-    loop,
-    maximum,
-    unit,
-    when,
-    where,
-)
-from topkern._vector.maths import intrinsic
+from topkern._vector.arrays import Floats
+from topkern._vector.control import Var, loop, when
+from topkern._vector.maths import absolute, fma, fold, intrinsic, maximum, where
+from topkern._vector.scratch import Scratch
+from topkern._vector.values import Index, Pointer, Value, const, unit
 
 E4M3_STEPS = 32  # an e4m3 is rounded to a whole number of 1 / 32
 MOST_STEPS = 32638  # so that an activation is also 256 times a signed byte, plus another

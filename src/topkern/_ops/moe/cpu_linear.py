@@ -9,22 +9,13 @@ from topkern._ops.moe.cpu_product import CHUNK_TOKENS, Tactic, bound_arguments, 
 from topkern._ops.moe.cpu_weights import Workspace, matrix_of
 from topkern._ops.moe.formats import WeightFormat
 from topkern._ops.moe.problem import BLOCK, LinearArgs, LinearProblem
-from topkern._vector import (
-    Array,
-    Floats,
-    Int,
-    Kernel,
-    Launch,
-    Pointer,
-    barrier,
-    claim,
-    loop,
-    minimum,
-    share,
-    stack,
-    unit,
-    when,
-)  # fmt: skip
+from topkern._vector.arrays import Array, Floats
+from topkern._vector.control import loop, stack, when
+from topkern._vector.kernel import Kernel
+from topkern._vector.launch import Launch
+from topkern._vector.maths import minimum
+from topkern._vector.threads import barrier, claim, share
+from topkern._vector.values import Int, Pointer, unit
 
 
 @Kernel

@@ -19,37 +19,26 @@ from topkern._ops.moe.cpu_inputs import E4M3_STEPS, STRIP, Inputs
 from topkern._ops.moe.cpu_packed import decoder_of, read_scales
 from topkern._ops.moe.cpu_weights import Decoder, Matrix, Workspace, dealt_pieces, has_nan, watch_for_nan, word_columns
 from topkern._ops.moe.problem import BLOCK
-from topkern._vector import (
-    Index,
-    Pointer,
-    Value,
-    Var,
+from topkern._vector.control import Var, loop, repeat, stack, when
+from topkern._vector.floats import E4M3_STEP, from_e4m3
+from topkern._vector.maths import (
     absolute,
-    const,
+    any_lane,
     fma,
     fold,
-    from_e4m3,
-    loop,
-    maximum,
-    minimum,
-    repeat,
-    stack,
-    unit,
-    when,
-    where,
-    zeros,
-)  # fmt: skip
-from topkern._vector.floats import E4M3_STEP
-from topkern._vector.maths import (
-    any_lane,
     interleaved,
     intrinsic,
     joined,
     look_up,
+    maximum,
+    minimum,
     multiply_high,
+    where,
     with_sign_of,
+    zeros,
 )
 from topkern._vector.tiles import add_products, empty_sums
+from topkern._vector.values import Index, Pointer, Value, const, unit
 
 MOST_TOKENS = 256
 LINE = 64  # bytes

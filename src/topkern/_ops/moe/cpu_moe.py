@@ -23,36 +23,14 @@ from topkern._ops.moe.cpu_product import CHUNK_TOKENS, Tactic, bound_arguments, 
 from topkern._ops.moe.cpu_weights import Workspace, matrix_of
 from topkern._ops.moe.formats import WeightFormat, typed_scale
 from topkern._ops.moe.problem import BLOCK, MoeArgs, MoeProblem
-from topkern._vector import (
-    Array,
-    Float,
-    Floats,
-    Indices,
-    Int,
-    Kernel,
-    Launch,
-    Pointer,
-    Scratch,
-    Value,
-    Var,
-    absolute,
-    barrier,
-    claim,
-    clamp,
-    const,
-    exp,
-    fma,
-    loop,
-    minimum,
-    share,
-    stack,
-    thread,
-    unit,
-    when,
-    where,
-    zeros,
-)  # fmt: skip
-from topkern._vector.arrays import either, either_floats
+from topkern._vector.arrays import Array, Floats, Indices, either, either_floats
+from topkern._vector.control import Var, loop, stack, when
+from topkern._vector.kernel import Kernel
+from topkern._vector.launch import Launch
+from topkern._vector.maths import absolute, clamp, exp, fma, minimum, where, zeros
+from topkern._vector.scratch import Scratch
+from topkern._vector.threads import barrier, claim, share, thread
+from topkern._vector.values import Float, Int, Pointer, Value, const, unit
 
 _UNSHUFFLED = [i // 2 + i % 2 * 8 for i in range(16)]
 _SUMMED_COLUMNS = 512  # at once

@@ -10,22 +10,11 @@ from topkern._ops.moe import cpu_few, cpu_many
 from topkern._ops.moe.cpu_inputs import STRIP, Inputs, input_scratch
 from topkern._ops.moe.cpu_weights import SCALE_PADDING, Matrix, Workspace
 from topkern._ops.moe.problem import BLOCK, ProductProblem
-from topkern._vector import (
-    Index,
-    Pointer,
-    Scratch,
-    Value,
-    Var,
-    const,
-    loop,
-    maximum,
-    minimum,
-    stack,
-    thread,
-    unit,
-    when,
-    where,
-)
+from topkern._vector.control import Var, loop, stack, when
+from topkern._vector.maths import maximum, minimum, where
+from topkern._vector.scratch import Scratch
+from topkern._vector.threads import thread
+from topkern._vector.values import Index, Pointer, Value, const, unit
 
 CHUNK_TOKENS = 2048
 MOST_ROWS = 1024  # of an item of few tokens; one of many has 128

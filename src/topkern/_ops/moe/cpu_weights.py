@@ -8,24 +8,11 @@ import torch
 from topkern._core.checks import FP8
 from topkern._ops.moe.formats import WeightFormat
 from topkern._ops.moe.problem import BLOCK
-from topkern._vector import (
-    Array,
-    Floats,
-    Index,
-    Pointer,
-    Value,
-    Var,
-    const,
-    from_storage,
-    loop,
-    minimum,
-    unit,
-    when,
-    where,
-)
-from topkern._vector.floats import E4M3_STEP
-from topkern._vector.maths import any_lane, intrinsic, joined, low_bytes_times, transposed
-from topkern._vector.values import alike
+from topkern._vector.arrays import Array, Floats
+from topkern._vector.control import Var, loop, when
+from topkern._vector.floats import E4M3_STEP, from_storage
+from topkern._vector.maths import any_lane, intrinsic, joined, low_bytes_times, minimum, transposed, where
+from topkern._vector.values import Index, Pointer, Value, alike, const, unit
 
 SCALE_PADDING = 16  # lets a row of scales be written in whole vectors
 
