@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,14 +45,14 @@ class Plan:
             for i, field in enumerate(fields)
             if field.name in outputs and given[i] is None
         ]
-        spans = {i: span(x) for i, _, x in tensors if x.numel() and not x.is_meta}
-        # Each pair of which one is written, with the distances between which their spans meet.
+        self.places = [i for i, _, x in tensors if x.numel() and not x.is_meta]
+        self.pick = operator.itemgetter(*self.places or [0])
+        # Each pair of those of which one is written, with the distances between which their spans meet.
         self.pairs = [
-            (i, j, -spans[j], spans[i])
-            for i, j in itertools.combinations(spans, 2)
+            (a, b, -span(given[j]), span(given[i]))
+            for (a, i), (b, j) in itertools.combinations(enumerate(self.places), 2)
             if fields[i].is_written or fields[j].is_written
         ]
-        self.places = list(spans)
         self.has_work = not outputs or any(0 not in shape for shape, _ in outputs.values())
 
     def for_types_of(self, args: Sequence[Any]) -> "Plan":
@@ -73,11 +74,10 @@ class Plan:
     def execute(self, values: list[Any]) -> Any:
         complete = self.complete(values)
         if self.pairs:
-            starts = values[:]
-            for i in self.places:
-                starts[i] = values[i].data_ptr()
-            for i, j, low, high in self.pairs:
-                if low < starts[j] - starts[i] < high and share_memory(values[i], values[j]):
+            tensors = self.pick(values)
+            starts = [*map(Tensor.data_ptr, tensors)]
+            for a, b, low, high in self.pairs:
+                if low < starts[b] - starts[a] < high and share_memory(tensors[a], tensors[b]):
                     self._run_through_copies(complete)
                     return complete
         self.run(complete)
@@ -86,11 +86,12 @@ class Plan:
     def _run_through_copies(self, args: Sequence[Any]) -> None:
         """Kernels write while they still read. So a result is written aside, and beside an update the input is."""
         values, results = list(args), set()
-        for pair in [(i, j) for i, j, *_ in self.pairs if share_memory(args[i], args[j])]:
-            i, j = sorted(pair, key=lambda i: (not self.fields[i].is_result, not self.fields[i].is_written))
+        pairs = [(self.places[a], self.places[b]) for a, b, *_ in self.pairs]
+        for pair in [(i, j) for i, j in pairs if share_memory(args[i], args[j])]:
+            j, i = sorted(pair, key=lambda i: self.fields[i].is_result + self.fields[i].is_written)
             written, other = self.fields[i], self.fields[j]
             if other.is_written and written.is_result == other.is_result:
-                raise ValueError(f"{written.name} and {other.name} are both written, so they must not share memory")
+                raise ValueError(f"{other.name} and {written.name} are both written, so they must not share memory")
             if written.is_result:
                 results.add(i)
             else:

@@ -17,7 +17,7 @@ SLOTS = torch.zeros(1, 2, 5, dtype=torch.int32)
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: new_sketch([1]), TypeError, "k_cache must be a Tensor, got list"),
+        (lambda: new_sketch([1]), TypeError, "k_cache must be a tensor, got list"),
         (lambda: new_sketch(CACHE[0]), ValueError, r"k_cache must have shape \[pages, page_size, h_kv, d\]"),
         (lambda: new_sketch(CACHE.double()), TypeError, "k_cache must be .*, got float64"),
         (lambda: sketch_update(CACHE[:, :16], new_sketch(CACHE), *PAGING), ValueError, "pages of 16 tokens .* got 512"),
