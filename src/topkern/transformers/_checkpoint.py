@@ -12,7 +12,7 @@ from torch import Tensor
 
 from topkern._core.checks import FP8, dtype_name
 from topkern._ops.moe.formats import BLOCK_FP8, E8M0, WeightFormat, typed_scale
-from topkern.transformers._formats import MXFP4, NVFP4, dequantise, format_of, scales_shape, shape_of
+from topkern.transformers._packed import MXFP4, NVFP4, dequantise, format_of, scales_shape, shape_of
 
 # The suffixes that make a matrix's name into the key of each tensor that belongs to it. One that starts with a dot
 # takes the place of ".weight".

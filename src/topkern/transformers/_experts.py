@@ -11,10 +11,9 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 import topkern
 from topkern._core.checks import FLOATS, FP8, dtype_name
 from topkern.transformers import _packed, _replacement
-from topkern.transformers._formats import FP8_BLOCK, check_codes, dequantise, why_not_scaled
 from topkern.transformers._gates import find_gate, gate_settings
 from topkern.transformers._halves import most_tokens
-from topkern.transformers._packed import BIAS, MATRICES, SCALES, ExpertWeights, weights_of
+from topkern.transformers._packed import BIAS, FP8_BLOCK, MATRICES, SCALES, ExpertWeights, weights_of
 from topkern.transformers._replacement import NewForward, Options, is_differentiated, why_not_plain
 
 
@@ -52,15 +51,15 @@ def why_not_computed(module: Any) -> str | None:
 
 def why_not_weights(module: Any) -> str | None:
     weights = weights_of(module)
-    w13, w2, packing = weights.w13, weights.w2, 2 if weights.weight_format else 1
+    w13, w2, packing = weights["w13"], weights["w2"], 2 if "weight_format" in weights else 1
     hidden, inter = w2.shape[-2], packing * w2.shape[-1]
     if w2.dtype == FP8 and inter % FP8_BLOCK[0]:  # a checkpoint starts new blocks at the up rows
         return f"its FP8 experts are {inter} wide, which is no multiple of 128"
-    if weights.weight_format and (hidden % 32 or inter % 32):
+    if packing > 1 and (hidden % 32 or inter % 32):
         return "its sizes are no multiples of 32"
     if not _holds_floats(module) or w2.dtype not in FLOATS or w13.dtype != w2.dtype:
         for name in MATRICES:
-            if reason := why_not_scaled(module, getattr(module, name), getattr(module, name + SCALES, None)):
+            if reason := _packed.why_not_scaled(module, getattr(module, name), getattr(module, name + SCALES, None)):
                 return reason
     if w2.dim() != 3 or w13.shape != (len(w2), 2 * inter, hidden // packing):
         return "its weights are not [experts, 2 * inter, hidden] and [experts, hidden, inter]"
@@ -80,7 +79,7 @@ class Experts(NewForward):
         assert gate is not None
         self.gate, self.settings, self.most_tokens = gate, gate_settings(module), most_tokens(down)
         self.gate_options = gate._asdict()
-        storage = storage or (weights_of(module).weight_format or "").upper() or dtype_name(down.dtype)
+        storage = storage or weights_of(module).get("weight_format", "").upper() or dtype_name(down.dtype)
         self.description = ", ".join(["fused MoE", storage, *gate.describe()])
 
     def why_idle(self) -> str | None:
@@ -91,11 +90,11 @@ class Experts(NewForward):
     def serve(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         module, inputs = self.module, (hidden_states, top_k_index, top_k_weights)
         weights = weights_of(module)
-        if weights.w2_scale is not None:
-            check_codes(module, weights.w2)
+        w13, w2 = weights["w13"], weights["w2"]
+        if "w2_scale" in weights:
+            _packed.check_codes(module, w2)
             is_trained = module.training and torch.is_grad_enabled()
             return self.stock(*inputs) if is_trained else self.run_quantised(*inputs, weights)
-        w13, w2 = weights.w13, weights.w2
         is_slower = top_k_index.numel() > self.most_tokens * w2.shape[0]
         are_plain = {type(w13), type(w2)} <= {nn.Parameter, Tensor} and w13.dtype == w2.dtype and w2.dtype in FLOATS
         if is_slower or not are_plain or is_differentiated(hidden_states, top_k_weights, module):
@@ -105,12 +104,12 @@ class Experts(NewForward):
         return self.run(hidden_states.to(w2.dtype), top_k_index, top_k_weights, weights).to(hidden_states.dtype)
 
     def run_quantised(self, x: Tensor, ids: Tensor, shares: Tensor, weights: ExpertWeights) -> Tensor:
-        if is_differentiated(x, shares, weights.w13_bias, weights.w2_bias):
+        if is_differentiated(x, shares, weights.get("w13_bias"), weights.get("w2_bias")):
             return _packed.decoded_experts(x, ids, shares, weights, self.gate)
         return self.run(x, ids, shares, weights)
 
     def run(self, x: Tensor, ids: Tensor, shares: Tensor, weights: ExpertWeights) -> Tensor:
-        return topkern.fused_moe(x, topk_weights=shares, topk_ids=ids, **weights._asdict(), **self.gate_options)
+        return topkern.fused_moe(x, topk_weights=shares, topk_ids=ids, **weights, **self.gate_options)
 
 
 class TransposedExperts(Experts):
@@ -131,7 +130,7 @@ class QuantisedExperts(Experts):
     def __init__(self, module: Any) -> None:
         originals, floats = [getattr(module, name) for name in MATRICES], weights_of(module)
         with torch.no_grad():  # first, so that running out of memory leaves the module whole
-            quantised = [topkern.quantize_fp8(x.detach(), block=FP8_BLOCK) for x in (floats.w13, floats.w2)]
+            quantised = [topkern.quantize_fp8(floats[name].detach(), block=FP8_BLOCK) for name in ("w13", "w2")]
         super().__init__(module, f"quantised to FP8 from {dtype_name(module.down_proj.dtype)}")
         self.trainable = [weight.requires_grad for weight in originals]
         module.register_buffer("topkern_dtype", originals[0].new_empty(0).detach(), persistent=False)
@@ -156,11 +155,9 @@ class QuantisedExperts(Experts):
 
     def remove(self) -> None:
         warnings.warn("the experts keep their FP8 rounding, since patch freed the originals", stacklevel=3)
-        module, held = self.module, self._stored()
-        restored = [
-            torch.stack([dequantise(*expert, module.topkern_dtype.dtype) for expert in zip(codes, scales, strict=True)])
-            for codes, scales in ((held.w13, held.w13_scale), (held.w2, held.w2_scale))
-        ]
+        module, held, dtype = self.module, self._stored(), self.module.topkern_dtype.dtype
+        experts = [zip(held[name], held[f"{name}_scale"], strict=True) for name in ("w13", "w2")]
+        restored = [torch.stack([_packed.dequantise(*expert, dtype) for expert in each]) for each in experts]
         for name, weight, trainable in zip(MATRICES, restored, self.trainable, strict=True):
             setattr(module, name, nn.Parameter(weight.mT.contiguous() if module.is_transposed else weight, trainable))
             delattr(module, f"{name}_codes")
@@ -172,14 +169,14 @@ class QuantisedExperts(Experts):
 
     def _stored(self) -> ExpertWeights:
         module, held = self.module, self.module._buffers
-        return ExpertWeights(
-            w13=held["gate_up_proj_codes"].view(FP8),
-            w2=held["down_proj_codes"].view(FP8),
-            w13_scale=held["gate_up_proj_scales"].view(torch.float32),
-            w2_scale=held["down_proj_scales"].view(torch.float32),
-            w13_bias=module.gate_up_proj_bias if module.has_bias else None,
-            w2_bias=module.down_proj_bias if module.has_bias else None,
-        )
+        return {
+            "w13": held["gate_up_proj_codes"].view(FP8),
+            "w2": held["down_proj_codes"].view(FP8),
+            "w13_scale": held["gate_up_proj_scales"].view(torch.float32),
+            "w2_scale": held["down_proj_scales"].view(torch.float32),
+            "w13_bias": module.gate_up_proj_bias if module.has_bias else None,
+            "w2_bias": module.down_proj_bias if module.has_bias else None,
+        }
 
 
 def _lay_out(module: nn.Module, arrange: Callable[[Tensor], Tensor]) -> None:

@@ -8,8 +8,7 @@ from torch import Tensor, nn
 import topkern
 from topkern._core.checks import FP8, dtype_name
 from topkern._ops.moe.formats import typed_scale
-from topkern.transformers._formats import FP8_BLOCK, check_codes, why_not_scaled
-from topkern.transformers._packed import PackedLinear, decoded_linear
+from topkern.transformers._packed import FP8_BLOCK, PackedLinear, check_codes, decoded_linear, why_not_scaled
 from topkern.transformers._replacement import NewForward, Options, is_differentiated, why_not_plain
 
 

@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 import topkern
-from topkern.transformers import _attention
-from topkern.transformers._absorbed import Absorbed, why_not_absorbed
+from topkern._core.checks import FLOATS, FP8
+from topkern.transformers import _attention, _fp8_linear, _replacement
 from topkern.transformers._attention import NewAttention, live_columns, shown, stock_attention
 from topkern.transformers._indexer import ROTATIONS, Indexer, counts_tokens
-from topkern.transformers._replacement import Options, is_differentiated, is_stock, why_not_plain, why_replaced
+from topkern.transformers._packed import dequantise, why_not_scaled
+from topkern.transformers._replacement import Options, is_differentiated, is_stock, why_not_plain
 from topkern.transformers._rows import append_latents, as_slots, live_pages, storage_layer, whole_pages
 
 # "flash" in the name spares a DSA layer from turning its indices into a [tokens, columns] mask.
@@ -34,7 +35,7 @@ def why_not(module: Any, options: Options) -> str | None:
     if kind.__name__ not in SERVED_CLASSES or not kind.__module__.startswith("transformers.models."):
         return f"{kind.__name__} is not one of the latent attention classes that topkern serves"
     reason = _attention.why_other_attention(module, module.config) or _why_other_code(module)
-    return reason or why_not_absorbed(module.kv_b_proj) or why_not_plain(module)
+    return reason or _why_not_absorbed(module.kv_b_proj) or why_not_plain(module)
 
 
 def install(module: nn.Module, options: Options) -> "Latent":
@@ -63,7 +64,7 @@ class Latent(NewAttention):
         return self.stock(**{**kwargs, name: step, "topkern_step": step})
 
     def why_idle(self) -> str | None:
-        return self._why_no_step() or why_not_absorbed(self.module.kv_b_proj)
+        return self._why_no_step() or _why_not_absorbed(self.module.kv_b_proj)
 
     def remove(self) -> None:
         super().remove()
@@ -74,6 +75,31 @@ class Latent(NewAttention):
 
     def _why_no_step(self) -> str | None:
         return super().why_idle() or _why_other_code(self.module)
+
+
+class Absorbed:
+    """`kv_b_proj`'s present weights, as floats.
+
+    FP8 ones are decoded at each step, except on a CPU, where comparing them with a copy is a hundred times quicker.
+    No cheaper sign is safe: a write through `.data` leaves a tensor's address and version as they were, and the replay
+    of a CUDA graph checks nothing.
+    """
+
+    def __init__(self) -> None:
+        self.decoded: Tensor | None = None
+        self.sources: tuple[Tensor, ...] = ()
+
+    def weight(self, projection: Any, dtype: torch.dtype) -> Tensor:
+        codes = projection.weight
+        if codes.dtype != FP8:
+            return codes.to(dtype)
+        if not codes.is_cpu or torch.compiler.is_compiling():
+            return dequantise(codes, projection.weight_scale_inv, dtype)
+        sources = _words(codes), _words(projection.weight_scale_inv)
+        if self.decoded is None or self.decoded.dtype != dtype or not all(map(torch.equal, sources, self.sources)):
+            self.decoded = dequantise(codes, projection.weight_scale_inv, dtype)
+            self.sources = tuple(source.clone() for source in sources)
+        return self.decoded
 
 
 class Step:
@@ -113,7 +139,7 @@ class Step:
             return "this cache is offloaded, quantised or of a custom class"
         if self.expanded:
             return "this cache already holds expanded keys"
-        if reason := why_not_absorbed(module.kv_b_proj):
+        if reason := _why_not_absorbed(module.kv_b_proj):
             return reason
         if module.training and module.attention_dropout:
             return "attention has dropout"
@@ -161,19 +187,41 @@ def attention(
 AttentionInterface.register(IMPLEMENTATION, attention)
 
 
+def _why_not_absorbed(projection: Any) -> str | None:
+    if type(projection) is not nn.Linear and not _fp8_linear.is_known(projection):
+        return f"kv_b_proj is a {type(projection).__name__}, not a plain linear layer"
+    if reason := _replacement.why_wrapped(projection):
+        return f"kv_b_proj {reason}"
+    weight: Any = projection._parameters.get("weight")
+    if type(weight) not in (nn.Parameter, Tensor) or projection.bias is not None:
+        return "kv_b_proj has packed or sharded weights, or a bias"
+    if type(projection) is nn.Linear and weight.dtype in FLOATS:
+        return None
+    reason = why_not_scaled(projection, weight, projection._parameters.get("weight_scale_inv"))
+    return reason and f"kv_b_proj cannot be absorbed: {reason}"
+
+
 def _why_other_code(module: Any) -> str | None:
     """Code that topkern does not know must get the real cache, and not a `Step`."""
     if vars(module).get("expand_kv", _keep_latent) is not _keep_latent or not is_stock(type(module).expand_kv):
         return "other code has replaced its expand_kv"
     if (indexer := module._modules.get("indexer")) is None:
         return None
-    reason = why_replaced(indexer) if type(indexer).__name__ in ROTATIONS else f"is a {type(indexer).__name__}"
+    reason = (
+        _replacement.why_replaced(indexer) if type(indexer).__name__ in ROTATIONS else f"is a {type(indexer).__name__}"
+    )
     return reason and f"its indexer {reason}"
 
 
 def _holds_expanded_keys(layer: Any, rank: int) -> bool:
     """transformers 5.17 caches a key and a value for each head of a DSA model."""
     return layer.is_initialized and layer.keys.dim() == 4 and (layer.keys.shape[1], layer.keys.shape[3]) != (1, rank)
+
+
+def _words(tensor: Tensor) -> Tensor:
+    """Its bits, in the widest integers that hold them."""
+    bits = tensor.detach().reshape(-1).view(torch.uint8)
+    return bits if len(bits) % 8 or bits.storage_offset() % 8 else bits.view(torch.int64)
 
 
 def _keep_latent(latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:

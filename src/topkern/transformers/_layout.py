@@ -15,8 +15,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 
 from topkern.transformers import _experts, _fp8_linear
 from topkern.transformers._checkpoint import Checkpoint, Matrix, by_matrix
-from topkern.transformers._formats import NVFP4, scales_shape
-from topkern.transformers._packed import FACTOR, MATRICES, SCALES, PackedExperts, PackedLinear
+from topkern.transformers._packed import FACTOR, MATRICES, NVFP4, SCALES, PackedExperts, PackedLinear, scales_shape
 
 Reader = Callable[[], dict[str, Tensor]]  # gives tensors by their names in the model
 

@@ -13,14 +13,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import transformers
 from safetensors import safe_open
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
-    DeepseekV3Config,
-    PreTrainedConfig,
-)
+from transformers import AutoConfig, DeepseekV3Config, PreTrainedConfig
 from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file, is_peft_available
 
@@ -171,7 +166,7 @@ def _auto_class(stored: dict[str, Any]) -> Any:
     kind = stored.get("model_type")
     is_causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
     needs_tower = not is_causal and kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-    return AutoModelForImageTextToText if needs_tower else AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText if needs_tower else transformers.AutoModelForCausalLM
 
 
 def _is_known(declared: dict[str, Any]) -> bool:

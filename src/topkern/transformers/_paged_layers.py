@@ -12,7 +12,7 @@ from topkern.transformers._pages import Pages
 from topkern.transformers._replacement import is_differentiated
 from topkern.transformers._selection import Selection
 
-_PAGED_STATE = ("selection", "stock_kind", "pages", "_keys", "_values", "length", "lent", "loan", "_in_place")
+_PAGED_STATE = ("selection", "stock_kind", "pages", "_keys", "_values", "lent", "loan", "_in_place")
 
 
 class PagedLayer(CacheLayerMixin):
@@ -27,7 +27,7 @@ class PagedLayer(CacheLayerMixin):
     pages: Pages | None = None
     _keys: Any = None
     _values: Any = None
-    length: Any  # columns in the pages. This and the rest are a subclass's
+    cumulative_length: Any  # columns in the pages. This and the rest are a subclass's
     count: Callable[[int], None]
     most_columns: Callable[[], int]  # that a step must allow for
     _store: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -60,11 +60,11 @@ class PagedLayer(CacheLayerMixin):
     def append(self, key: Tensor, value: Tensor, live: Tensor | None) -> Pages:
         """Add one token under the mask `live`, [b, columns], and return the pages, ready for Quest."""
         pages = self._reserve(key, value)
-        if pages.append(key, value, self.length, live):
+        if pages.append(key, value, self.cumulative_length, live):
             self.count(1)
         else:
             self._store(key.detach(), value.detach())
-            pages.arrange(self.length, live)
+            pages.arrange(self.cumulative_length, live)
         return pages
 
     def become_stock(self) -> Any:
@@ -73,9 +73,8 @@ class PagedLayer(CacheLayerMixin):
         tensors = [x.clone() if x is not None and x.is_inference() else x for x in (self._keys, self._values)]
         state = {name: x for name, x in vars(self).items() if name not in _PAGED_STATE}
         layer: Any = self
-        if layer.is_sliding:
-            counter = "cumulative_length_int" if "max_cache_len" in state else "cumulative_length"
-            state[counter] = int(layer.get_seq_length())
+        if layer.is_sliding and "max_cache_len" in state:
+            state["cumulative_length_int"] = int(layer.get_seq_length())
         layer.__class__, layer.__dict__ = self.stock_kind, state
         layer.keys, layer.values = tensors
         return layer
@@ -110,11 +109,11 @@ class PagedLayer(CacheLayerMixin):
 class PagedDynamicLayer(PagedLayer, DynamicLayer):
     """Grows geometrically. Rows are packed at the first one-token step after a longer one."""
 
-    length = 0
+    cumulative_length = 0
     lent = False  # someone may hold views of the pages, so the cached columns must stay as they are
 
     def get_seq_length(self) -> int:
-        return super().get_seq_length() if self.pages is None else self.length
+        return super().get_seq_length() if self.pages is None else self.cumulative_length
 
     def append(self, key: Tensor, value: Tensor, live: Tensor | None) -> Pages:
         if self.lent and live is not None:
@@ -127,49 +126,49 @@ class PagedDynamicLayer(PagedLayer, DynamicLayer):
             self._reserve(self._keys[:, :, :1], self._values[:, :, :1])
         if self.pages is None or (self.lent and live is not None):
             return False
-        return self.pages.takes_live_token(hidden, self.length, live)
+        return self.pages.takes_live_token(hidden, self.cumulative_length, live)
 
     def count(self, tokens: int) -> None:
-        self.length += tokens
+        self.cumulative_length += tokens
 
     def most_columns(self) -> int:
-        return self.length
+        return self.cumulative_length
 
     def crop(self, tokens_to_remove: int) -> None:
         if self.pages is None or self.lent or tokens_to_remove > 0:  # versions differ on what a positive count means
             super().crop(tokens_to_remove)
         else:
-            self.length = max(self.length + int(tokens_to_remove), 0)
-            self.pages.truncate(self.length)
+            self.cumulative_length = max(self.cumulative_length + int(tokens_to_remove), 0)
+            self.pages.truncate(self.cumulative_length)
 
     def reset(self) -> None:
         self.pages = self._keys = self._values = None
-        self.is_initialized, self.length = False, 0
+        self.is_initialized, self.cumulative_length = False, 0
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if self.pages is None:
             super().reorder_cache(beam_idx)
         else:
-            self.pages.select(beam_idx, self.length, in_place=False)
+            self.pages.select(beam_idx, self.cumulative_length, in_place=False)
 
     def _store(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        pages, start = self._reserve(key, value), self.length
+        pages, start = self._reserve(key, value), self.cumulative_length
         self.count(key.shape[2])
-        keys, values = pages.unpack(self.length, start)
+        keys, values = pages.unpack(self.cumulative_length, start)
         keys[:, :, start:], values[:, :, start:] = key, value
         return keys, values
 
     def _by_column(self, pages: Pages) -> tuple[Tensor, Tensor]:
         self.lent = True
         with torch.inference_mode(pages.keys.is_inference()):
-            return pages.unpack(self.length, self.length)
+            return pages.unpack(self.cumulative_length, self.cumulative_length)
 
     def _reserve(self, key: Tensor, value: Tensor) -> Pages:
-        pages, self.length = self._writable_pages(key), self.get_seq_length()
-        needed = self.length + key.shape[2]
+        pages, self.cumulative_length = self._writable_pages(key), self.get_seq_length()
+        needed = self.cumulative_length + key.shape[2]
         if pages is not None and needed <= pages.capacity:
             return pages
-        pages = self._move_to_new_pages(key, value, self.length, room_for(needed))
+        pages = self._move_to_new_pages(key, value, self.cumulative_length, room_for(needed))
         self.dtype, self.device, self.is_initialized = key.dtype, key.device, True
         self.lent = False
         return pages
@@ -178,13 +177,5 @@ class PagedDynamicLayer(PagedLayer, DynamicLayer):
 class PagedWindowLayer(PagedDynamicLayer, DynamicSlidingWindowLayer):
     """Has pages until its window is full. From then on it runs transformers' code."""
 
-    @property
-    def cumulative_length(self) -> int:
-        return self.length
-
-    @cumulative_length.setter
-    def cumulative_length(self, length: int) -> None:
-        self.length = length
-
     def _needs_stock(self, key: Tensor, value: Tensor) -> bool:
-        return self.length + key.shape[2] >= self.sliding_window or super()._needs_stock(key, value)
+        return self.cumulative_length + key.shape[2] >= self.sliding_window or super()._needs_stock(key, value)

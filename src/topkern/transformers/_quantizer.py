@@ -16,9 +16,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from topkern._core.checks import FP8
 from topkern._ops.moe.formats import E8M0
 from topkern.transformers._checkpoint import Checkpoint
-from topkern.transformers._formats import FP8_BLOCK
 from topkern.transformers._layout import Layout
-from topkern.transformers._packed import FACTOR, MATRICES, SCALES, Packed, PackedExperts
+from topkern.transformers._packed import FACTOR, FP8_BLOCK, MATRICES, SCALES, Packed, PackedExperts
 
 METHOD = "topkern"
 _CLAIMED = "topkern:"  # before such a number

@@ -74,21 +74,18 @@ class PagedStaticLayer(PagedLayer, StaticLayer):
     loan: Loan | None = None
     _in_place = 0  # columns whose summaries outlast the last `update`
 
-    @property
-    def length(self) -> Tensor:
-        return self.cumulative_length
-
     def append(self, key: Tensor, value: Tensor, live: Tensor | None) -> Pages:
-        return super().append(key, value, self._first_columns(self.length.to(key.device) + 1) if live is None else live)
+        live = self._first_columns(self.cumulative_length.to(key.device) + 1) if live is None else live
+        return super().append(key, value, live)
 
     def takes_token(self, hidden: Tensor, live: Tensor | None) -> bool:
-        if self.pages is None or (column := int(self.length)) >= self.max_cache_len:
+        if self.pages is None or (column := int(self.cumulative_length)) >= self.max_cache_len:
             return False
-        live = self._first_columns(self.length + 1) if live is None else live
+        live = self._first_columns(self.cumulative_length + 1) if live is None else live
         return self.pages.takes_live_token(hidden, column, live)
 
     def count(self, tokens: int) -> None:
-        self.length.add_(tokens)
+        self.cumulative_length.add_(tokens)
 
     def most_columns(self) -> int:
         """A captured graph serves every length."""
@@ -97,7 +94,7 @@ class PagedStaticLayer(PagedLayer, StaticLayer):
     def after_dense_step(self, live: Tensor | None, budget: int) -> None:
         """Told the last query's mask, once dense attention is done with what `update` returned."""
         assert self.pages is not None
-        length = self.length
+        length = self.cumulative_length
         has_moved = self.pages.arrange(length, self._first_columns(length) if live is None else live)
         if self.max_cache_len > budget:
             self.pages.summarise(int(length) - self._in_place if self._in_place and not has_moved else None)
@@ -106,14 +103,14 @@ class PagedStaticLayer(PagedLayer, StaticLayer):
         self.take_edits()
         super().crop(tokens_to_remove)
         if self.pages is not None:
-            self.pages.truncate(self.length)
+            self.pages.truncate(self.cumulative_length)
         self.show_changes()
 
     def reset(self) -> None:
         if self.pages is None:
             super().reset()
         else:
-            for tensor in (self.pages.keys, self.pages.values, self.length):
+            for tensor in (self.pages.keys, self.pages.values, self.cumulative_length):
                 tensor.zero_()
             self.pages.truncate(0)
             self.show_changes()
@@ -136,7 +133,7 @@ class PagedStaticLayer(PagedLayer, StaticLayer):
     def show_changes(self) -> None:
         """After a step: bring up to date the `keys` and `values` that someone still holds."""
         if self.loan is not None:
-            self.loan.refresh(int(self.length))
+            self.loan.refresh(int(self.cumulative_length))
 
     def __getstate__(self) -> dict[str, Any]:
         self.take_edits()
@@ -145,9 +142,9 @@ class PagedStaticLayer(PagedLayer, StaticLayer):
     def _store(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         self.take_edits()
         pages = self._reserve(key, value)
-        self._in_place = pages.columns_in_place(self.length)
-        keys, values = pages.unpack(self.max_cache_len, self.length)
-        columns = torch.arange(key.shape[2], device=keys.device) + self.length
+        self._in_place = pages.columns_in_place(self.cumulative_length)
+        keys, values = pages.unpack(self.max_cache_len, self.cumulative_length)
+        columns = torch.arange(key.shape[2], device=keys.device) + self.cumulative_length
         keys.index_copy_(2, columns, key.to(keys.dtype))
         values.index_copy_(2, columns, value.to(values.dtype))
         self.count(key.shape[2])
@@ -158,7 +155,7 @@ class PagedStaticLayer(PagedLayer, StaticLayer):
         if torch.compiler.is_compiling():
             return pages.read(self.max_cache_len)
         if self.loan is None:
-            self.loan = Loan(pages, self.max_cache_len, int(self.length))
+            self.loan = Loan(pages, self.max_cache_len, int(self.cumulative_length))
         else:  # a captured graph may have run since
             self.loan.take_edits()
             self.show_changes()
@@ -173,7 +170,7 @@ class PagedStaticLayer(PagedLayer, StaticLayer):
         return (torch.arange(self.max_cache_len, device=count.device) < count)[None]
 
     def _reserve(self, key: Tensor, value: Tensor) -> Pages:
-        check_static_room(self, self.length, key.shape[2], key)
+        check_static_room(self, self.cumulative_length, key.shape[2], key)
         if (pages := self._writable_pages(key)) is not None:
             return pages
         held = self.max_cache_len if self.is_initialized else 0
