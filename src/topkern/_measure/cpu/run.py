@@ -54,9 +54,9 @@ class CpuBench:
         if not workload.has_weights:
             weights_of.cache_clear()
         case, turns = workload.case, Turns(memory().evict)
-        inputs, (floor_us, bound) = case.inputs(Sampler("cpu")), ceilings.floor(case)
-        row = Row(case.name, entry.forced, Side(entry.kernel), None, {}, case.flops, case.nbytes, floor_us, bound)
-        task = workload.task(inputs)
+        inputs = case.inputs(Sampler("cpu"))
+        row = Row(case.name, entry.forced, Side(entry.kernel), flops=case.flops, nbytes=case.nbytes)
+        (row.floor_us, row.bound), task = ceilings.floor(case), workload.task(inputs)
         contenders = [c for name in peers for c in self._finalists(peer(name), task, workload.series, turns, row)]
         contenders += _reads(inputs, case.nbytes) if workload.is_a_read else []
         ours = Contender("topkern", "", functools.partial(case.function, **inputs), is_peer=False)

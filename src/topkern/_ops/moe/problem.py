@@ -75,7 +75,9 @@ class MoeArgs(NamedTuple):
     def formula(self) -> Activation:
         """Each expert's own `alpha` and `beta` come before these."""
         found = ACTIVATIONS[self.activation or "swiglu"]
-        return found._replace(caps=found.caps and (self.gate_cap or found.caps[0], self.up_cap or found.caps[1]))
+        if not found.caps:
+            return found
+        return found._replace(caps=(self.gate_cap or found.caps[0], self.up_cap or found.caps[1]))
 
 
 class LinearArgs(NamedTuple):
