@@ -7,10 +7,10 @@ Scratch starts as NaN. The launch runs on one thread and on three, and both must
 import contextlib
 import ctypes
 import mmap
+from itertools import compress
 from unittest import mock
 
 import numpy as np
-import torch
 
 from topkern._core.launch import cdiv
 from topkern._core.memory import span
@@ -76,11 +76,7 @@ def _run(launch, args, originals, threads):
 def _strict_call(launch, *args):
     if not launch.runs:
         return
-    originals = {
-        i: _bytes_of(x)
-        for i, (x, is_float) in enumerate(zip(args, launch.is_float, strict=True))
-        if isinstance(x, torch.Tensor) and not is_float and span(x) <= MOST_MOVED
-    }
+    originals = {i: _bytes_of(x) for i, x in enumerate(compress(args, launch.is_tensor)) if span(x) <= MOST_MOVED}
     alone, together = (_run(launch, args, originals, threads) for threads in THREADS)
     assert all(map(np.array_equal, alone, together)), "the bits depend on the number of threads"
     changes = [after != data for data, after in zip(originals.values(), alone, strict=True)]

@@ -35,15 +35,8 @@ class Field(NamedTuple):
     is_written: bool
     varies: bool  # a float that kernels read at each call
     default: Any
-
-    @property
-    def is_scale(self) -> bool:
-        return self.takes_tensor and self.plain is float
-
-    @property
-    def has_two_slots(self) -> bool:
-        """In the schema: a tensor, then a plain value. One of them is given."""
-        return self.varies or (self.takes_tensor and self.plain is not None)
+    is_scale: bool  # these two are no properties, which torch 2.10 cannot always trace
+    has_two_slots: bool  # in the schema: a tensor, then a plain value. One of them is given
 
 
 def fields_of(arguments: Any, results: Sequence[str], updates: Sequence[str], varying: Sequence[str]) -> list[Field]:
@@ -51,9 +44,13 @@ def fields_of(arguments: Any, results: Sequence[str], updates: Sequence[str], va
     for name, annotation in typing.get_type_hints(arguments).items():
         kinds = typing.get_args(annotation) or (annotation,)
         plain = next((kind for kind in kinds if kind in _PLAIN), None)
-        optional, is_written = type(None) in kinds or name in results, name in (*results, *updates)
-        varies, default = name in varying or (Tensor in kinds and plain is float), arguments._field_defaults.get(name)
-        fields.append(Field(name, Tensor in kinds, plain, optional, name in results, is_written, varies, default))
+        is_scale, takes_both = Tensor in kinds and plain is float, Tensor in kinds and plain is not None
+        field = Field(
+            name, takes_tensor=Tensor in kinds, plain=plain, optional=type(None) in kinds or name in results,
+            is_result=name in results, is_written=name in (*results, *updates), varies=is_scale or name in varying,
+            default=arguments._field_defaults.get(name), is_scale=is_scale, has_two_slots=takes_both or name in varying,
+        )  # fmt: skip
+        fields.append(field)
     return fields
 
 

@@ -1,7 +1,8 @@
 """A kernel's parameters, and the words in which a call hands them over.
 
-A call is a row of 64-bit words: the number of threads, the scratch's address, one word for each argument that is passed
-at each call, and then all that is fixed: sizes and strides, `Int`s, and the places of `Scratch`es.
+A call is a row of 64-bit words: the number of threads, the scratch's address, the address of each tensor that is
+passed at each call, each `Float`, and then all that is fixed: sizes and strides, `Int`s, and the places of
+`Scratch`es.
 """
 
 import inspect
@@ -72,18 +73,18 @@ class Kernel:
 
     def trace(self, variant: Variant, words: Pointer) -> None:
         fixed = (words[i] for i in itertools.count(2 + len(self.passed)))
-        arguments = {}
-        for i, ((name, role), form) in enumerate(zip(self.roles.items(), variant, strict=True)):
+        order, arguments = sorted(self.passed, key=lambda name: self.roles[name] is Float), {}
+        for (name, role), form in zip(self.roles.items(), variant, strict=True):
             if role is None or form is None:
                 arguments[name] = form
             elif role is Float:
-                arguments[name] = words.view("f64")[2 + i].to("f32")
+                arguments[name] = words.view("f64")[2 + order.index(name)].to("f32")
             elif role is Int:
                 arguments[name] = next(fixed)
             elif role is Pointer:
                 arguments[name] = Pointer.at(words[1] + next(fixed) + next(fixed) * thread()[0], form)
             else:
-                arguments[name] = _array(role, form, words[2 + i], fixed)
+                arguments[name] = _array(role, form, words[2 + order.index(name)], fixed)
         self.body(**arguments)
 
 

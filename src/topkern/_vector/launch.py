@@ -3,6 +3,7 @@
 import struct
 import sys
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from topkern._vector.kernel import Kernel
 from topkern._vector.values import Float
 
 LEAST_SHARED_WORK = 1 << 16  # below it, waking the other threads costs more than they save
+LEAST_USUAL_ADDRESS = 1 << 38  # a tensor without memory gives its offset, which is less
 
 
 class Launch:
@@ -36,9 +38,11 @@ class Launch:
         self.layout, self.most_threads = scratch.Layout(pieces), most_threads if work >= LEAST_SHARED_WORK else 1
         fixed = list(kernel.fixed_words(arguments, iter(self.layout.places)))
         self.fixed = struct.pack(f"{len(fixed)}q", *fixed)
-        self.names = kernel.passed
         self.is_float = [kernel.roles[name] is Float for name in kernel.passed]
-        self.pack = struct.Struct("qQ" + "".join("d" if is_float else "Q" for is_float in self.is_float)).pack
+        self.is_tensor = [x is not None and not is_float for x, is_float in zip(example, self.is_float, strict=True)]
+        self.names = list(compress(kernel.passed, self.is_tensor))
+        addresses = ["8x" if x is None else "Q" for x in compress(example, [not flag for flag in self.is_float])]
+        self.pack = struct.Struct(f"qQ{''.join(addresses)}{sum(self.is_float)}d").pack
         has_memory = all(x.is_cpu for x in example if isinstance(x, Tensor))
         self.entry = compiler.entry_of(kernel, kernel.variant(arguments), device.vector_unit)
         self.runs = has_memory and not scoped().compile_only
@@ -50,15 +54,13 @@ class Launch:
             self.entry(self.pack(threads, address, *self.words(args)) + self.fixed)
 
     def words(self, args: Sequence[Any]) -> list[Any]:
-        return [
-            0 if x is None else _address(name, x) if not is_float else x.item() if isinstance(x, Tensor) else x
-            for x, name, is_float in zip(args, self.names, self.is_float, strict=True)
-        ]
-
-
-def _address(name: str, x: Tensor) -> int:
-    """Checked at each call, since a plan's signature does not tell whether a tensor has memory."""
-    address = x.data_ptr()
-    if address == x.storage_offset() * x.itemsize and x.numel():
-        raise TypeError(f"{name} must have memory of its own, got a fake, wrapped or freed {type(x).__name__}")
-    return address
+        """The tensors' addresses, and then the `Float`s."""
+        words: list[Any] = [*map(Tensor.data_ptr, compress(args, self.is_tensor))]
+        if min(words) < LEAST_USUAL_ADDRESS:  # a plan's signature does not tell whether a tensor has memory
+            for name, x in zip(self.names, compress(args, self.is_tensor), strict=True):
+                if x.data_ptr() == x.storage_offset() * x.itemsize and x.numel():
+                    kind = type(x).__name__
+                    raise TypeError(f"{name} must have memory of its own, got a fake, wrapped or freed {kind}")
+        for x in compress(args, self.is_float):
+            words.append(x.item() if isinstance(x, Tensor) else 0.0 if x is None else x)
+        return words
