@@ -3,6 +3,7 @@
 The interpreter must be chosen before Triton is imported, so one process cannot do both.
 """
 
+import gc
 import importlib.util
 import os
 import tempfile
@@ -60,6 +61,12 @@ def pytest_configure(config):
             from support import strict_interpreter
 
             strict_interpreter.install()
+
+
+def pytest_collection_finish():
+    """Tracing a kernel makes many objects, and full collections over all that is imported took a fifth of the time."""
+    gc.freeze()
+    gc.set_threshold(20_000, 10, 50)
 
 
 def pytest_addoption(parser):

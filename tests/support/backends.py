@@ -28,10 +28,13 @@ def posed(arch):
 
 
 def vector_units():
-    """The host's; plain AVX2; and the tiles of AVX-512 and of NEON in the host's instructions, so that they run."""
+    """The host's, and each of `UNITS`. One that the host cannot run lends its tiles to the host's instructions."""
     host = host_unit()
-    shaped = {name: host._replace(lanes=unit.lanes, registers=unit.registers) for name, unit in UNITS.items()}
-    return {"host": host, **shaped, **({"avx2": UNITS["avx2"]} if host.is_x86 else {})}
+    units, generic = {"host": host}, host._replace(cpu="x86-64" if host.is_x86 else "generic")
+    for name, unit in UNITS.items():
+        runs = unit.is_x86 and all(host.has(feature[1:]) for feature in unit.features.split(","))
+        units[name] = unit if runs else generic._replace(lanes=unit.lanes, registers=unit.registers)
+    return units
 
 
 def device_for(backend, arch="sm90"):

@@ -27,7 +27,7 @@ LINE = 64  # bytes
 def _tile(w: Matrix, tokens: int) -> tuple[int, int]:
     """Streams, and sums for each of them and each token: enough in all to hide the latency of a multiply-add."""
     streams = (4 if unit().is_zen else 8) // w.stored.packing  # the scales of four-bit weights are as many again
-    return min(streams, unit().registers // (4 if tokens < 3 else 8)), 2 if tokens == 1 else 1
+    return min(streams, unit().lanes, unit().registers // (4 if tokens < 3 else 8)), 2 if tokens == 1 else 1
 
 
 def place_of(row: Value, token: Index) -> Value:
