@@ -29,6 +29,7 @@ Tokens = Callable[[Value, Value], Runs]
 
 ITEMS = 64  # that one long request is cut into, so that many threads can share it
 MOST_CHUNK = 128
+LONG_CHUNK = 64  # its own prefetches run far enough ahead; the best with AVX-512
 LEAST_SPLIT = 128  # entries; a multiple of every chunk
 LOWEST = torch.finfo(torch.float32).min
 _TOUCHED = 512  # entries whose memory pages are asked for at once, so that their TLB misses overlap
@@ -80,7 +81,8 @@ class Attention:
     ) -> None:
         """Fill `state` for one KV head. `q` is [h_q, d], and `scale` includes any descale of the keys."""
         self._begin(q, scale, head, state)
-        for page, offset, _ in tokens(start, minimum(start + _TOUCHED, stop)):
+        touched = where(self.chunk < LONG_CHUNK, _TOUCHED, 0)
+        for page, offset, _ in tokens(start, minimum(start + touched, stop)):
             for cache in (self.k_cache, self.v_cache):
                 cache.at(page, offset, head).pointer.prefetch()
         turn, count = Var(0), Var(0)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from topkern._core.launch import cdiv
 from topkern._core.plan import Run
 from topkern._ops.quest.api import logit_scale
-from topkern._ops.quest.cpu_attend import ITEMS, LEAST_SPLIT, Attention, AttentionSpec, Runs, split_size
+from topkern._ops.quest.cpu_attend import ITEMS, LEAST_SPLIT, LONG_CHUNK, Attention, AttentionSpec, Runs, split_size
 from topkern._ops.quest.cpu_tiles import Heads
 from topkern._ops.sketch.gqa_api import GqaArgs, GqaProblem
 from topkern._vector import Array, Float, Indices, Int, Kernel, Launch, Pointer, Rows, Scratch, Value, Var, claim
@@ -89,8 +89,9 @@ def sparse_gqa(
 
 
 def tactics(problem: GqaProblem) -> list[Tactic]:
-    splits, chunks = cdiv(ITEMS, problem.h_kv), (32, 16, 128) if problem.d <= 64 else (16, 32, 128)
-    return [*(Tactic(splits, chunk) for chunk in chunks), Tactic(cdiv(splits, 4), chunks[0])]
+    splits = cdiv(ITEMS, problem.h_kv)
+    usual = LONG_CHUNK if problem.device.vector_unit.lanes == 16 else 32 if problem.d <= 64 else 16
+    return [*(Tactic(splits, chunk) for chunk in dict.fromkeys((usual, 16, 32, 128))), Tactic(cdiv(splits, 4), usual)]
 
 
 def binding(problem: GqaProblem, tactic: Tactic) -> dict[str, Any]:
