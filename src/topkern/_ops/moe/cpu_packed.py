@@ -9,13 +9,32 @@ import functools
 import operator
 from typing import NamedTuple
 
+import torch
+
 from topkern._ops.moe.cpu_inputs import STRIP, Inputs
 from topkern._ops.moe.cpu_weights import Matrix, Workspace
 from topkern._ops.moe.problem import BLOCK
-from topkern._vector import Pointer, Value, Var, absolute, const, fma, loop, minimum, repeat, stack, unit, where, zeros
+from topkern._vector import (
+    Pointer,
+    Value,
+    Var,
+    absolute,
+    const,
+    fma,
+    loop,
+    minimum,
+    repeat,
+    stack,
+    unit,
+    when,
+    where,
+    zeros,
+)
 from topkern._vector.byte_sums import ByteSums
 from topkern._vector.control import settle
+from topkern._vector.floats import from_storage
 from topkern._vector.maths import intrinsic, look_up_nibbles
+from topkern._vector.tiles import empty_sums
 
 _E2M1 = 0, 1, 2, 3, 4, 6, 8, 12
 SCALES_AHEAD = 2  # rows
@@ -61,8 +80,12 @@ def read_scales(w: Matrix, first: Value, row: Value, target: Pointer, tops: Poin
         (later.pointer + offset).prefetch(1)
     for g, scale in scales.pieces(count):
         (target + g).store(scale)
-        top = tops.view("i32") + g  # for `maximum`, LLVM would make a masked store, which is slow
-        top.store(intrinsic("smax", absolute(scale).view("i32"), top.load(scale.lanes)))
+        _raise_tops(tops + g, scale)
+
+
+def _raise_tops(tops: Pointer, scales: Value) -> None:
+    """As integers: for `maximum`, LLVM would make a masked store, which is slow."""
+    tops.view("i32").store(intrinsic("smax", absolute(scales).view("i32"), tops.view("i32").load(scales.lanes)))
 
 
 def _in_spans(w: Matrix) -> Matrix:
@@ -148,25 +171,55 @@ def _span_sums(w: Matrix, span: Pointer, xs: list[Pointer], in_integers: bool) -
     return [whole.to("f32") * arranged(x, 4, 2) for x, whole in zip(xs, wholes, strict=True)]
 
 
+def _scale_dtype(w: Matrix) -> torch.dtype:
+    """Scales of one byte are read where they lie. Others, whose dtype is not compiled in, are widened first."""
+    return dtype if (dtype := w.stored.scale_dtypes[-1]).itemsize == 1 else torch.float32
+
+
+def _scales_of_row(w: Matrix, first: Value, row: Value, spare: Pointer, tops: Pointer) -> Pointer:
+    """In `_scale_dtype`, and readable to the end of the last span."""
+    if _scale_dtype(w) == torch.float32:
+        read_scales(w, first, row, spare, tops)
+        return spare
+    stored, rows_left = w.scales.at(first + row).raw, w.n - 1 - (first + row)
+    start = Var(stored.pointer.address)
+    with when((stored.strides[0] != 1) | (rows_left * w.scales.raw.strides[0] < unit().lanes), likely=False):
+        for g in loop(w.k // w.stored.block_columns):
+            spare.view("i8")[g] = 0
+            with when(rows_left >= 0):
+                spare.view("i8")[g] = stored.at(g).pointer.load()
+        start.value = spare.address
+    return Pointer.at(start.value, "i8")
+
+
+def _scales_of_span(w: Matrix, row: Pointer, group: Value, tops: Pointer, ahead: Value) -> Value:
+    lanes, dtype = unit().lanes, _scale_dtype(w)
+    scales = from_storage((row + group).load(lanes), dtype)
+    if dtype != torch.float32:
+        (row + (group + 2 * ahead // w.stored.block_columns)).prefetch(1)
+        scales = where(const(range(lanes), "i32") < (w.k // w.stored.block_columns - group).to("i32"), scales, 0.0)
+        _raise_tops(tops + group, scales)
+    return scales.shuffle(_group_of_lanes(w))
+
+
 def dot_products(
     w: Matrix, tokens: int, first: Value, row: Value, gap: Value, streams: int, space: Workspace, in_integers: bool
 ) -> list[list[Value]]:
     """For each stream's row and each token, a vector whose lanes add up to the product."""
-    lanes, spans, done = unit().lanes, _in_spans(w), Var(0)
-    for nth in loop(streams):
-        read_scales(w, first, row + gap * nth, space.scales + w.scale_pitch * nth, space.tops)
-    sums = [[Var(zeros()) for _ in range(tokens)] for _ in range(streams)]
+    spans, done, ahead = _in_spans(w), Var(0), space.ahead // streams
+    rows, sums = [row + gap * nth for nth in range(streams)], empty_sums(streams, tokens)
+    scales = [_scales_of_row(w, first, r, space.scales + w.scale_pitch * nth, space.tops) for nth, r in enumerate(rows)]
     for _ in repeat(lambda: done.value < spans.blocks):
         start, stride, count = spans.window(first + row, streams, gap, done.value, space.spare)
         for i in loop(count):
             xs = [space.staging + ((done.value + i) * tokens + t) * spans.columns for t in range(tokens)]
-            for stream, totals in enumerate(sums):
-                at = start + (stride * stream + i * spans.width)
+            for nth, totals in enumerate(sums):
+                at, tops = start + (stride * nth + i * spans.width), space.tops + rows[nth] // STRIP * w.scale_pitch
                 for line in range(0, spans.width, 64):
-                    (at + (space.ahead // streams + line)).prefetch(1)
+                    (at + (ahead + line)).prefetch(1)
                 parts = _span_sums(w, at, xs, in_integers)
-                scales = (space.scales + (w.scale_pitch * stream + (done.value + i) * lanes)).load(lanes)
+                scale = _scales_of_span(w, scales[nth], (done.value + i) * unit().lanes, tops, ahead)
                 for total, part in zip(totals, parts, strict=True):
-                    total.value = fma(part, scales.shuffle(_group_of_lanes(w)), total.value)
+                    total.value = fma(part, scale, total.value)
         done.value += count
     return [[total.value * decoder_of(w).step for total in totals] for totals in sums]
