@@ -69,6 +69,10 @@ def pytest_collection_finish():
     gc.set_threshold(20_000, 10, 50)
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests that take minutes")
 

@@ -183,7 +183,7 @@ def _scales_of_row(w: Matrix, first: Value, row: Value, spare: Pointer, tops: Po
         return spare
     stored, rows_left = w.scales.at(first + row).raw, w.n - 1 - (first + row)
     start = Var(stored.pointer.address)
-    with when((stored.strides[0] != 1) | (rows_left * w.scales.raw.strides[0] < unit().lanes), likely=False):
+    with when((rows_left * w.scales.raw.strides[0] < unit().lanes) | (stored.strides[0] != 1), likely=False):
         for g in loop(w.k // w.stored.block_columns):
             spare.view("i8")[g] = 0
             with when(rows_left >= 0):
