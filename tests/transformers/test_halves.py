@@ -116,3 +116,14 @@ def test_another_cpu_keeps_one_token_of_a_small_matrix_for_pytorch(monkeypatch, 
     assert len(calls) == 1
     model(tokens(1, 2))
     assert len(calls) == 1 + 15
+
+
+@pytest.mark.parametrize("name", ["lm_head", "model.norm"])
+def test_a_misspelt_back_end_raises_and_a_gpu_s_leaves_the_layer_to_pytorch(monkeypatch, name):
+    model, x = build().half(), torch.ones(2, 64, dtype=torch.float16)
+    stock, layer = model.get_submodule(name)(x), patch(model).get_submodule(name)
+    monkeypatch.setenv("TOPKERN_BACKEND", "gluon")
+    assert same_bits(layer(x), stock)
+    monkeypatch.setenv("TOPKERN_BACKEND", "cpus")
+    with pytest.raises(ValueError, match="TOPKERN_BACKEND"):
+        layer(x)

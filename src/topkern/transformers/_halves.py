@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import topkern
+from topkern._core import settings
 from topkern._core.checks import HALVES, dtype_name
 from topkern._core.processor import host_unit, why_not_vectors
 from topkern._ops.norm.api import _rms_norm
@@ -59,7 +60,7 @@ class Linear(NewForward):
             try:
                 return topkern.fp8_linear(input, held["weight"], bias=held["bias"])
             except _REFUSALS:
-                pass
+                _check_settings()
         return self.stock(input)
 
 
@@ -73,8 +74,14 @@ class Norm(NewForward):
             try:
                 return _rms_norm(hidden_states, self.module._parameters["weight"], self.module.variance_epsilon)
             except _REFUSALS:
-                pass
+                _check_settings()
         return self.stock(hidden_states)
+
+
+def _check_settings() -> None:
+    """A wrong environment variable raises ValueError too, and must not pass for a refusal."""
+    if not torch.compiler.is_compiling():
+        settings.current()
 
 
 def _is_served(layer: NewForward, x: Tensor) -> bool:
