@@ -153,6 +153,21 @@ def test_scales_that_are_no_powers_of_two_cost_nothing_beside_those_that_are(hea
         assert case.verify(inputs, sparse_mla_decode(**inputs)) < 1.8e-3
 
 
+@pytest.mark.parametrize(("cache_format", "width", "nbytes"), [("dsv32", 576, 656), ("dsv4", 512, 584)])
+@pytest.mark.parametrize("exponent", [-126, -119, -109])
+def test_the_least_scales_lose_nothing(cache_format, width, nbytes, exponent):
+    cache, q = torch.zeros(1, 1, nbytes, dtype=torch.uint8), torch.zeros(1, 1, 8, width, dtype=torch.bfloat16)
+    cache.view(FP8)[..., 0], q[..., 0] = 1.125, 2.0**118
+    if cache_format == "dsv32":
+        cache.view(torch.float32)[..., 128] = 2.0**exponent
+    else:
+        cache[..., 576:583] = 127 + exponent
+    with running_on("cpu"):
+        out, lse = sparse_mla_decode(q, cache, torch.tensor([[[0]]]), softmax_scale=1, cache_format=cache_format)
+    assert (out[..., 0] == 1.125 * 2.0**exponent).all()
+    assert lse.flatten().tolist() == pytest.approx([1.125 * 2.0 ** (118 + exponent)] * 8, rel=1e-5)
+
+
 @pytest.mark.parametrize("stored", [{}, {"kv_dtype": FP8}, {"cache_format": "dsv32"}], ids=["bf16", "fp8", "dsv32"])
 def test_the_two_caches_may_each_step_along_a_row(stored):
     inputs = SparseDecode(batch=1, heads=4, topk=20, extra_topk=9, **stored).inputs(Sampler("cpu"))

@@ -1,6 +1,8 @@
 """How the CPU's MLA kernel finds a group's keys, asks for them ahead of time, and decodes them."""
 
+import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,11 +14,12 @@ from topkern._ops.cache.formats.layout import Format
 from topkern._vector.arrays import Array, Indices, vectors
 from topkern._vector.control import Var, loop, stack, when
 from topkern._vector.floats import E4M3_STEP, STORAGE, Halves, from_e4m3, from_storage
-from topkern._vector.maths import clamp, maximum, minimum, where
+from topkern._vector.maths import absolute, clamp, maximum, minimum, where
 from topkern._vector.values import Index, Pointer, Value, alike, const
 
 LINE = 64
 RUN = 16  # columns that are decoded at once
+LEAST_SCALE = 2.0**-109  # below it, a decoded e4m3 may be subnormal, which products in BF16 take for zero
 
 
 class Storage(NamedTuple):
@@ -78,15 +81,16 @@ class KeyList:
         return Key._make(entry[i] for i in range(KEY_WORDS))
 
     def fits_bf16(self, storage: Storage) -> Value | bool:
-        """Whether BF16 holds these keys of 8 or 16 bits exactly, as it does unless a scale is no power of two."""
-        if (packing := storage.packing) is None or packing.exponent_scales:
+        """Whether BF16 holds these keys of 8 or 16 bits exactly: unless a scale is tiny, or is no power of two."""
+        if (packing := storage.packing) is None:
             return True
-        scale_bits = Var(const(0, "i32"))
+        groups = packing.codes // packing.group
+        misfits = Var(const(0, "i32", groups))
         for i in loop(self.count.value):
-            scales = _scales_of(self[i], _token_of(self[i], storage), packing).view("i32")
-            for group in range(packing.codes // packing.group):
-                scale_bits.value |= scales[group]
-        return scale_bits.value & 0x7FFFFF == 0
+            scales = _scales_of(self[i], _token_of(self[i], storage), packing).load(groups)
+            size = absolute(scales)
+            misfits.value |= where(size < LEAST_SCALE, size.view("i32"), size.view("i32") & 0x7FFFFF)
+        return functools.reduce(operator.or_, map(misfits.value.lane, range(groups))) == 0
 
 
 class KeySource(NamedTuple):
