@@ -22,6 +22,7 @@ from topkern._vector import (
     const,
     fma,
     loop,
+    maximum,
     minimum,
     repeat,
     stack,
@@ -76,7 +77,7 @@ def read_scales(w: Matrix, first: Value, row: Value, target: Pointer, tops: Poin
     for g in loop(count // lanes * lanes, w.groups, lanes):
         (target + g).store(zeros())
     later = w.scales.at(first + row + SCALES_AHEAD).raw
-    for offset in loop(0, count * later.strides[0], 64):
+    for offset in loop(0, count * later.strides[0], maximum(later.strides[0], 64)):
         (later.pointer + offset).prefetch(1)
     for g, scale in scales.pieces(count):
         (target + g).store(scale)

@@ -20,10 +20,10 @@ SCALE_PADDING = 16  # lets a row of scales be written in whole vectors
 class Workspace(NamedTuple):
     """What one thread multiplies an item in, and the tactic's settings."""
 
-    totals: Pointer  # f32 [tokens, 128]: the result
+    totals: Pointer  # f32 [tokens, 128], or for a few tokens as `cpu_few.place_of` says: the result
     staging: Pointer  # a few tokens in the decoder's order, or a decoded panel
     spare: Pointer  # for `Matrix.window`
-    scales: Pointer  # f32 [rows, scale_pitch], of four-bit weights
+    scales: Pointer  # f32 [rows, scale_pitch] of four-bit weights, or an item's block scales for a few tokens
     tops: Pointer  # f32 [strips, scale_pitch], for `Inputs.is_drowned`
     few: Value
     ahead: Value
