@@ -35,7 +35,7 @@ Backend = enum.Enum("Backend", {name: name for name in reversed(BACKENDS)}, type
 def bench(
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="CASE", help="Such as moe-small-1 or SP1-fp8; moe or SP1 for all such."),
+        typer.Argument(metavar="CASE", help="Such as moe-small-1 or SP1-fp8; moe, mxfp4 or SP1 for all such."),
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Leave out the slowest parts.")] = False,
     backend: Annotated[Backend | None, typer.Option(help="Force one back end.")] = None,
@@ -97,7 +97,7 @@ def _choose(names: list[str], full: bool, quick: bool) -> tuple[list[Case], list
     """The GPU's cases, which a CPU runs at reduced sizes and only by name; and the CPU's own, in their order."""
     shapes, layers = _ops.benchmarks(full=full), [] if full else workloads()
     if not (names or full):
-        return [], [layer for layer in layers if not (quick and layer.is_slow)]
+        return [], [layer for layer in layers if not (layer.is_extra or (quick and layer.is_slow))]
     chosen = select(shapes + [layer.case for layer in layers], names)
     return [case for case in chosen if case in shapes], [layer for layer in layers if layer.case in chosen]
 

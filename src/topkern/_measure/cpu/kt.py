@@ -17,6 +17,7 @@ from topkern._ops.moe.cases import Layer
 from topkern._ops.moe.formats import typed_scale
 
 NAME = "kt-kernel"
+LOYALTY = 1.15  # a layer takes seconds to load, so its route stays unless another wins by more than the noise
 
 # From the plainest, each with the flags that it needs beyond those before it.
 BUILDS = {
@@ -118,6 +119,8 @@ def _load(task: Experts, route: Route) -> tuple[Any, ...]:
     extension, weights, experts = _extension(), task.weights, task.experts
     on_a_gpu, identity, shape = torch.zeros(experts, dtype=torch.bool), torch.arange(experts), weights.layer
     pool = _pool(route.workers)
+    if task.is_whole:  # it copies the layer twice on the way, which is the run's peak of memory
+        weights.release_others(NAME)
     config = extension.moe.MOEConfig(experts, task.topk_ids.shape[1], shape.hidden, shape.inter, on_a_gpu.data_ptr())
     config.layer_idx, config.pool, config.max_len = 0, pool.backend_, max(shape.tokens, 32)
     config.quant_config.bits, config.quant_config.zero_point = 4 if shape.packed else 8, False

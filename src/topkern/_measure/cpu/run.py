@@ -27,6 +27,7 @@ WRONG = 0.1  # requantising costs a peer a few percent; with more error than thi
 HOPELESS = 6.0  # a route that takes this many times its peer's best is left out of the rest of the series
 
 _hopeless: set[tuple[str, str, str]] = set()  # series, peer and route
+_last_routes: dict[tuple[str, str], str] = {}  # by series and peer
 
 
 def peer(name: str) -> ModuleType:
@@ -108,7 +109,11 @@ def _scout(module: ModuleType, task: Task, names: list[str], series: str, turns:
     turns.race([scout for scout in scouts if scout.least_us <= slowest], rounds=2, seconds=0.15)
     best = min(scout.least_us for scout in scouts)
     _hopeless.update((series, module.NAME, scout.route) for scout in scouts if scout.least_us > HOPELESS * best)
-    return [scout.route for scout in scouts if scout.least_us <= task.MARGIN * best]
+    last, loyalty = _last_routes.get((series, module.NAME)), getattr(module, "LOYALTY", 0)
+    kept = [scout.route for scout in scouts if scout.route == last and scout.least_us <= loyalty * best]
+    finalists = kept or [scout.route for scout in scouts if scout.least_us <= task.MARGIN * best]
+    _last_routes[series, module.NAME] = finalists[0]
+    return finalists
 
 
 def _reads(inputs: Inputs, nbytes: int) -> list[Contender]:

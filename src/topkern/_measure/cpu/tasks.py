@@ -42,6 +42,7 @@ class Weights:
         self.layer, self.block = layer, 32 if layer.packed else BLOCK
         self.first = replace(layer, experts=1, top_k=1).inputs(Sampler("cpu"))
         self._held: dict[Any, tuple[str, Any]] = {}
+        self._first_result = reference.fused_moe(**self.first)  # now, while no peer holds memory
 
     def stacked(self, w13: Tensor, w2: Tensor, experts: int) -> tuple[Tensor, Tensor]:
         """From the first expert's matrices, in any format that keeps rows and blocks in order, or from its scales."""
@@ -91,6 +92,11 @@ class Weights:
         for slot in slots:
             self._held.pop(slot, None)
 
+    def release_others(self, peer: str) -> None:
+        """All that other peers hold, for whole layers and for samples."""
+        owners = {slot: slot[0] if isinstance(slot, tuple) else slot for slot in self._held}
+        self.release(slot for slot, owner in owners.items() if owner not in (peer, "shipped"))
+
     def exact(self, weights: Tensor, ids: Tensor) -> Tensor:
         """The FP64 result for the first tokens."""
         rows = zip(self._first_result, weights.double(), ids.tolist(), strict=False)
@@ -99,10 +105,6 @@ class Weights:
     @functools.cached_property
     def _real(self) -> list[Tensor]:
         return [decode(self.first[name][0], self.first[f"{name}_scale"][0]) for name in ("w13", "w2")]
-
-    @functools.cached_property
-    def _first_result(self) -> Tensor:
-        return reference.fused_moe(**self.first)
 
 
 def _rotations(matrix: Tensor, blocks: Blocks, count: int) -> Tensor:

@@ -40,7 +40,12 @@ class Workload(NamedTuple):
     @property
     def is_slow(self) -> bool:
         """Whether a quick run leaves it out."""
-        return self.series.startswith(("moe-large", "mxfp4")) or self.case.name.endswith(("-128", "-256"))
+        return self.series.startswith("moe-large") or self.case.name.endswith(("-128", "-256"))
+
+    @property
+    def is_extra(self) -> bool:
+        """Whether it runs only by name. Only optional peers read four-bit weights, and they load them slowly."""
+        return self.series.startswith("mxfp4")
 
     @property
     def has_weights(self) -> bool:
