@@ -4,7 +4,7 @@ import statistics
 
 from topkern._cli.output import Table, figure, say, say_ceilings
 from topkern._measure.bench import Entry, Row, Side
-from topkern._measure.cpu.run import CpuBench, CpuRunner
+from topkern._measure.cpu.run import PEERS, CpuBench, CpuRunner
 from topkern._measure.roofline import Ceilings
 
 BUSY_SPREAD = 0.15  # on a quiet machine it is a few percent
@@ -13,7 +13,8 @@ WIDEST = ["  kt-kernel", "BF16 as FP32 transposed", "1000 ms", "1.0e-03", "1.00 
 
 def run_layers(bench: CpuBench, entries: list[Entry], titles: dict[str, str]) -> tuple[Ceilings, list[Row]]:
     rows, table = [], Table("<<>><", [WIDEST])
-    with CpuRunner(bench) as runner:
+    peers = [name for name in PEERS if not (bench.quick and name == "kt")]  # it is slow to load a layer
+    with CpuRunner(bench, peers) as runner:
         ceilings = runner.ceilings()
         say_ceilings(ceilings)
         if runner.missing:
