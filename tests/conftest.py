@@ -90,6 +90,7 @@ def pytest_collection_modifyitems(config, items):
         is_simulated = (needs_compiler and not torch.cuda.is_available()) or _has_parameter(item, *OTHER_VECTOR_UNITS)
         if is_simulated or item.nodeid.removeprefix("tests/").startswith(THOROUGH):
             item.add_marker(pytest.mark.thorough)
+    items.sort(key=lambda item: item.path.name != "test_compile.py")  # the longest first, so that no worker ends idle
     if not config.getoption("--slow"):
         for item in items:
             if item.get_closest_marker("slow"):

@@ -20,6 +20,8 @@ from topkern._testing.targets import TARGETS
 
 pytestmark = needs_triton
 
+# sm86 gets sm80's instructions and sm120's shared memory, and sm89 nearly sm120's code. sm100 has the most room.
+SLOW = "sm86", "sm89", "sm100"
 MAX_THREADS = 1024
 TENSOR_MEMORY_COLUMNS = 512
 # Bytes of stack for a thread. The first row whose beginnings match the kernel's and the target's names applies.
@@ -131,10 +133,9 @@ def test_triton_kernels_on_hopper(triton_folder):
     assert_none(records, lambda record: misfits(record, "sm90"))
 
 
-# sm86 gets sm80's instructions and sm120's shared memory, and sm89 nearly sm120's code.
 @pytest.mark.parametrize(
     "target",
-    [pytest.param(name, marks=[pytest.mark.slow] * (name in ("sm86", "sm89"))) for name in TARGETS if name != "sm90"],
+    [pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in TARGETS if name != "sm90"],
 )
 def test_other_targets_get_every_triton_kernel_and_no_gluon(target):
     records = compile_offline(target)
