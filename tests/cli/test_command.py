@@ -180,7 +180,6 @@ def test_a_quick_run_leaves_out_only_slow_cases_that_were_not_named():
         "sparse-prefill-16",
         "indexer",
         "quest",
-        "sketch",
     ]
     assert chosen("mla-128", "moe-large-1", "Q2") == ["Q2-bf16", "moe-large-1", "mla-128"]
 

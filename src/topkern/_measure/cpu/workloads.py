@@ -40,7 +40,7 @@ class Workload(NamedTuple):
     @property
     def is_slow(self) -> bool:
         """Whether a quick run leaves it out."""
-        return self.series.startswith("moe-large") or self.case.name.endswith(("-128", "-256"))
+        return self.series.startswith(("moe-large", "sketch")) or self.case.name.endswith(("-128", "-256"))
 
     @property
     def is_extra(self) -> bool:
