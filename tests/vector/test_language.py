@@ -8,6 +8,7 @@ import torch
 from support.backends import device_for, needs_vectors, same_bits
 from support.guard_pages import guarded_launches
 from topkern._core.checks import FP8
+from topkern._core.processor import host_unit
 from topkern._vector import (
     Array,
     Float,
@@ -35,7 +36,8 @@ from topkern._vector import (
     vectors,
     when,
 )  # fmt: skip
-from topkern._vector.maths import dot_pairs, low_bytes_times
+from topkern._vector.floats import Halves
+from topkern._vector.maths import add_bf16_pairs, dot_pairs, look_up_nibbles, low_bytes_times, narrowed
 from topkern._vector.tiles import add_products, empty_sums
 
 pytestmark = needs_vectors
@@ -176,6 +178,47 @@ def test_work_across_lanes(run):
     assert torch.equal(out[1, :12], x.view(12, 4).sum(1))
     assert torch.equal(out[2], words.float().square().view(16, 2).sum(1))
     assert torch.equal(out[3, :4], words[:4].to(torch.int8) * 128.0)
+
+
+@Kernel
+def square_nibbles(x: Rows, out: Rows):
+    out.write_stored(0, look_up_nibbles([i * i for i in range(16)], x.read_stored(0, lanes=4 * unit().lanes)))
+
+
+def test_a_nibble_is_looked_up_whatever_the_high_bits(run):
+    x = (torch.arange(64) * 37 + 11).to(torch.uint8)
+    out = run(square_nibbles, x, torch.zeros(64, dtype=torch.uint8))
+    assert torch.equal(out[:16], (x[:16] % 16).square())
+
+
+@Kernel
+def through_halves(x: Rows, stored: Rows, out: Rows):
+    halves = Halves(stored.pointer.node, "i16") + 16
+    halves.store(x.read(0, lanes=16))
+    out.write(0, halves.load(16))
+
+
+def test_halves_hold_floats_as_bf16(run):
+    x, stored = torch.randn(16).bfloat16(), torch.zeros(32, dtype=torch.bfloat16)
+    assert torch.equal(run(through_halves, x.float(), stored, torch.zeros(16)), x.float())
+    assert torch.equal(stored[16:], x) and not stored[:16].any()
+
+
+@Kernel
+def pairs_and_words(pairs: Rows, words: Rows, sums: Rows, narrow: Rows):
+    a, b = (pairs.at(i).read_stored(0, lanes=32) for i in (0, 1))
+    sums.write(0, add_bf16_pairs(sums.read(0), a, b))
+    narrow.write_stored(0, narrowed(*(words.at(i).read_stored(0) for i in (0, 1))))
+
+
+def test_instructions_of_avx512():
+    if not host_unit().has("avx512bf16"):
+        pytest.skip("needs a processor with AVX512-BF16")
+    pairs, words = torch.arange(-32.0, 32).view(2, 32), torch.arange(-16, 16, dtype=torch.int32).view(2, 16) * 2500
+    args = pairs.bfloat16(), words, torch.ones(16), torch.zeros(32, dtype=torch.int16)
+    Launch(pairs_and_words, device_for("cpu"), args, work=0)(*args)
+    assert torch.equal(args[2], 1 + pairs.prod(0).view(16, 2).sum(1))
+    assert torch.equal(args[3], words.view(2, 4, 4).transpose(0, 1).flatten().clamp(-32768, 32767).short())
 
 
 @Kernel

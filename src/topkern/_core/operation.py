@@ -41,7 +41,7 @@ def bound_to(_operation):
         _key = _plan = None
         try:
             _key = fingerprint(), {terms}
-            _plan = _operation.plans[_key]
+            _plan, _key = _operation.plans[_key], None  # freed now, before a kernel has emptied the caches
         except (KeyError, AttributeError, RuntimeError, TypeError):  # after all but the first, the checks say why
             pass
         return _operation.first_run(_key, [{fields}], names) if _plan is None else _plan.execute([{fields}])

@@ -127,6 +127,11 @@ def dot_pairs(a: Value, b: Value) -> Value:
     return sum_groups([a.to("i32") * b.to("i32")], 2)[0]
 
 
+def narrowed(a: Value, b: Value) -> Value:
+    """Within each 16 bytes, a's i32 lanes and then b's, as i16s. They saturate. For x86 only."""
+    return _x86("packssdw", "packssdw", "i16", a, b)
+
+
 def add_bf16_pairs(total: Value, a: Value, b: Value) -> Value:
     """As `dot_pairs`, of BF16s held in i16s, added to 16 FP32s. Subnormals count as zero. For AVX512-BF16 only."""
     operands = (Value(trace.builder.bitcast(x.node, type_of("b16", 32))) for x in (a, b))

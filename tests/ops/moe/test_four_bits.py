@@ -146,6 +146,17 @@ def test_an_outlier_that_meets_no_weight_hides_nothing(name, tokens, outlier):
 
 
 @only("cpu_moe")
+@each_format
+@pytest.mark.parametrize("tokens", [1, 2])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_sums_do_not_overflow(name, tokens, sign):
+    inputs = made(packed=name, tokens=tokens, experts=1, top_k=1)
+    largest, least = (0xFF, 0x00) if name == "int4" else (0x77, 0xFF)
+    inputs["w13"][:, ::2], inputs["w13"][:, 1::2], inputs["x"][:] = largest, least, sign / 16
+    assert worst_row_error(fused_moe(**inputs), reference.fused_moe(**inputs)) < 4e-3
+
+
+@only("cpu_moe")
 @pytest.mark.parametrize("unit", ["host", "avx512", "neon"])
 @pytest.mark.parametrize("x_dtype", [BF16, FP32])
 @each_format

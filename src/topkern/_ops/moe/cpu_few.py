@@ -18,21 +18,23 @@ from topkern._ops.moe.cpu_weights import Decoder, Matrix, Workspace, has_nan, wa
 from topkern._ops.moe.problem import BLOCK
 from topkern._vector.control import Var, loop, repeat, settle, when
 from topkern._vector.maths import clamp, fma, fold, maximum, sum_groups, zeros
+from topkern._vector.scratch import LINE
+from topkern._vector.tiles import empty_sums
 from topkern._vector.values import Index, Pointer, Value, const, unit
 
 MOST_TOKENS = 4
-LINE = 64  # bytes
 
 
 def _tile(w: Matrix, tokens: int) -> tuple[int, int]:
     """Streams, and sums for each of them and each token: enough in all to hide the latency of a multiply-add."""
-    streams = (4 if unit().is_zen else 8) // w.stored.packing  # the scales of four-bit weights are as many again
-    return min(streams, unit().lanes, unit().registers // (4 if tokens < 3 else 8)), 2 if tokens == 1 else 1
+    streams = 4 if unit().is_zen or w.stored.nibble else 8  # the scales of four-bit weights are as many again
+    registers = 4 if tokens * w.stored.packing < 3 else 8  # for each stream
+    return min(streams, unit().lanes, unit().registers // registers), 2 if tokens == 1 else 1
 
 
-def place_of(row: Value, token: Index) -> Value:
-    """In the totals of an item, which are [rows / 128, MOST_TOKENS, 128]."""
-    return row // BLOCK * (MOST_TOKENS * BLOCK) + row % BLOCK + token * BLOCK
+def place_of(row: Value, token: Index, tokens: Index) -> Value:
+    """In the totals of an item, which are [rows / 128, tokens, 128]."""
+    return row + (row // BLOCK * (tokens - 1) + token) * BLOCK
 
 
 def multiply_few(
@@ -41,6 +43,7 @@ def multiply_few(
 ) -> None:  # fmt: skip
     """The total of (r, t) is w[first + r] . x[source(t)], for `height` rows. Integers are for four-bit weights."""
     lanes, (streams, _) = unit().lanes, _tile(w, tokens)
+    gap = (height + (streams - 1)) // streams
     for t in loop(tokens):
         if w.stored.nibble:
             cpu_packed.arrange(w, x, source(t), space.staging, t, tokens, in_integers)
@@ -48,7 +51,6 @@ def multiply_few(
             factor = _arrange(w, x.row(source(t)), space.staging + t * Decoder(w.dtype).width, tokens)
             if w.stored.is_scaled:
                 _stage_scales(w, first, height, factor, space.scales + t, tokens)
-    gap = (height + (streams - 1)) // streams
     largest = Var(const(0, "i8", 4 * lanes))
     for row in loop(gap):
         if w.stored.nibble:
@@ -58,7 +60,7 @@ def multiply_few(
         for token, by_stream in enumerate(zip(*sums, strict=True)):
             (y,) = sum_groups(by_stream, lanes)
             for stream in range(streams):
-                space.totals[place_of(row + gap * stream, token)] = y.lane(stream)
+                space.totals[place_of(row + gap * stream, token, tokens)] = y.lane(stream)
     if w.dtype == FP8:
         with when(has_nan(largest), likely=False):
             _mark_nan(w, tokens, first, height, space.totals)
@@ -95,7 +97,7 @@ def _dot_products(
 ) -> list[list[Value]]:
     """For each stream's row and each token, a vector whose lanes add up to the product."""
     decode, lanes, (streams, chains) = Decoder(w.dtype), unit().lanes, _tile(w, tokens)
-    sums = [[Var(zeros()) for _ in range(tokens)] for _ in range(streams)]
+    sums = empty_sums(streams, tokens)
     scales = [space.scales + (row + gap * stream) // BLOCK * w.blocks * tokens for stream in range(streams)]
     span = BLOCK // max(w.dtype.itemsize // 2, 1)  # FP32's whole block would be a long burst of prefetches
 
@@ -132,4 +134,4 @@ def _mark_nan(w: Matrix, tokens: int, first: Value, height: Value, totals: Point
         for c in loop(w.k):
             with when((w.place(first + row, c // BLOCK)[c % BLOCK * w.column_stride] & 0x7F) == 0x7F):
                 for t in range(tokens):
-                    totals[place_of(row, t)] = math.nan
+                    totals[place_of(row, t, tokens)] = math.nan

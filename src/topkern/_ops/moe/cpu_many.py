@@ -37,11 +37,11 @@ from topkern._vector.maths import (
     with_sign_of,
     zeros,
 )
+from topkern._vector.scratch import LINE
 from topkern._vector.tiles import add_products, empty_sums
 from topkern._vector.values import Index, Pointer, Value, const, unit
 
 MOST_TOKENS = 256
-LINE = 64  # bytes
 PANELS_AHEAD = 2
 LEAST_EXACT = 0x28  # the code of 1 / 4
 MOST_INEXACT = 4  # among a row's even or odd columns in a block

@@ -6,7 +6,9 @@ meet the weights as two planes of bytes.
 """
 
 import functools
+import itertools
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -33,11 +35,13 @@ from topkern._vector import (
 )
 from topkern._vector.byte_sums import ByteSums
 from topkern._vector.control import settle
-from topkern._vector.floats import from_storage
-from topkern._vector.maths import intrinsic, look_up_nibbles
+from topkern._vector.floats import from_storage, power_of_two
+from topkern._vector.maths import dot_pairs, intrinsic, look_up_nibbles, narrowed
+from topkern._vector.scratch import LINE
 from topkern._vector.tiles import empty_sums
 
 _E2M1 = 0, 1, 2, 3, 4, 6, 8, 12
+AHEAD = 10240  # bytes of prefetch, over all streams; as a constant it takes no registers
 SCALES_AHEAD = 2  # rows
 LIFT = 12  # makes every decoded weight an unsigned byte
 
@@ -77,7 +81,7 @@ def read_scales(w: Matrix, first: Value, row: Value, target: Pointer, tops: Poin
     for g in loop(count // lanes * lanes, w.groups, lanes):
         (target + g).store(zeros())
     later = w.scales.at(first + row + SCALES_AHEAD).raw
-    for offset in loop(0, count * later.strides[0], maximum(later.strides[0], 64)):
+    for offset in loop(0, count * later.strides[0], maximum(later.strides[0], LINE)):
         (later.pointer + offset).prefetch(1)
     for g, scale in scales.pieces(count):
         (target + g).store(scale)
@@ -94,12 +98,17 @@ def _in_spans(w: Matrix) -> Matrix:
     return w._replace(columns=columns, block_stride=w.column_stride * (columns // 2))
 
 
-def _dealt(span: Pointer, w: Matrix) -> list[Value]:
-    """A span's words, in vectors whose lanes belong to the groups of `_group_of_lanes`."""
+def _halves(tokens: int, in_integers: bool) -> int:
+    """One token is quickest with the last round of dealing left out: each half of a span then has sums of its own."""
+    return 2 if in_integers and tokens == 1 and unit().lanes == 16 and unit().has("avx512vnni") else 1
+
+
+def _dealt(span: Pointer, w: Matrix, halves: int) -> list[Value]:
+    """A span's words, in vectors whose lanes belong to the groups of `_group_of_lanes`, or to the halves in turn."""
     lanes, count = unit().lanes, w.stored.block_columns // 8
     vectors = [(span.view("f32") + i * lanes).load(lanes) for i in range(count)]
     evens = [i // 4 * 4 + i % 2 * 2 + i % 4 // 2 * lanes for i in range(lanes)]  # within 16 bytes, where it is cheap
-    for _ in range(count // 2):
+    for _ in range(count // 2 + 1 - halves):
         pairs = list(zip(vectors[::2], vectors[1::2], strict=True))
         vectors = [a.shuffle((i + odd for i in evens), b) for odd in (0, 1) for a, b in pairs]
     return [x.view("i32") for x in vectors]
@@ -125,7 +134,7 @@ def arrange(w: Matrix, x: Inputs, i: Value, packed: Pointer, place: Value, token
     Integers are followed by the start of each plane's sums, which undoes the weights' lift, and by each lane's step.
     """
     w, lanes, parts = _in_spans(w), unit().lanes, 4 if in_integers else 8
-    words, steps = stack("f32", w.columns), stack("f32", lanes)
+    words, steps, halves = stack("f32", w.columns), stack("f32", lanes), _halves(tokens, in_integers)
     for span in loop(w.blocks):
         for c in loop(0, w.columns, 64):
             column = span * w.columns + c
@@ -135,24 +144,31 @@ def arrange(w: Matrix, x: Inputs, i: Value, packed: Pointer, place: Value, token
             if in_integers:
                 step = where(is_inside, x.step(i, block).load(), 0.0)
                 (steps + c // w.stored.block_columns).store(step.splat(64 // w.stored.block_columns))
-        vectors = [part for j in range(parts) for part in _dealt(words + j * w.columns // 8, w)]
+        vectors = [part for j in range(parts) for part in _dealt(words + j * w.columns // 8, w, halves)]
         if in_integers:
             for plane in (vectors[: len(vectors) // 2], vectors[len(vectors) // 2 :]):
-                lifted = ByteSums()
-                for part in plane:
-                    lifted.add(const(LIFT, "i8", 4 * lanes).view("i32"), part)
-                vectors.append((-lifted.value).view("i32"))
+                lifted = [ByteSums() for _ in range(halves)]
+                for nth, part in enumerate(plane):
+                    lifted[nth % halves].add(const(LIFT, "i8", 4 * lanes).view("i32"), part)
+                vectors += [(-total.value).view("i32") for total in lifted]
             vectors.append(steps.load(lanes).shuffle(_group_of_lanes(w)).view("i32"))
         for j, part in enumerate(vectors):
             (packed.view("i32") + ((span * tokens + place) * w.columns + j * lanes)).store(part)
 
 
-def _span_sums(w: Matrix, span: Pointer, xs: list[Pointer], in_integers: bool) -> list[Value]:
-    """For each token, the unscaled product of each group."""
-    decode, lanes, dealt = decoder_of(w), unit().lanes, _dealt(span, w)
+def _vector_of(x: Pointer, nth: int) -> Value:
+    return (x + nth * unit().lanes).load(unit().lanes)
+
+
+def _span_sums(
+    w: Matrix, span: Pointer, xs: list[Pointer], load: Callable[[Pointer, int], Value], in_integers: bool
+) -> list[Value]:
+    """For each token, the unscaled product of each group. `load` reads the tokens' values."""
+    decode, lanes, halves = decoder_of(w), unit().lanes, _halves(len(xs), in_integers)
+    dealt = _dealt(span, w, halves)
 
     def arranged(x: Pointer, part: int, nth: int) -> Value:
-        return (x + (part * len(dealt) + nth) * lanes).load(lanes)
+        return (load if part < 4 else _vector_of)(x, part * len(dealt) + nth)
 
     if not in_integers:
         (x,), sums = xs, [Var(const(-0.0, "f32", lanes)) for _ in dealt]
@@ -161,15 +177,22 @@ def _span_sums(w: Matrix, span: Pointer, xs: list[Pointer], in_integers: bool) -
                 total.value = fma(column, arranged(x, c, nth), total.value)
             settle(total)
         return [functools.reduce(operator.add, (total.value for total in sums))]
-    planes = [[ByteSums(arranged(x, 4, plane).view("i32")) for plane in (0, 1)] for x in xs]
+    planes = [[ByteSums(arranged(x, 4, i).view("i32")) for i in range(2 * halves)] for x in xs]
     for nth, words in enumerate(dealt):
         for odd, weights in enumerate(decode.as_bytes(words, LIFT)):
-            for x, both in zip(xs, planes, strict=True):
-                for plane, total in enumerate(both):
+            for x, of_token in zip(xs, planes, strict=True):
+                for plane, total in enumerate(of_token[nth % halves :: halves]):
                     total.add(weights, arranged(x, 2 * plane + odd, nth).view("i32"))
-            settle(*(total for both in planes for total in both))
-    wholes = [high.totals(256) + low.totals() for high, low in planes]
-    return [whole.to("f32") * arranged(x, 4, 2) for x, whole in zip(xs, wholes, strict=True)]
+            settle(*itertools.chain(*planes))
+    wholes = [_totals(of_token[:halves], 256) + _totals(of_token[halves:], 1) for of_token in planes]
+    return [whole.to("f32") * arranged(x, 4, 2 * halves) for x, whole in zip(xs, wholes, strict=True)]
+
+
+def _totals(halves: list[ByteSums], factor: int) -> Value:
+    """A lane of a half has at most 16 columns, so its sum fits 16 bits."""
+    if len(halves) == 1:
+        return halves[0].totals(factor)
+    return dot_pairs(narrowed(*(half.value for half in halves)), const(factor, "i16", 2 * unit().lanes))
 
 
 def _scale_dtype(w: Matrix) -> torch.dtype:
@@ -177,28 +200,34 @@ def _scale_dtype(w: Matrix) -> torch.dtype:
     return dtype if (dtype := w.stored.scale_dtypes[-1]).itemsize == 1 else torch.float32
 
 
-def _scales_of_row(w: Matrix, first: Value, row: Value, spare: Pointer, tops: Pointer) -> Pointer:
-    """In `_scale_dtype`, and readable to the end of the last span."""
+def _scale_rows(w: Matrix, first: Value, rows: list[Value], gap: Value, space: Workspace) -> tuple[Pointer, Value]:
+    """The start and the stride of the streams' scales, in `_scale_dtype`, and readable to the end of the last span."""
     if _scale_dtype(w) == torch.float32:
-        read_scales(w, first, row, spare, tops)
-        return spare
-    stored, rows_left = w.scales.at(first + row).raw, w.n - 1 - (first + row)
-    start = Var(stored.pointer.address)
-    with when((rows_left * w.scales.raw.strides[0] < unit().lanes) | (stored.strides[0] != 1), likely=False):
-        for g in loop(w.k // w.stored.block_columns):
-            spare.view("i8")[g] = 0
-            with when(rows_left >= 0):
-                spare.view("i8")[g] = stored.at(g).pointer.load()
-        start.value = spare.address
-    return Pointer.at(start.value, "i8")
+        for nth, row in enumerate(rows):
+            read_scales(w, first, row, space.scales + w.scale_pitch * nth, space.tops)
+        return space.scales, w.scale_pitch
+    stored, copy = w.scales.at(first + rows[0]).raw, space.scales.view("i8")
+    row_stride, step, *_ = w.scales.raw.strides
+    start, stride = Var(stored.pointer.address), Var(gap * row_stride)
+    with when(((w.n - 1 - (first + rows[-1])) * row_stride < unit().lanes) | (step != 1), likely=False):
+        for stream in loop(len(rows)):
+            for g in loop(w.k // w.stored.block_columns):
+                copy[w.scale_pitch * stream + g] = 0
+                with when(first + rows[0] + gap * stream < w.n):
+                    copy[w.scale_pitch * stream + g] = stored.at(g).pointer[stride.value * stream]
+        start.value, stride.value = copy.address, w.scale_pitch
+    return Pointer.at(start.value, "i8"), stride.value
 
 
-def _scales_of_span(w: Matrix, row: Pointer, group: Value, tops: Pointer, ahead: Value) -> Value:
+def _scales_of_span(w: Matrix, row: Pointer, group: Value, tops: Pointer, in_integers: bool) -> Value:
     lanes, dtype = unit().lanes, _scale_dtype(w)
-    scales = from_storage((row + group).load(lanes), dtype)
-    if dtype != torch.float32:
-        (row + (group + 2 * ahead // w.stored.block_columns)).prefetch(1)
-        scales = where(const(range(lanes), "i32") < (w.k // w.stored.block_columns - group).to("i32"), scales, 0.0)
+    stored = (row + group).load(lanes)
+    if dtype == torch.float32:
+        return stored.shuffle(_group_of_lanes(w))
+    stored = where(const(range(lanes), "i32") < (w.k // w.stored.block_columns - group).to("i32"), stored, 0)
+    # An infinite result of integers is taken again in FP32, so only that code must turn 255 into NaN.
+    scales = power_of_two(stored) if in_integers and dtype == torch.float8_e8m0fnu else from_storage(stored, dtype)
+    if in_integers:
         _raise_tops(tops + group, scales)
     return scales.shuffle(_group_of_lanes(w))
 
@@ -207,19 +236,26 @@ def dot_products(
     w: Matrix, tokens: int, first: Value, row: Value, gap: Value, streams: int, space: Workspace, in_integers: bool
 ) -> list[list[Value]]:
     """For each stream's row and each token, a vector whose lanes add up to the product."""
-    spans, done, ahead = _in_spans(w), Var(0), space.ahead // streams
+    spans, done, ahead = _in_spans(w), Var(0), AHEAD // streams
     rows, sums = [row + gap * nth for nth in range(streams)], empty_sums(streams, tokens)
-    scales = [_scales_of_row(w, first, r, space.scales + w.scale_pitch * nth, space.tops) for nth, r in enumerate(rows)]
+    scales, scale_stride = _scale_rows(w, first, rows, gap, space)
+    is_held = in_integers and tokens == 1 and unit().registers == 32  # the streams share each load of the token
     for _ in repeat(lambda: done.value < spans.blocks):
         start, stride, count = spans.window(first + row, streams, gap, done.value, space.spare)
         for i in loop(count):
+            span, group = start + i * spans.width, (done.value + i) * unit().lanes
             xs = [space.staging + ((done.value + i) * tokens + t) * spans.columns for t in range(tokens)]
+            load = functools.cache(_vector_of) if is_held else _vector_of
+            # Memory is quicker when neighbouring requests belong to different streams.
+            lines = itertools.product(range(0, spans.width, LINE), range(streams))
             for nth, totals in enumerate(sums):
-                at, tops = start + (stride * nth + i * spans.width), space.tops + rows[nth] // STRIP * w.scale_pitch
-                for line in range(0, spans.width, 64):
-                    (at + (ahead + line)).prefetch(1)
-                parts = _span_sums(w, at, xs, in_integers)
-                scale = _scales_of_span(w, scales[nth], (done.value + i) * unit().lanes, tops, ahead)
+                for line, stream in itertools.islice(lines, spans.width // LINE):
+                    (span + (stride * stream + ahead + line)).prefetch(1)
+                of_row, tops = scales + scale_stride * nth, space.tops + rows[nth] // STRIP * w.scale_pitch
+                if _scale_dtype(w) != torch.float32:
+                    (of_row + (group + 2 * ahead // w.stored.block_columns)).prefetch(1)
+                parts = _span_sums(w, span + stride * nth, xs, load, in_integers)
+                scale = _scales_of_span(w, of_row, group, tops, in_integers)
                 for total, part in zip(totals, parts, strict=True):
                     total.value = fma(part, scale, total.value)
         done.value += count

@@ -11,10 +11,10 @@ from topkern._ops.moe.cpu_inputs import STRIP, Inputs, input_scratch
 from topkern._ops.moe.cpu_weights import SCALE_PADDING, Matrix, Workspace
 from topkern._ops.moe.problem import BLOCK, ProductProblem
 from topkern._vector.control import Var, loop, stack, when
-from topkern._vector.maths import maximum, minimum, where
+from topkern._vector.maths import maximum, minimum, where, zeros
 from topkern._vector.scratch import Scratch
 from topkern._vector.threads import thread
-from topkern._vector.values import Index, Pointer, Value, const, unit
+from topkern._vector.values import Index, Pointer, Value, unit
 
 CHUNK_TOKENS = 2048
 MOST_ROWS = 1024  # of an item of few tokens; one of many has 128
@@ -22,7 +22,7 @@ MOST_ROWS = 1024  # of an item of few tokens; one of many has 128
 
 class Tactic(NamedTuple):
     few: int  # the most tokens of an item whose weights are decoded in registers
-    ahead: int  # bytes by which those are prefetched, over all their streams
+    ahead: int  # bytes by which those are prefetched, over all their streams, unless they have four bits
     integers: bool = False  # activations are rounded to 16-bit integers; beside FP8 weights, only for more tokens
 
 
@@ -31,8 +31,9 @@ def tactics(problem: ProductProblem) -> list[Tactic]:
     integers = problem.weight_format.is_scaled and problem.out_dtype == torch.bfloat16
     integers &= problem.device.vector_unit.is_x86
     default = Tactic(0 if problem.batch_invariant else cpu_few.MOST_TOKENS, 10240, integers)
-    others = [default._replace(ahead=3072), default._replace(ahead=6144), default._replace(few=min(default.few, 2))]
-    return list(dict.fromkeys([default, *others, default._replace(integers=False)]))
+    nearer = [] if problem.weight_format.nibble else [default._replace(ahead=ahead) for ahead in (3072, 6144)]
+    others = default._replace(few=min(default.few, 2)), default._replace(integers=False)
+    return list(dict.fromkeys([default, *nearer, *others]))
 
 
 def bound_arguments(
@@ -69,12 +70,12 @@ def multiply(
 ) -> Iterator[tuple[Value, Value, Pointer]]:
     """A loop over an item's blocks of rows: a first row, a height, and totals[t, r] = w[first + r] . x[source(t)]."""
     is_few = tokens <= space.few
-    for i in loop(0, (height + (STRIP - 1)) // STRIP * w.scale_pitch, 4):
-        (space.tops + i).store(const(0, "f32", 4))
+    for i in loop(0, (height + (STRIP - 1)) // STRIP * w.scale_pitch, unit().lanes):
+        (space.tops + i).store(zeros())
     with when(is_few):
         _multiply_few(w, x, source, tokens, first, height, space)
     for row in loop(0, height, BLOCK):
-        totals, rows = space.totals + where(is_few, cpu_few.place_of(row, 0), 0), minimum(height - row, BLOCK)
+        totals, rows = space.totals + where(is_few, row * tokens, 0), minimum(height - row, BLOCK)
         part = space._replace(totals=totals, tops=space.tops + row // STRIP * w.scale_pitch)
         _finish_block(w, x, source, tokens, first + row, rows, part)
         yield first + row, rows, totals
