@@ -42,7 +42,7 @@ from topkern._vector.tiles import empty_sums
 
 _E2M1 = 0, 1, 2, 3, 4, 6, 8, 12
 AHEAD = 10240  # bytes of prefetch, over all streams; as a constant it takes no registers
-SCALES_AHEAD = 2  # rows
+SCALES_AHEAD = 4  # rows
 LIFT = 12  # makes every decoded weight an unsigned byte
 
 
@@ -209,6 +209,9 @@ def _scale_rows(w: Matrix, first: Value, rows: list[Value], gap: Value, space: W
     stored, copy = w.scales.at(first + rows[0]).raw, space.scales.view("i8")
     row_stride, step, *_ = w.scales.raw.strides
     start, stride = Var(stored.pointer.address), Var(gap * row_stride)
+    for g in loop(0, w.k // w.stored.block_columns, LINE):
+        for nth in range(len(rows)):
+            (stored.pointer + (stride.value * nth + row_stride * SCALES_AHEAD + g)).prefetch(1)
     with when(((w.n - 1 - (first + rows[-1])) * row_stride < unit().lanes) | (step != 1), likely=False):
         for stream in loop(len(rows)):
             for g in loop(w.k // w.stored.block_columns):
@@ -251,11 +254,9 @@ def dot_products(
             for nth, totals in enumerate(sums):
                 for line, stream in itertools.islice(lines, spans.width // LINE):
                     (span + (stride * stream + ahead + line)).prefetch(1)
-                of_row, tops = scales + scale_stride * nth, space.tops + rows[nth] // STRIP * w.scale_pitch
-                if _scale_dtype(w) != torch.float32:
-                    (of_row + (group + 2 * ahead // w.stored.block_columns)).prefetch(1)
+                tops = space.tops + rows[nth] // STRIP * w.scale_pitch
                 parts = _span_sums(w, span + stride * nth, xs, load, in_integers)
-                scale = _scales_of_span(w, of_row, group, tops, in_integers)
+                scale = _scales_of_span(w, scales + scale_stride * nth, group, tops, in_integers)
                 for total, part in zip(totals, parts, strict=True):
                     total.value = fma(part, scale, total.value)
         done.value += count
