@@ -65,7 +65,10 @@ class CpuBench:
             row.tactic = explain(case.function, **inputs).tactic
             with settings.override(compile_only=True):
                 ours.call()
-            turns.race([ours, *contenders], rounds=3, seconds=0.3 if self.quick else 0.8)
+            if workload.is_extra and workload.is_a_read and not self.quick:
+                turns.race([ours, *contenders], rounds=3, seconds=10, most=200)  # a few such brief calls say little
+            else:
+                turns.race([ours, *contenders], rounds=3, seconds=0.3 if self.quick else 0.8)
         try:
             row.ours = _timed(row.ours, ours, case.verify(inputs, ours.result))
         except WrongResult as wrong:

@@ -49,10 +49,10 @@ class Turns:
     settle: Thunk = settle
     clock: Callable[[], float] = time.perf_counter
 
-    def race(self, contenders: Sequence[Contender], rounds: int, seconds: float) -> None:
+    def race(self, contenders: Sequence[Contender], rounds: int, seconds: float, most: int = MOST_ROUNDS) -> None:
         """At least `rounds` calls each, and more while `seconds` last; fewer for those that are far behind."""
         end, running = self.clock() + seconds, contenders
-        for done in range(MOST_ROUNDS):
+        for done in range(most):
             if done >= rounds and self.clock() >= end:
                 break
             for contender in running:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from topkern._core.launch import cdiv
 from topkern._core.plan import Run
 from topkern._ops.quest.api import DecodeArgs, DecodeProblem, logit_scale
-from topkern._ops.quest.cpu_attend import ITEMS, LEAST_SPLIT, Attention, AttentionSpec, Runs, split_size
+from topkern._ops.quest.cpu_attend import ITEMS, LEAST_SPLIT, LONG_CHUNK, Attention, AttentionSpec, Runs, split_size
 from topkern._ops.quest.cpu_select import Chooser, Rule, choosing, scoring_work
 from topkern._ops.quest.cpu_tiles import Heads, by_head
 from topkern._ops.quest.cpu_update import Request
@@ -103,7 +103,7 @@ def _choose(chooser: Chooser, request: Request, i: Value, head: Value, chosen: P
 
 def tactics(problem: DecodeProblem) -> list[Tactic]:
     splits = cdiv(ITEMS, problem.h_kv)
-    sizes = [(16, 8), (32, 16), (64, 32), (128, 64)]
+    sizes = [(16, 8), (32, 16), (LONG_CHUNK, 32), (128, 64)]
     default = Tactic(splits, *sizes[2 if problem.device.vector_unit.lanes == 16 else 0])
     others = [default._replace(splits=cdiv(splits, 4)), *(Tactic(splits, *pair) for pair in sizes)]
     return list(dict.fromkeys([default, *others]))
