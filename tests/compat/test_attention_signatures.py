@@ -42,6 +42,7 @@ def test_no_public_function_goes_uncompared(module):
     assert functions == EXACT[module].keys() | (IN_BOTH_VLLMS if module is vllm else set())
 
 
+@pytest.mark.thorough
 def test_importing_a_shim_imports_no_peer_and_no_triton():
     script = (
         "import sys, topkern.compat.flash_mla, topkern.compat.vllm, topkern.compat.sglang, topkern.engines;"

@@ -153,6 +153,7 @@ def test_the_shim_adds_only_views():
 
 
 @once
+@pytest.mark.thorough
 def test_it_traces_as_one_graph():
     def both(prefill, paged):
         return deep_gemm.fp8_mqa_logits(*prefill), deep_gemm.fp8_paged_mqa_logits(*paged, True)

@@ -340,6 +340,7 @@ def test_a_static_cache_takes_edits_in_place(model, plain, padding, steps_before
     assert twin.layers[0].loan is None  # which would slow every later step
 
 
+@pytest.mark.thorough
 def test_static_decode_steps_compile_to_one_graph(model):
     graphs = []
 
@@ -356,6 +357,7 @@ def test_static_decode_steps_compile_to_one_graph(model):
 
 
 @pytest.mark.parametrize("padding", ["none", "left"])
+@pytest.mark.thorough
 def test_a_compiled_step_takes_edits_in_place(model, plain, padding):
     cache, mask = new_cache(model, "static"), mask_of(padding)
     feed(model, cache, IDS, [100, 1], mask)

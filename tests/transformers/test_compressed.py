@@ -208,6 +208,7 @@ def test_attention_weights_and_gradients_come_from_transformers(calls):
 
 
 @after_5_17
+@pytest.mark.thorough
 def test_a_static_step_compiles_to_one_graph():
     stock, patched = pair()
     cache = new_cache(patched, "static", 50)

@@ -261,6 +261,7 @@ def test_triton_kernels_take_the_cache(kind):
     ("kind", "compiler"),
     [("deepseek_v3", "eager"), *(pytest.param(kind, "aot_eager", marks=pytest.mark.slow) for kind in LATENT)],
 )
+@pytest.mark.thorough
 def test_static_decode_steps_compile_to_one_graph(kind, compiler):
     torch.compiler.reset()
     graphs = []

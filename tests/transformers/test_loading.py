@@ -316,6 +316,7 @@ def test_transformers_reads_a_saved_fp8_model(tmp_path):
     assert_same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "again", **options).to(DEVICE), twin)
 
 
+@pytest.mark.thorough
 def test_a_packed_model_compiles_to_one_graph(tmp_path):
     build("deepseek_v3", moe_intermediate_size=128, first_k_dense_replace=0, num_hidden_layers=1).save_pretrained(
         tmp_path

@@ -375,6 +375,7 @@ def test_what_is_not_a_model_is_refused(function, model):
         function(model)
 
 
+@pytest.mark.thorough
 def test_topkern_and_its_command_import_without_transformers():
     script = "import sys; sys.modules['transformers'] = None; import topkern._cli.generate, topkern.transformers"
     last_line = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr.splitlines()[-1]

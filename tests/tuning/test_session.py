@@ -147,6 +147,7 @@ def test_a_call_with_no_right_candidate_keeps_its_default(tune, offer, path):
     assert "kernel" not in entries_in(path)[0]
 
 
+@pytest.mark.thorough
 def test_a_child_takes_the_crash_and_the_hang(tune, offer, chosen, monkeypatch):
     offer("a", "crashes", "b", "hangs", "c")
     run = sessions.Worker.run

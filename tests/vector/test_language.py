@@ -181,6 +181,15 @@ def test_work_across_lanes(run):
 
 
 @Kernel
+def zeros_of_both_signs(out: Rows):
+    out[0], out[1] = const(0.0, "f32"), const(-0.0, "f32")
+
+
+def test_constants_keep_the_sign_of_zero(run):
+    assert run(zeros_of_both_signs, torch.ones(2)).signbit().tolist() == [False, True]
+
+
+@Kernel
 def square_nibbles(x: Rows, out: Rows):
     out.write_stored(0, look_up_nibbles([i * i for i in range(16)], x.read_stored(0, lanes=4 * unit().lanes)))
 

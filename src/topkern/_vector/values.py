@@ -1,5 +1,6 @@
 """Scalars, vectors and pointers of the function that is being traced."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NewType, TypeAlias
 
@@ -41,20 +42,27 @@ def unit() -> VectorUnit:
     return trace.unit
 
 
+@functools.cache
 def bits(kind: Kind) -> int:
     return int(kind[1:])
 
 
+@functools.cache
 def type_of(kind: Kind, lanes: int = 0) -> Any:
     return ir.VectorType(_TYPES[kind], lanes) if lanes else _TYPES[kind]
 
 
 def const(x: float | Sequence[float], kind: Kind, lanes: int = 0) -> "Value":
     """Integers wrap, so a mask may be written unsigned."""
-    if isinstance(x, Sequence):
+    values = tuple(x) if isinstance(x, Sequence) else (x,) * lanes or x
+    return _constant(values, kind, repr(values) if kind[0] == "f" else "")
+
+
+@functools.lru_cache(maxsize=4096)
+def _constant(x: float | tuple[float, ...], kind: Kind, spelling: str) -> "Value":
+    """Making and printing the same few again took much of a trace's time. `spelling` tells -0.0 from 0.0."""
+    if isinstance(x, tuple):
         return Value(ir.Constant(type_of(kind, len(x)), [const(one, kind).node for one in x]))
-    if lanes:
-        return Value(ir.Constant(type_of(kind, lanes), [const(x, kind).node] * lanes))
     if kind[0] == "f":
         return Value(ir.Constant(_TYPES[kind], float(x)))
     if x != int(x):
