@@ -1,4 +1,7 @@
-"""What every operation promises beyond its values. A new operation or kernel is picked up by itself."""
+"""What every operation promises beyond its values. A new kernel or tuned operation is picked up by itself.
+
+An operation that is not tuned needs its axes in calls.py.
+"""
 
 import json
 import mmap
@@ -29,10 +32,10 @@ def float_scales(case):
     return [field.name for field in case.operation.fields if field.varies and isinstance(inputs.get(field.name), float)]
 
 
-def every_kernel(*backends, where=lambda case: True):
+def every_kernel(*backends, where=lambda case: True, order=lambda case: 0):
     """Each with the first check case that it takes."""
     found = {}
-    for case in filter(where, _ops.checks()):
+    for case in sorted(filter(where, _ops.checks()), key=order):
         for backend in backends:
             for kernel in takers(case, device_for(backend)):
                 if kernel.backend == backend:
@@ -112,10 +115,18 @@ def test_new_sizes_compile_nothing_once_each_regime_is_warm():
     assert compiled == {call: [] for call in on_gpus}
 
 
+def can_spread(x, axis):
+    """With two elements, the stride itself would take 64 bits."""
+    return torch.is_tensor(x) and x.dim() > max(axis, 1) and x.shape[axis] >= 3
+
+
+def short_tensors(case):
+    matrices = [x for x in tensors_in(list(case.inputs(Sampler("meta")).values())) if x.dim() > 1]
+    return sum(not can_spread(x, 0) for x in matrices)
+
+
 def spread(x, axis):
     """The same values, with the last along `axis` past 2**31 elements. On a CPU, only what is touched is real."""
-    if not torch.is_tensor(x) or x.dim() <= max(axis, 1) or x.shape[axis] < 3:
-        return x
     strides = list(torch.empty(x.shape, device="meta").stride())
     strides[axis] = -(-(2**31) // (x.shape[axis] - 1) // 256) * 256
     size = (2**31 + 256 * x.shape[axis] + x.numel()) * x.itemsize
@@ -127,17 +138,25 @@ def spread(x, axis):
     return memory.view(x.dtype).as_strided(x.shape, strides).copy_(x)
 
 
-@every_kernel("triton", "gluon", "cpu", "torch")
+@every_operation
+def test_some_case_can_spread_every_tensor_along_its_first_axis(name):
+    assert min(short_tensors(case) for case in _ops.checks() if case.operation.name == name) == 0
+
+
+@every_kernel("triton", "gluon", "cpu", "torch", order=short_tensors)
 @pytest.mark.parametrize("axis", [0] if IN_EXECUTOR else range(4))
 @pytest.mark.thorough
 def test_offsets_beyond_31_bits(case, kernel, axis):
-    inputs = case.inputs(Sampler(DEVICE))
+    given = inputs = case.inputs(Sampler(DEVICE))
     with running_on(kernel):
-        for name, x in inputs.items():
-            moved = inputs | {name: spread(x, axis)}
+        for name in [name for name, x in given.items() if can_spread(x, axis)]:
+            moved = inputs | {name: spread(given[name], axis)}
             try:
                 inputs = moved if explain(case.function, **moved).kernel else inputs
             except ValueError as refusal:
                 assert "contiguous" in str(refusal)
+        if inputs is given:
+            assert axis > 0
+            pytest.skip("no tensor has this axis, or the kernel takes it only contiguous")
         result = case.function(**inputs)
     case.verify(inputs, result)

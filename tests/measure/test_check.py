@@ -71,7 +71,7 @@ def test_a_soak_catches_one_wrong_replay_in_many():
 def test_a_soak_changes_the_lengths():
     case = next(case for case in _ops.checks() if case.operation.name == "mla_decode")
     assert len({tuple(variant(case, CPU, seed)["seq_lens"].tolist()) for seed in range(4)}) > 2
-    assert soak_case(case, CPU, WallTimer(), 5) >= 0
+    soak_case(case, CPU, WallTimer(), 5)  # raises WrongResult
 
 
 def test_other_work_starts_with_each_replay_and_is_awaited():

@@ -22,7 +22,7 @@ from topkern._ops.dsa.problem import least_scratch
 from topkern._ops.topk.reference import topk_indices
 from topkern._testing.case import Sampler
 from topkern._tuning.recording import recording
-from topkern._vector import Array, Kernel, Launch, Pointer, Rows, Scratch, const, thread, when
+from topkern._vector import Array, CpuFunction, Launch, Pointer, Rows, Scratch, const, thread, when
 
 pytestmark = needs_vectors
 on_x86 = pytest.mark.skipif(not device_for("cpu").vector_unit.is_x86, reason="only x86 scores in integers")
@@ -72,7 +72,7 @@ FACTORS = {
 }
 
 
-@Kernel
+@CpuFunction
 def bounds_and_scores(
     q: Rows, k: Rows, scales: Rows, weights: Array, out: Array, *, shape: ScoreSpec, packed: Pointer,
     addresses: Pointer, factors: Pointer, panel: Pointer,

@@ -114,4 +114,4 @@ def test_a_million_keys_on_a_gpu(backend):
     with running_on(backend):
         result, scratch = measured(dsa_prefill_topk, inputs)
     assert scratch < 512 * MIB
-    assert MILLION.verify(inputs, result) >= 0  # raises WrongResult past the case's limit
+    MILLION.verify(inputs, result)  # raises WrongResult past the case's limit
