@@ -25,7 +25,7 @@ from topkern import _ops
 from topkern._cli.files import check_writable
 from topkern._core.device import Device, describe_device
 from topkern._measure import machine, peers
-from topkern._measure.bench import Bench, Entry, Runner, plan_entries
+from topkern._measure.bench import Bench, PlannedRow, Runner, plan_entries
 from topkern._measure.check import Check, Source, plan_checks, run_check
 from topkern._measure.workers import OUT_OF_TIME, Failure, Pool
 from topkern._storage.files import write_atomically
@@ -64,7 +64,7 @@ class Results:
         record = {"qualifying": self.run, "errors": self.errors, "rows": self.rows, "failures": failures}
         write_atomically(self.path, json.dumps(record, indent=1, default=str).encode())
 
-    def is_timed(self, entry: Entry) -> bool:
+    def is_timed(self, entry: PlannedRow) -> bool:
         """Our time is kept when only the peer failed, and the case stays open."""
         return entry.case in self.rows and (entry.peer is None or self.rows[entry.case]["ratio"] is not None)
 
@@ -78,15 +78,15 @@ def label(check: Check) -> str:
     return f"{check.kind} on {check.case}"
 
 
-def ordered_entries(source: Source, device: Device, bundle: Path | None) -> list[Entry]:
-    def place(entry: Entry) -> tuple[int, bool, str]:
+def ordered_entries(source: Source, device: Device, bundle: Path | None) -> list[PlannedRow]:
+    def place(entry: PlannedRow) -> tuple[int, bool, str]:
         rank = next((i for i, pattern in enumerate(FIRST) if fnmatchcase(entry.case, pattern)), len(FIRST))
         return rank, entry.peer is None, build_of(entry, bundle)  # a change of the peers' build costs a new process
 
     return sorted(plan_entries(source(), device, None, bundle is not None), key=place)
 
 
-def build_of(entry: Entry, bundle: Path | None) -> str:
+def build_of(entry: PlannedRow, bundle: Path | None) -> str:
     return (entry.peer and peers.adapter(entry.peer, bundle).BUILD) or ""
 
 
@@ -101,14 +101,14 @@ def check_all(source: Source, checks: list[Check], device: torch.device, pool: P
             print(f"passed {label(checks[i])}", flush=True)
 
 
-def compile_all(bench: Bench, entries: list[Entry], pool: Pool, results: Results) -> None:
+def compile_all(bench: Bench, entries: list[PlannedRow], pool: Pool, results: Results) -> None:
     jobs = [functools.partial(bench.first_call, entry) for entry in entries]
     for i, answer in pool.run(jobs, [str(entry.kernel) for entry in entries]):
         if isinstance(answer, Failure):
             results.fail(entries[i].case, answer)
 
 
-def time_all(runner: Runner, entries: list[Entry], results: Results) -> None:
+def time_all(runner: Runner, entries: list[PlannedRow], results: Results) -> None:
     ceilings = runner.run(runner.bench.ceilings) if entries else None
     if isinstance(ceilings, Failure):
         return results.fail("the device's ceilings", ceilings)
@@ -182,7 +182,7 @@ def judge(path: Path) -> int:
     return 1 if failed or any("MISSED" in verdict(row) for row in rows) else 0
 
 
-def report(checks: list[Check], entries: list[Entry], results: Results) -> int:
+def report(checks: list[Check], entries: list[PlannedRow], results: Results) -> int:
     """The exit status: 1 for a failure or a missed least ratio, else 3 if work is left."""
     print()
     for kernel in dict.fromkeys(check.kernel for check in checks):

@@ -1,8 +1,11 @@
 """FP8 in PyTorch, facts about memory, and the judges of cases."""
 
+import runpy
+
 import pytest
 import torch
 
+from topkern._core import unstable
 from topkern._core.checks import FP8
 from topkern._core.memory import rows_are_aligned, span, strides
 from topkern._fp8 import for_kernel, narrow, widen
@@ -19,6 +22,12 @@ CODES = torch.arange(4097).to(torch.uint8).view(FP8)
 )
 def test_every_byte_widens_as_pytorch_does(x):
     torch.testing.assert_close(widen(x), x.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_private_name_that_is_gone_is_named(monkeypatch):
+    monkeypatch.delattr(torch.nn.Module, "_apply")
+    with pytest.raises(ImportError, match=r"topkern needs torch.nn:Module._apply, which the installed torch lacks"):
+        runpy.run_path(unstable.__file__)
 
 
 def test_narrowing_saturates_and_rounds():

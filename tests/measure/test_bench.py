@@ -9,7 +9,7 @@ from measure import troubles
 from support.backends import needs_triton
 from topkern import _ops, merge_attention
 from topkern._measure import plot
-from topkern._measure.bench import Bench, Entry, Row, Runner, Side, plan_entries, select
+from topkern._measure.bench import Bench, PlannedRow, Row, Runner, Side, plan_entries, select
 from topkern._measure.peers import Rival
 from topkern._measure.roofline import Ceilings
 from topkern._testing.targets import TARGETS
@@ -19,7 +19,7 @@ BENCH = Bench(troubles.cases, torch.device("cpu"), make_timer=troubles.FixedTime
 
 
 def entry(case, peer=None):
-    return Entry(case, "torch_merge", None, peer)
+    return PlannedRow(case, "torch_merge", None, peer)
 
 
 @pytest.fixture
@@ -120,7 +120,7 @@ def test_a_child_never_holds_two_builds_of_flash_mla(add_peer, monkeypatch):
 
 
 def test_a_crash_in_a_child_loses_no_other_row():
-    entries = [entry("CRASH-fp32"), Entry("OK1-fp32", None, "gluon", None), entry("OK2-fp32")]
+    entries = [entry("CRASH-fp32"), PlannedRow("OK1-fp32", None, "gluon", None), entry("OK2-fp32")]
     with Runner(BENCH, processes=1) as runner:
         assert list(runner.compile(entries)) == entries[::2]
         crashed, declined, timed = (runner.measure(item, CEILINGS) for item in entries)

@@ -7,7 +7,7 @@ import torch
 from measure import small_layers
 
 from support.backends import needs_vectors
-from topkern._measure.bench import Entry
+from topkern._measure.bench import PlannedRow
 from topkern._measure.cpu import kt, memory, run
 from topkern._measure.cpu.turns import MOST_ROUNDS, Contender, Turns
 from topkern._measure.cpu.workloads import workloads
@@ -119,7 +119,7 @@ def test_a_peer_in_trouble_costs_only_its_own_line(monkeypatch, trouble, reason)
     monkeypatch.setenv("SMALL_LAYERS_PEER", trouble)
     bench = run.CpuBench(small_layers.workloads, threads=1, quick=True)
     with run.CpuRunner(bench, ["measure.small_layers", "pytorch"]) as runner:
-        row = runner.measure(Entry("mla-4", "a kernel", None, None), CEILINGS)
+        row = runner.measure(PlannedRow("mla-4", "a kernel", None, None), CEILINGS)
     assert {side.name: side.failure for side in row.peers} == {"Rogue": reason, "PyTorch": None}
     assert row.peer.name == "PyTorch" and row.ratio() == row.peer.us / row.ours.us
     assert ("measure.small_layers" in runner.peers) == (trouble != "crash")
@@ -130,5 +130,5 @@ def test_a_wrong_result_of_ours_gets_no_time(monkeypatch):
     monkeypatch.setattr(run, "Turns", lambda evict: Turns(lambda: None, clock=lambda: next(ticks)))
     monkeypatch.setattr("topkern._ops.mla.cases.reference.mla_decode", lambda q, **rest: (q[..., :512].double(),))
     bench = run.CpuBench(small_layers.workloads, torch.get_num_threads())
-    row = bench.measure(Entry("mla-4", "a kernel", None, None), CEILINGS, ["pytorch"])
+    row = bench.measure(PlannedRow("mla-4", "a kernel", None, None), CEILINGS, ["pytorch"])
     assert "is off by" in row.ours.failure and row.ours.us is None and row.ratio() is None

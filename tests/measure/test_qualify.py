@@ -14,7 +14,7 @@ from measure import troubles
 
 from support.backends import needs_triton
 from topkern import _ops
-from topkern._measure.bench import Bench, Entry, Row, Side
+from topkern._measure.bench import Bench, PlannedRow, Row, Side
 from topkern._measure.check import Check
 from topkern._measure.cpu.workloads import workloads
 from topkern._testing.targets import TARGETS
@@ -65,7 +65,7 @@ def timed(script, tmp_path, row):
     runner = types.SimpleNamespace(bench=Bench(list, CPU), run=lambda job: None, measure=lambda entry, ceilings: row)
     results, entries = (
         script["Results"](tmp_path / "results.json", "a machine", True),
-        [Entry(row.case, "ours", None, "r")],
+        [PlannedRow(row.case, "ours", None, "r")],
     )
     script["time_all"](runner, entries, results)
     return entries, results

@@ -86,5 +86,5 @@ def _strict_call(launch, *args):
 
 @contextlib.contextmanager
 def guarded_launches():
-    with mock.patch.object(scratch, "Layout", _Layout), mock.patch.object(Launch, "__call__", _strict_call):
+    with mock.patch.object(scratch, "ScratchLayout", _Layout), mock.patch.object(Launch, "__call__", _strict_call):
         yield

@@ -7,12 +7,12 @@ import pytest
 import torch
 
 from support.backends import device_for, needs_vectors
-from topkern._vector import Array, Kernel, Launch, compiler
+from topkern._vector import Array, CpuFunction, Launch, compiler
 
 pytestmark = needs_vectors
 
 
-@Kernel
+@CpuFunction
 def fill(out: Array, *, value: int):
     out[0] = value
 

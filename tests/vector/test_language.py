@@ -11,11 +11,11 @@ from topkern._core.checks import FP8
 from topkern._core.processor import host_unit
 from topkern._vector import (
     Array,
+    CpuFunction,
     Float,
     Floats,
     Indices,
     Int,
-    Kernel,
     Launch,
     Pointer,
     Rows,
@@ -56,7 +56,7 @@ def run(request):
 FUNCTIONS = {"copy": lambda x: x, "exp": exp, "log": log}
 
 
-@Kernel
+@CpuFunction
 def apply(x: Rows, factor: Float | None, out: Rows, *, function: str):
     for i in claim(x.shape[0]):
         for start, count in vectors(x.shape[1]):
@@ -91,7 +91,7 @@ def test_e4m3_rounds_as_in_pytorch_and_saturates(run):
     )
 
 
-@Kernel
+@CpuFunction
 def through_floats(x: Floats, bias: Floats, out: Floats, *, rows: Int, width: Int, row: Pointer):
     for i in claim(rows):
         x.at(i).copy_to(row, width)
@@ -131,7 +131,7 @@ def test_exp_and_log(run):
     assert_same(run(apply, edges, None, torch.empty(1, 4), function="log"), edges.log())
 
 
-@Kernel
+@CpuFunction
 def collatz(numbers: Indices, steps: Array, *, seen: Pointer):
     for i in loop(*share(numbers.shape[0])):
         n, seen[0] = Var(numbers[i]), 0
@@ -149,7 +149,7 @@ def test_loops_branches_and_both_widths_of_indices(run, dtype, large):
     assert steps.tolist() == [0, 111, large]
 
 
-@Kernel
+@CpuFunction
 def count_claims(counts: Array, *, rounds: Int):
     for size in loop(rounds):
         for i in claim(size):
@@ -160,7 +160,7 @@ def test_each_item_is_claimed_once_in_each_round(run):
     assert run(count_claims, torch.zeros(9, dtype=torch.int64), rounds=10).tolist() == list(range(9, 0, -1))
 
 
-@Kernel
+@CpuFunction
 def across_lanes(x: Rows, words: Rows, out: Rows):
     for _ in claim(1):
         first, second, third = (x.read(i, lanes=16) for i in (0, 16, 32))
@@ -180,7 +180,7 @@ def test_work_across_lanes(run):
     assert torch.equal(out[3, :4], words[:4].to(torch.int8) * 128.0)
 
 
-@Kernel
+@CpuFunction
 def zeros_of_both_signs(out: Rows):
     out[0], out[1] = const(0.0, "f32"), const(-0.0, "f32")
 
@@ -189,7 +189,7 @@ def test_constants_keep_the_sign_of_zero(run):
     assert run(zeros_of_both_signs, torch.ones(2)).signbit().tolist() == [False, True]
 
 
-@Kernel
+@CpuFunction
 def square_nibbles(x: Rows, out: Rows):
     out.write_stored(0, look_up_nibbles([i * i for i in range(16)], x.read_stored(0, lanes=4 * unit().lanes)))
 
@@ -200,7 +200,7 @@ def test_a_nibble_is_looked_up_whatever_the_high_bits(run):
     assert torch.equal(out[:16], (x[:16] % 16).square())
 
 
-@Kernel
+@CpuFunction
 def through_halves(x: Rows, stored: Rows, out: Rows):
     halves = Halves(stored.pointer.node, "i16") + 16
     halves.store(x.read(0, lanes=16))
@@ -213,7 +213,7 @@ def test_halves_hold_floats_as_bf16(run):
     assert torch.equal(stored[16:], x) and not stored[:16].any()
 
 
-@Kernel
+@CpuFunction
 def pairs_and_words(pairs: Rows, words: Rows, sums: Rows, narrow: Rows):
     a, b = (pairs.at(i).read_stored(0, lanes=32) for i in (0, 1))
     sums.write(0, add_bf16_pairs(sums.read(0), a, b))
@@ -230,7 +230,7 @@ def test_instructions_of_avx512():
     assert torch.equal(args[3], words.view(2, 4, 4).transpose(0, 1).flatten().clamp(-32768, 32767).short())
 
 
-@Kernel
+@CpuFunction
 def multiply(a: Rows, b: Rows, out: Rows):
     lanes = unit().lanes
     for column in claim(b.shape[1] // lanes):
@@ -260,7 +260,7 @@ MISTAKES = {
 }
 
 
-@Kernel
+@CpuFunction
 def mistaken(x: Array, *, mistake: str):
     with when(x.shape[0] > 0):
         MISTAKES[mistake](x)

@@ -16,12 +16,12 @@ import typer
 from topkern import _ops
 from topkern._cli.bench_cpu import run_layers
 from topkern._cli.files import check_writable
-from topkern._cli.output import CommandFailed, Table, count, duration, figure, progress, rate_of, say, say_ceilings
+from topkern._cli.output import CommandFailed, TextTable, count, duration, figure, progress, rate_of, say, say_ceilings
 from topkern._core.backends import BACKENDS
 from topkern._core.device import Device, describe_device
 from topkern._core.dispatch import UnsupportedError
 from topkern._measure import machine, plot
-from topkern._measure.bench import Bench, Entry, Row, Runner, plan_entries, select
+from topkern._measure.bench import Bench, PlannedRow, Row, Runner, plan_entries, select
 from topkern._measure.cpu.run import CpuBench
 from topkern._measure.cpu.workloads import Workload, workloads
 from topkern._measure.peers import check_bundle
@@ -29,7 +29,7 @@ from topkern._measure.roofline import Ceilings
 from topkern._storage.files import write_atomically
 from topkern._testing.case import Case
 
-Backend = enum.Enum("Backend", {name: name for name in reversed(BACKENDS)}, type=str)  # type: ignore[misc]
+BackendName = enum.Enum("BackendName", {name: name for name in reversed(BACKENDS)}, type=str)  # type: ignore[misc]
 
 
 def bench(
@@ -38,7 +38,7 @@ def bench(
         typer.Argument(metavar="CASE", help="Such as moe-small-1 or SP1-fp8; moe, mxfp4 or SP1 for all such."),
     ] = None,
     quick: Annotated[bool, typer.Option("--quick", help="Leave out the slowest parts.")] = False,
-    backend: Annotated[Backend | None, typer.Option(help="Force one back end.")] = None,
+    backend: Annotated[BackendName | None, typer.Option(help="Force one back end.")] = None,
     threads: Annotated[int | None, typer.Option(min=1, max=1024, metavar="N", help="On a CPU, use N threads.")] = None,
     bundle: Annotated[
         Path | None, typer.Option("--peers", metavar="DIR", help="Time the peers of this bundle.")
@@ -112,12 +112,12 @@ def _using_threads(threads: int | None) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def _run_shapes(run: Bench, entries: list[Entry]) -> tuple[Ceilings, list[Row]]:
+def _run_shapes(run: Bench, entries: list[PlannedRow]) -> tuple[Ceilings, list[Row]]:
     full, rows, has_peers = run.device.type == "cuda", [], any(entry.peer for entry in entries)
     header = ["case", "kernel", "time", "rate", "roof", "vs peer" if has_peers else "error"]
     widest = ["1000 us", "1000 TFLOP/s", "100%", "1.00x FlashMLA" if has_peers else "1.0e-03"]
     mark = "" if full else "*"
-    table = Table("<<>>><", [header, *([entry.case + mark, entry.kernel or "", *widest] for entry in entries)])
+    table = TextTable("<<>>><", [header, *([entry.case + mark, entry.kernel or "", *widest] for entry in entries)])
     processes = machine.affordable_processes(run.device, gib_each=12) if full else 0
     with Runner(run, processes) as runner:
         if processes:

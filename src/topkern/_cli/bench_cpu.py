@@ -2,8 +2,8 @@
 
 import statistics
 
-from topkern._cli.output import Table, figure, say, say_ceilings
-from topkern._measure.bench import Entry, Row, Side
+from topkern._cli.output import TextTable, figure, say, say_ceilings
+from topkern._measure.bench import PlannedRow, Row, Side
 from topkern._measure.cpu.run import PEERS, CpuBench, CpuRunner
 from topkern._measure.roofline import Ceilings
 
@@ -11,8 +11,8 @@ BUSY_SPREAD = 0.15  # on a quiet machine it is a few percent
 WIDEST = ["  kt-kernel", "BF16 as FP32 transposed", "1000 ms", "1.0e-03", "1.00 plain reads"]
 
 
-def run_layers(bench: CpuBench, entries: list[Entry], titles: dict[str, str]) -> tuple[Ceilings, list[Row]]:
-    rows, table = [], Table("<<>><", [WIDEST])
+def run_layers(bench: CpuBench, entries: list[PlannedRow], titles: dict[str, str]) -> tuple[Ceilings, list[Row]]:
+    rows, table = [], TextTable("<<>><", [WIDEST])
     peers = [name for name in PEERS if not (bench.quick and name == "kt")]  # it is slow to load a layer
     with CpuRunner(bench, peers) as runner:
         ceilings = runner.ceilings()
@@ -36,7 +36,7 @@ def run_layers(bench: CpuBench, entries: list[Entry], titles: dict[str, str]) ->
     return ceilings, rows
 
 
-def _print_row(table: Table, row: Row) -> None:
+def _print_row(table: TextTable, row: Row) -> None:
     us = row.ours.us
     reads = f"{figure(us / row.read_us)} plain reads" if us and row.read_us else ""
     table.print(["  topkern", row.ours.name or "none", *_cells(row.ours), reads])

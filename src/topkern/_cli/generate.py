@@ -10,7 +10,7 @@ import typer
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-class Selection(str, enum.Enum):
+class SelectionMode(str, enum.Enum):
     tokens = "tokens"
     pages = "pages"
 
@@ -20,7 +20,7 @@ def generate(
     ask: Annotated[str, typer.Option(metavar="TEXT", help="The question.")],
     model: Annotated[str, typer.Argument(help="A Hugging Face model's name, or its folder.")] = DEFAULT_MODEL,
     budget: Annotated[int, typer.Option(metavar="N", help="Cached tokens that a decode step reads.")] = 2048,
-    selection: Annotated[Selection, typer.Option(help="What the budget is spent on.")] = Selection.tokens,
+    selection: Annotated[SelectionMode, typer.Option(help="What the budget is spent on.")] = SelectionMode.tokens,
     fp8_experts: Annotated[bool, typer.Option("--fp8-experts", help="Quantise the experts to FP8.")] = False,
     max_new_tokens: Annotated[int, typer.Option(metavar="N", help="The longest answer, in tokens.")] = 128,
     compare: Annotated[bool, typer.Option("--compare", help="Add the dense answer, and figures.")] = False,

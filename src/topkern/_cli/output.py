@@ -42,7 +42,7 @@ def say(text: str = "", lead: str = "") -> None:
     print(wrapped or lead.rstrip(), flush=True)
 
 
-class Table:
+class TextTable:
     """Its widths are fixed beforehand, so that a row can be printed as soon as it is known."""
 
     def __init__(self, alignments: str, rows: Iterable[Sequence[str]]) -> None:
@@ -57,7 +57,7 @@ class Table:
 
 
 def print_table(alignments: str, rows: Sequence[Sequence[str]]) -> None:
-    table = Table(alignments, rows)
+    table = TextTable(alignments, rows)
     for row in [[], *rows, []]:
         table.print(row)
 

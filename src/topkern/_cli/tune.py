@@ -10,7 +10,7 @@ import torch
 import typer
 
 from topkern import _ops
-from topkern._cli.bench import Backend, no_kernel_for
+from topkern._cli.bench import BackendName, no_kernel_for
 from topkern._cli.output import CommandFailed, count, duration, print_table, progress, say
 from topkern._core import settings
 from topkern._core.device import describe_device
@@ -35,7 +35,7 @@ def tune(
     minutes: Annotated[float | None, typer.Option(metavar="N", help="Start no trial after N minutes.")] = None,
     cache: Annotated[Path | None, typer.Option(metavar="FILE", help="The tuning file, if not the usual one.")] = None,
     recorded: Annotated[bool, typer.Option("--recorded", help="Tune the calls that the file records.")] = False,
-    backend: Annotated[Backend | None, typer.Option(help="Force one back end.")] = None,
+    backend: Annotated[BackendName | None, typer.Option(help="Force one back end.")] = None,
     merge: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="Only add this file's entries to the tuning file.")
     ] = None,

@@ -41,8 +41,8 @@ def bound_to(_operation):
         _key = _plan = None
         try:
             _key = fingerprint(), {terms}
-            _plan, _key = _operation.plans[_key], None  # freed now, before a kernel has emptied the caches
-        except (KeyError, AttributeError, RuntimeError, TypeError):  # after all but the first, the checks say why
+            _plan, _key = _operation.plans[_key], None  # freed while it is still in the processor's cache
+        except (KeyError, AttributeError, RuntimeError, TypeError):  # a new signature, or a bad argument
             pass
         return _operation.first_run(_key, [{fields}], names) if _plan is None else _plan.execute([{fields}])
     return run
@@ -126,7 +126,7 @@ class Operation(Generic[Args]):
         audit: checks values on the device, for TOPKERN_DEBUG=1.
     """
 
-    chooser: ClassVar[Chooser] = by_rule
+    chooser: ClassVar[Chooser] = by_rule  # the package replaces it with one that tries a stored choice first
 
     def __init__(
         self, name: str, arguments: type[Args], describe: Callable[[Args, Shapes], Problem], *, kernels: Sequence[str],

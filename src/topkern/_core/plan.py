@@ -84,7 +84,7 @@ class Plan:
         return complete
 
     def _run_through_copies(self, args: Sequence[Any]) -> None:
-        """Kernels write while they still read. So a result is written aside, and beside an update the input is."""
+        """Kernels write while they still read. So a result goes to a temporary, or an update's input is copied."""
         values, results = list(args), set()
         pairs = [(self.places[a], self.places[b]) for a, b, *_ in self.pairs]
         for pair in [(i, j) for i, j in pairs if share_memory(args[i], args[j])]:

@@ -36,7 +36,7 @@ class Field(NamedTuple):
     varies: bool  # a float that kernels read at each call
     default: Any
     is_scale: bool  # these two are no properties, which torch 2.10 cannot always trace
-    has_two_slots: bool  # in the schema: a tensor, then a plain value. One of them is given
+    is_split: bool  # the schema has a tensor and a plain value for it, of which one is given
 
 
 def fields_of(arguments: Any, results: Sequence[str], updates: Sequence[str], varying: Sequence[str]) -> list[Field]:
@@ -48,7 +48,7 @@ def fields_of(arguments: Any, results: Sequence[str], updates: Sequence[str], va
         field = Field(
             name, takes_tensor=Tensor in kinds, plain=plain, optional=type(None) in kinds or name in results,
             is_result=name in results, is_written=name in (*results, *updates), varies=is_scale or name in varying,
-            default=arguments._field_defaults.get(name), is_scale=is_scale, has_two_slots=takes_both or name in varying,
+            default=arguments._field_defaults.get(name), is_scale=is_scale, is_split=takes_both or name in varying,
         )  # fmt: skip
         fields.append(field)
     return fields
@@ -67,7 +67,7 @@ def key_source(field: Field) -> str:
 
 @functools.lru_cache(typed=True)
 def sign(number: Any) -> Any:
-    """Zero, and what the checks refuse, stand for themselves."""
+    """A changing float's term in the key of plans: its sign, or the value itself if that is zero or invalid."""
     is_ordinary = isinstance(number, (float, np.floating)) and 0 < abs(float(number)) <= FP32_MAX
     return math.copysign(1, number) if is_ordinary else number
 
@@ -119,15 +119,15 @@ def register(name: str, fields: Sequence[Field], run: Callable[..., Any]) -> lis
     def implementation(*flat: Any) -> None:
         run(*_from_schema(fields, flat), _directly=True)
 
-    slots = []
+    parameters = []
     for i, field in enumerate(fields):
-        mark = "?" if field.optional or field.has_two_slots else ""
+        mark = "?" if field.optional or field.is_split else ""
         if field.takes_tensor or field.varies:
-            slots.append(f"Tensor{f'(a{i}!)' if field.is_written else ''}{mark} {field.name}")
+            parameters.append(f"Tensor{f'(a{i}!)' if field.is_written else ''}{mark} {field.name}")
         if field.plain:
-            slots.append(f"{_PLAIN[field.plain][0]}{mark} {field.name}{'_value' if field.has_two_slots else ''}")
+            parameters.append(f"{_PLAIN[field.plain][0]}{mark} {field.name}{'_value' if field.is_split else ''}")
     for overload, tags in ((name, ()), (f"{name}.uncaptured", (torch.Tag.cudagraph_unsafe,))):
-        _library.define(f"{overload}({', '.join(slots)}) -> ()", tags=tags)
+        _library.define(f"{overload}({', '.join(parameters)}) -> ()", tags=tags)
         _library.impl(overload, implementation, "CompositeExplicitAutograd")
         torch.library.register_fake(f"topkern::{overload}", lambda *flat: None, lib=_library)
     packet = getattr(torch.ops.topkern, name)
@@ -141,7 +141,7 @@ def to_schema(fields: Sequence[Field], values: Sequence[Any]) -> list[Any]:
             # As a float, a number that changes would be traced anew for each of its values.
             is_constant = torch.fx.experimental.symbolic_shapes.has_static_value(value)
             value = value if is_constant else torch.ones((), dtype=torch.float64, device="cpu") * value
-        flat += [value] if not field.has_two_slots else [value, None] if isinstance(value, Tensor) else [None, value]
+        flat += [value] if not field.is_split else [value, None] if isinstance(value, Tensor) else [None, value]
     return flat
 
 
@@ -149,7 +149,7 @@ def _from_schema(fields: Sequence[Field], flat: Sequence[Any]) -> list[Any]:
     rest, values = iter(flat), []
     for field in fields:
         value = next(rest)
-        if field.has_two_slots:
+        if field.is_split:
             number = next(rest)
             value = number if value is None else value if field.takes_tensor else value.item()
         values.append(value)

@@ -9,13 +9,14 @@ import torch
 
 
 @functools.cache
-def _private(name: str) -> Any:
+def _private(name: str, of_an_instance: str = "") -> Any:
     try:
-        return pkgutil.resolve_name(name)
+        found = pkgutil.resolve_name(name)
+        return getattr(found(), of_an_instance) if of_an_instance else found
     except (ImportError, AttributeError) as error:
-        package = name.replace(":", ".").partition(".")[0]
+        package, whole = name.replace(":", ".").partition(".")[0], f"{name}.{of_an_instance}".rstrip(".")
         advice = f"upgrade topkern, or install the {package} that its manual names"
-        raise ImportError(f"topkern needs {name}, which the installed {package} lacks; {advice}") from error
+        raise ImportError(f"topkern needs {whole}, which the installed {package} lacks; {advice}") from error
 
 
 environment = _private("os:environ._data")  # os.environ.get spends most of a microsecond on a missing name
@@ -31,6 +32,10 @@ global_forward_pre_hooks = _private("torch.nn.modules.module:_global_forward_pre
 TORCH_EXTENSION = _private("torch:_C.__file__")
 _forward_ad = _private("torch.autograd.forward_ad")
 _private("torch.autograd.forward_ad:_current_level")
+for _name in ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"):
+    _private("torch.nn:Module", _name)  # patched layers read these directly, since `Module.__getattr__` is slow
+for _name in ("_apply", "_load_from_state_dict"):
+    _private("torch.nn:Module", _name)  # packed layers override these
 
 
 def in_forward_ad() -> bool:
@@ -39,6 +44,11 @@ def in_forward_ad() -> bool:
 
 def mark_static_address(x: torch.Tensor) -> None:
     _private("torch._dynamo:mark_static_address")(x)
+
+
+def onednn_linear() -> list[Callable[..., torch.Tensor]]:
+    """oneDNN's linear layer, as torch.compile calls it, and what lays its weight out."""
+    return [_private(f"torch:ops.mkldnn.{name}") for name in ("_linear_pointwise", "_reorder_linear_weight")]
 
 
 def job_store() -> Any:
@@ -72,9 +82,11 @@ def direct_launcher(compiled: Any, grid: Sequence[int], trailing: tuple[Any, ...
 
 
 def triton_interpreter() -> Any:
-    """Triton's interpreter, once it is known to have all that `_lang/interpreter.py` repairs."""
-    classes = "InterpreterBuilder", "TensorHandle", "ReduceOps", "ScanOps", "GridExecutor"
-    for name in (*classes, "_patch_lang", "_patch_lang_tensor", "_get_np_dtype", "_ir.ROUNDING_MODE"):
+    """Triton's interpreter, once it is known to have all that `_lang/interpreter.py` wraps or calls."""
+    steps = "cast_impl", "create_fp_to_fp", "binary_op", "unary_op", "create_fma", "create_dot", "create_splat"
+    methods = *(f"InterpreterBuilder.{x}" for x in steps), "ReduceOps.apply_impl", "ReduceOps.sum", "ScanOps.cumsum"
+    others = "TensorHandle", "GridExecutor", "_patch_lang", "_patch_lang_tensor", "_get_np_dtype", "_ir.ROUNDING_MODE"
+    for name in (*methods, *others):
         _private(f"triton.runtime.interpreter:{name}")
     return _private("triton.runtime.interpreter")
 

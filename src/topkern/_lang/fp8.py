@@ -51,11 +51,11 @@ def as_operand(x, dtype: tl.constexpr, PTX: tl.constexpr = False, PIN: tl.conste
 
 
 @triton.jit
-def encode_fp8(x, dtype: tl.constexpr, DIRECT: tl.constexpr = False):
+def encode_fp8(x, dtype: tl.constexpr, CASTS: tl.constexpr = False):
     """Floats to e4m3: to nearest even, saturating at 448, NaN kept.
 
     `dtype` is `ptr.dtype.element_ty` of a tensor that came through `for_kernel`. For uint8 the bytes are computed.
-    DIRECT saves three instructions, and is right from sm90 on.
+    CASTS takes Triton's own conversion, which saves three instructions and is right from sm90 on.
     """
     if dtype == tl.uint8:
         bits = x.to(tl.float32).to(tl.int32, bitcast=True)
@@ -66,7 +66,7 @@ def encode_fp8(x, dtype: tl.constexpr, DIRECT: tl.constexpr = False):
         code = tl.where(size < 0x3C800000, subnormal, normal)  # 2^-6
         code = tl.where((bits & 0x7FFFFFFF) > 0x7F800000, 0x7F, code)
         return (code | ((bits >> 24) & 0x80)).to(tl.uint8)
-    elif DIRECT:
+    elif CASTS:
         return x.to(tl.float32).to(dtype)
     else:
         # For sm89, Triton 3.6 truncates to FP16 first, which makes false ties. So FP16's last bit records what is cut.

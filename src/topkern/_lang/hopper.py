@@ -21,7 +21,7 @@ def reinterpret(memory: gl.shared_memory_descriptor, dtype: gl.constexpr, shape:
     if _PUBLIC_REINTERPRET:
         return memory.reinterpret(dtype, shape, layout)
     else:
-        return memory._reinterpret(dtype, shape, layout)
+        return memory._reinterpret(dtype, shape, layout)  # released Tritons only, so no new one can drop it
 
 
 @gluon.jit

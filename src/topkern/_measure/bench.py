@@ -26,7 +26,7 @@ from topkern._measure.workers import DEADLINE_SECONDS, Failure, Worker, attempt,
 from topkern._testing.case import Case, Inputs, Sampler, WrongResult
 
 
-class Entry(NamedTuple):
+class PlannedRow(NamedTuple):
     """One row of the table, before it is measured."""
 
     case: str
@@ -89,10 +89,10 @@ def select(cases: Sequence[Case], names: Sequence[str]) -> list[Case]:
     return list(chosen.values() if names else cases)
 
 
-def plan_entries(cases: Sequence[Case], device: Device, backend: str | None, has_bundle: bool) -> list[Entry]:
+def plan_entries(cases: Sequence[Case], device: Device, backend: str | None, has_bundle: bool) -> list[PlannedRow]:
     backend = backend or settings.current().backend
     kernels = {case.name: explain_case(case, device, backend=backend).kernel for case in cases}
-    return [Entry(name, kernel, backend, peers.peer_for(name, device, has_bundle)) for name, kernel in kernels.items()]
+    return [PlannedRow(name, kernels[name], backend, peers.peer_for(name, device, has_bundle)) for name in kernels]
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Bench:
     def ceilings(self) -> Ceilings:
         return measure_ceilings(self.device, self.make_timer(self.device))
 
-    def first_call(self, entry: Entry) -> None:
+    def first_call(self, entry: PlannedRow) -> None:
         """Fill Triton's cache on disk, and meet a hang or a crash where no peer can be the cause."""
         case = self._case(entry)
         with self._sharing_memory(), settings.override(backend=entry.forced):
@@ -120,7 +120,7 @@ class Bench:
             else:
                 case.function(**case.inputs(Sampler(self.device)))
 
-    def peers_first_call(self, entry: Entry) -> None:
+    def peers_first_call(self, entry: PlannedRow) -> None:
         """Fill the caches on disk of a peer that compiles its kernels when they are used."""
         case = self._case(entry)
         with self._sharing_memory():
@@ -131,7 +131,7 @@ class Bench:
         values, timer = Sampler(self.device).uniform(nbytes // 4), self.make_timer(self.device)
         return timer.burst([timer.capture(values.sum)])[0].us
 
-    def measure(self, entry: Entry, ceilings: Ceilings) -> Row:
+    def measure(self, entry: PlannedRow, ceilings: Ceilings) -> Row:
         self._free_memory()
         case, timer = self._case(entry), self.make_timer(self.device)
         inputs = case.inputs(Sampler(self.device))
@@ -170,12 +170,12 @@ class Bench:
             side.sustained_us = lasting[i].us if lasting else None
             side.host_us = timer.host_us(captured.call)
 
-    def _case(self, entry: Entry) -> Case:
+    def _case(self, entry: PlannedRow) -> Case:
         return next(case for case in self.source() if case.name == entry.case)
 
     @contextlib.contextmanager
     def _sharing_memory(self) -> Iterator[None]:
-        """Other children hold memory now; the timed run will have it all."""
+        """Ignore a lack of memory while several children share the GPU. The timed run has it alone."""
         try:
             yield
         except RuntimeError as error:  # PyTorch's own error, or the driver's when it loads a kernel
@@ -208,13 +208,13 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
     ) -> None:
         self.bench, self.processes, self.worker = bench, processes, Worker(deadline, until)
         self.run: Callable[[Callable[[], Any]], Any] = self.worker.run if processes else attempt
-        self.failures: dict[Entry, Failure] = {}
+        self.failures: dict[PlannedRow, Failure] = {}
         self.build: str | None = None  # of the peer that the child may have loaded
 
     def __exit__(self, *error: object) -> None:
         self.worker.stop()
 
-    def compile(self, entries: Sequence[Entry]) -> Iterator[Entry]:
+    def compile(self, entries: Sequence[PlannedRow]) -> Iterator[PlannedRow]:
         """Yield each entry when its first call has ended."""
         entries = [entry for entry in entries if entry.kernel and self.processes]
         jobs = [functools.partial(self.bench.first_call, entry) for entry in entries]
@@ -230,7 +230,7 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
             raise OSError(f"could not measure the device's ceilings: {answer.reason}")
         return answer
 
-    def measure(self, entry: Entry, ceilings: Ceilings) -> Row:
+    def measure(self, entry: PlannedRow, ceilings: Ceilings) -> Row:
         if entry.kernel is None:
             return Row(entry.case, entry.forced, Side(None))
         if entry in self.failures:

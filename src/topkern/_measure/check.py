@@ -86,7 +86,7 @@ def run_check(source: Source, check: Check, device: torch.device, soak: int = 0)
 
 
 def call_watched(case: Case, inputs: Inputs) -> None:
-    """Compiling may take a minute and running may not, so the two apart show a hang on a GPU early."""
+    """Compile first, and then run under a short deadline, so that a hang on a GPU shows early."""
     with override(compile_only=True):
         case.function(**inputs)
     with hangs_after(HANG_SECONDS):

@@ -63,7 +63,7 @@ def shape_at(shape: Sequence[int], axes: str, sizes: Mapping[str, int]) -> tuple
 
 
 class Outline(NamedTuple):
-    """It pickles, and keeps nothing of the caller's alive."""
+    """A call without its tensors' data. It pickles."""
 
     operation: str
     given: dict[str, Any]  # every argument by name: a TensorSpec, a plain value or None

@@ -26,7 +26,7 @@ class Board:
         return self._ask(wanted, lambda name: self.store.get(name) if self.store.check([name]) else None)
 
     def post(self, entry: Entry) -> Entry:
-        """Returns the entry that binds."""
+        """Offer `entry`, and return the first that any rank posted for its key."""
         return self._ask(entry, lambda name: self.store.compare_set(name, "", json.dumps(entry))) or entry
 
     def _ask(self, entry: Entry, question: Any) -> Entry | None:

@@ -1,6 +1,6 @@
 """A small vector language for CPU kernels. A Python function is traced to LLVM IR, and compiled by llvmlite.
 
-    @Kernel
+    @CpuFunction
     def scale_rows(x: Rows, factor: Float, out: Rows, *, rows: Int, negate: bool) -> None:
         for i in claim(rows):                          # threads take rows in turn
             for start, count in vectors(x.shape[1]):   # whole vectors, then the tail
@@ -34,7 +34,7 @@ reordered or fused, so bits follow from the source. They must not depend on the 
 from topkern._vector.arrays import Array, Floats, Indices, Rows, vectors
 from topkern._vector.control import Var, branch, loop, repeat, stack, when
 from topkern._vector.floats import from_e4m3, from_storage, to_storage
-from topkern._vector.kernel import Kernel
+from topkern._vector.kernel import CpuFunction
 from topkern._vector.launch import Launch
 from topkern._vector.maths import absolute, clamp, exp, fma, fold, log, maximum, minimum, sum_groups, where, zeros
 from topkern._vector.scratch import Scratch
@@ -42,8 +42,8 @@ from topkern._vector.threads import barrier, claim, share, thread
 from topkern._vector.values import Float, Index, Int, Pointer, Value, const, unit
 
 __all__ = [
-    "Array", "Float", "Floats", "Index", "Indices", "Int", "Kernel", "Launch", "Pointer", "Rows", "Scratch", "Value",
-    "Var", "absolute", "barrier", "branch", "claim", "clamp", "const", "exp", "fma", "fold", "from_e4m3",
+    "Array", "CpuFunction", "Float", "Floats", "Index", "Indices", "Int", "Launch", "Pointer", "Rows", "Scratch",
+    "Value", "Var", "absolute", "barrier", "branch", "claim", "clamp", "const", "exp", "fma", "fold", "from_e4m3",
     "from_storage", "log", "loop", "maximum", "minimum", "repeat", "share", "stack", "sum_groups", "thread",
     "to_storage", "unit", "vectors", "when", "where", "zeros",
 ]  # fmt: skip

@@ -14,22 +14,22 @@ from llvmlite import ir
 from topkern._core.processor import VectorUnit, openmp_addresses
 from topkern._vector import cache
 from topkern._vector.control import Var, stack
-from topkern._vector.kernel import Kernel, Variant
+from topkern._vector.kernel import CpuFunction, Variant
 from topkern._vector.threads import PREFIX
 from topkern._vector.values import ADDRESS, Pointer, Value, call, const, trace, type_of
 
-Entry = Callable[[bytes], None]
+EntryPoint = Callable[[bytes], None]
 
 _VOID = ir.VoidType()
 _WORDS = 8  # where a call's frame holds the address of its words: a cache line past the tickets
 _lock = threading.RLock()
-_loaded: dict[tuple[Kernel, Variant, VectorUnit], tuple[Entry, Any]] = {}  # with the engine that owns the code
+_loaded: dict[tuple[CpuFunction, Variant, VectorUnit], tuple[EntryPoint, Any]] = {}  # with the owner of the code
 
 llvm.initialize_all_targets()
 llvm.initialize_all_asmprinters()
 
 
-def entry_of(kernel: Kernel, variant: Variant, unit: VectorUnit) -> Entry:
+def entry_of(kernel: CpuFunction, variant: Variant, unit: VectorUnit) -> EntryPoint:
     """The function that runs a call, given its words. It releases the GIL."""
     key = kernel, variant, unit
     if key not in _loaded:
@@ -39,7 +39,7 @@ def entry_of(kernel: Kernel, variant: Variant, unit: VectorUnit) -> Entry:
     return _loaded[key][0]
 
 
-def object_code(kernel: Kernel, variant: Variant, unit: VectorUnit) -> bytes:
+def object_code(kernel: CpuFunction, variant: Variant, unit: VectorUnit) -> bytes:
     key = repr((kernel.name, variant, unit, llvmlite.__version__)) + kernel.sources
     if (code := cache.read(kernel.name, key)) is None:
         with _lock:
@@ -48,7 +48,7 @@ def object_code(kernel: Kernel, variant: Variant, unit: VectorUnit) -> bytes:
     return code
 
 
-def assembly(kernel: Kernel, variant: Variant, unit: VectorUnit) -> str:
+def assembly(kernel: CpuFunction, variant: Variant, unit: VectorUnit) -> str:
     with _lock:
         return _machine(unit).emit_assembly(_optimised(kernel, variant, unit))
 
@@ -60,7 +60,7 @@ def _machine(unit: VectorUnit) -> Any:
     return target.create_target_machine(unit.cpu, features, opt=2, reloc="pic", codemodel="small")
 
 
-def _load(code: bytes, unit: VectorUnit) -> tuple[Entry, Any]:
+def _load(code: bytes, unit: VectorUnit) -> tuple[EntryPoint, Any]:
     for name, address in openmp_addresses().items():
         llvm.add_symbol(PREFIX + name, address)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(unit))
@@ -69,7 +69,7 @@ def _load(code: bytes, unit: VectorUnit) -> tuple[Entry, Any]:
     return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(engine.get_function_address("entry")), engine
 
 
-def _optimised(kernel: Kernel, variant: Variant, unit: VectorUnit) -> Any:
+def _optimised(kernel: CpuFunction, variant: Variant, unit: VectorUnit) -> Any:
     machine, traced = _machine(unit), ir.Module()
     traced.triple, traced.data_layout, trace.unit = unit.triple, str(machine.target_data), unit
     _write_functions(traced, functools.partial(kernel.trace, variant))

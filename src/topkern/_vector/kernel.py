@@ -37,7 +37,7 @@ class Form(NamedTuple):
     is_dense: bool
 
 
-class Kernel:
+class CpuFunction:
     """A decorator. The body is traced anew for each variant."""
 
     def __init__(self, body: Callable[..., None]) -> None:

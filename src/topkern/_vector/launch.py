@@ -12,7 +12,7 @@ from torch import Tensor
 from topkern._core.device import Device
 from topkern._core.settings import scoped
 from topkern._vector import compiler, scratch
-from topkern._vector.kernel import Kernel
+from topkern._vector.kernel import CpuFunction
 from topkern._vector.values import Float
 
 LEAST_SHARED_WORK = 1 << 16  # below it, waking the other threads costs more than they save
@@ -28,14 +28,14 @@ class Launch:
     """
 
     def __init__(
-        self, kernel: Kernel, device: Device, example: Sequence[Any], *, work: int, most_threads: int = sys.maxsize,
-        **bound: Any,
+        self, kernel: CpuFunction, device: Device, example: Sequence[Any], *, work: int,
+        most_threads: int = sys.maxsize, **bound: Any,
     ) -> None:  # fmt: skip
         arguments = dict(zip(kernel.passed, example, strict=True)) | bound
         if arguments.keys() != kernel.roles.keys():
             raise TypeError(f"{kernel.name} takes {list(kernel.roles)}, got {list(arguments)}")
         pieces = [x for name in kernel.roles if isinstance(x := arguments[name], scratch.Scratch)]
-        self.layout, self.most_threads = scratch.Layout(pieces), most_threads if work >= LEAST_SHARED_WORK else 1
+        self.layout, self.most_threads = scratch.ScratchLayout(pieces), most_threads if work >= LEAST_SHARED_WORK else 1
         fixed = list(kernel.fixed_words(arguments, iter(self.layout.places)))
         self.fixed = struct.pack(f"{len(fixed)}q", *fixed)
         self.is_float = [kernel.roles[name] is Float for name in kernel.passed]

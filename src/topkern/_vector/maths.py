@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from topkern._vector.values import Kind, Operand, Value, alike, bits, call, const, trace, type_of, unit
 
-Combine = Callable[[Value, Value], Value]
+Reducer = Callable[[Value, Value], Value]
 
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.12194440e-4  # a whole multiple of the first is exact
 
@@ -81,7 +81,7 @@ def log(x: Value) -> Value:
     return where(x == 0.0, -math.inf, where(x < math.inf, result, x))
 
 
-def fold(x: Value, combine: Combine = operator.add) -> Value:
+def fold(x: Value, combine: Reducer = operator.add) -> Value:
     """All lanes, a power of two of them, into a scalar."""
     while x.lanes > 1:
         x = combine(*x.split(x.lanes // 2))
@@ -93,7 +93,7 @@ def any_lane(mask: Value) -> Value:
     return Value(trace.builder.icmp_signed("!=", trace.builder.bitcast(mask.node, as_bits), as_bits(0)))
 
 
-def sum_groups(xs: Sequence[Value], group: int, combine: Combine = operator.add) -> list[Value]:
+def sum_groups(xs: Sequence[Value], group: int, combine: Reducer = operator.add) -> list[Value]:
     """The sum of each `group` neighbouring lanes of several vectors, packed in order into as few as hold them."""
     sums = list(xs)
     while group > 1:

@@ -28,7 +28,7 @@ class Scratch(NamedTuple):
         return cdiv(self.count * bits(self.kind), 8 * LINE) * LINE
 
 
-class Layout:
+class ScratchLayout:
     """The shared pieces, then each thread's own."""
 
     def __init__(self, pieces: Sequence[Scratch]) -> None:

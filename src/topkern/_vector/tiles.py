@@ -6,7 +6,7 @@ from topkern._vector.control import Var, loop, settle
 from topkern._vector.maths import add_bf16_pairs, dot_pairs, fma, zeros
 from topkern._vector.values import Index, Kind, Pointer, unit
 
-Place = Callable[[int, Index], Pointer]
+Locator = Callable[[int, Index], Pointer]
 Sums = list[list[Var]]
 
 
@@ -15,7 +15,7 @@ def empty_sums(rows: int, vectors: int, kind: Kind = "f32") -> Sums:
 
 
 def add_products(
-    sums: Sums, steps: Index, left: Place, right: Place, *, group: int = 1, unroll: int = 1,
+    sums: Sums, steps: Index, left: Locator, right: Locator, *, group: int = 1, unroll: int = 1,
     each_turn: Callable[[Index], None] | None = None,
 ) -> None:  # fmt: skip
     """sums[r][v] += left(r, step) * right(v, step), for a number of steps that `unroll` divides.

@@ -197,7 +197,7 @@ def _head_by_head(operation: Operation[Any], kv_name: str, count: int, q: Tensor
 
 
 def _fill(given: Tensor, x: Tensor) -> Tensor:
-    """As a kernel would: not under `explain`, where `x` was never computed."""
+    """Copy `x` into the caller's buffer, except under `explain`, where it was never computed."""
     if torch.compiler.is_compiling():
         return given.copy_(x)
     if not scoped().compile_only:

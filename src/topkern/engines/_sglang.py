@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from topkern.compat import deep_gemm, sglang
-from topkern.engines._takeover import Route
+from topkern.engines._takeover import Redirect
 
 
 def resolve_fp8_mqa_logits_fn() -> Callable[..., Tensor]:
@@ -18,10 +18,10 @@ def resolve_fp8_paged_mqa_logits_fn() -> Callable[..., Tensor]:
 
 _KERNELS, _INDEXER = "sglang.kernels.ops.attention", "sglang.srt.layers.attention.dsa.utils"
 ROUTES = [
-    Route(f"{_KERNELS}.flash_mla_interface", sglang.get_mla_metadata),
-    Route(f"{_KERNELS}.flash_mla_interface", sglang.flash_mla_with_kvcache),
-    Route(f"{_KERNELS}.flash_mla_interface", sglang.flash_mla_sparse_fwd),
-    Route(f"{_KERNELS}.sparse_mla_q8kv8_prefill_sm90", sglang.sparse_mla_q8kv8_prefill_fwd),
-    Route(_INDEXER, resolve_fp8_mqa_logits_fn),
-    Route(_INDEXER, resolve_fp8_paged_mqa_logits_fn),
+    Redirect(f"{_KERNELS}.flash_mla_interface", sglang.get_mla_metadata),
+    Redirect(f"{_KERNELS}.flash_mla_interface", sglang.flash_mla_with_kvcache),
+    Redirect(f"{_KERNELS}.flash_mla_interface", sglang.flash_mla_sparse_fwd),
+    Redirect(f"{_KERNELS}.sparse_mla_q8kv8_prefill_sm90", sglang.sparse_mla_q8kv8_prefill_fwd),
+    Redirect(_INDEXER, resolve_fp8_mqa_logits_fn),
+    Redirect(_INDEXER, resolve_fp8_paged_mqa_logits_fn),
 ]

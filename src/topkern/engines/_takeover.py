@@ -14,7 +14,7 @@ import torch
 logger = logging.getLogger("topkern.engines")
 
 
-class Route(NamedTuple):
+class Redirect(NamedTuple):
     module: str
     replacement: Callable[..., Any]  # has the name and the signature of the engine's function
     placeholder: str | None = None  # the name of a function that stands here when the engine's kernels are not built
@@ -27,7 +27,7 @@ class Route(NamedTuple):
         return getattr(function, "__name__", "") == self.placeholder
 
 
-def take_over(engine: str, routes: Sequence[Route]) -> bool:
+def take_over(engine: str, routes: Sequence[Redirect]) -> bool:
     """Whether it did. Both outcomes are warnings, since an engine may drop other libraries' lesser records."""
     try:
         version, originals = importlib.metadata.version(engine), _originals(routes)
@@ -51,7 +51,7 @@ def take_over(engine: str, routes: Sequence[Route]) -> bool:
     return True
 
 
-def _announcing(route: Route) -> Callable[..., Any]:
+def _announcing(route: Redirect) -> Callable[..., Any]:
     """The engine chooses its own back ends, so only a call shows that a replacement is in use."""
     is_first = True
 
@@ -66,7 +66,7 @@ def _announcing(route: Route) -> Callable[..., Any]:
     return call
 
 
-def _originals(routes: Sequence[Route]) -> list[Any]:
+def _originals(routes: Sequence[Redirect]) -> list[Any]:
     originals = [getattr(importlib.import_module(route.module), route.name) for route in routes]
     for route, original in zip(routes, originals, strict=True):
         wanted, found = plain_signature(route.replacement), plain_signature(original)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from topkern.compat import deep_gemm, flash_mla, vllm
-from topkern.engines._takeover import Route
+from topkern.engines._takeover import Redirect
 
 
 def flash_mla_with_kvcache(
@@ -41,11 +41,11 @@ def fp8_fp4_paged_mqa_logits(
 
 _FLASH_MLA, _UNBUILT = "vllm.v1.attention.ops.flashmla", "_raise_flashmla_unavailable"
 ROUTES = [
-    Route(_FLASH_MLA, flash_mla.get_mla_metadata, _UNBUILT),
-    Route(_FLASH_MLA, flash_mla_with_kvcache, _UNBUILT),
-    Route(_FLASH_MLA, vllm.flash_mla_sparse_fwd, _UNBUILT),
-    Route(_FLASH_MLA, vllm.get_mla_metadata_dense_fp8),
-    Route(_FLASH_MLA, vllm.flash_mla_with_kvcache_fp8),
-    Route("vllm.utils.deep_gemm", fp8_fp4_mqa_logits),
-    Route("vllm.utils.deep_gemm", fp8_fp4_paged_mqa_logits),
+    Redirect(_FLASH_MLA, flash_mla.get_mla_metadata, _UNBUILT),
+    Redirect(_FLASH_MLA, flash_mla_with_kvcache, _UNBUILT),
+    Redirect(_FLASH_MLA, vllm.flash_mla_sparse_fwd, _UNBUILT),
+    Redirect(_FLASH_MLA, vllm.get_mla_metadata_dense_fp8),
+    Redirect(_FLASH_MLA, vllm.flash_mla_with_kvcache_fp8),
+    Redirect("vllm.utils.deep_gemm", fp8_fp4_mqa_logits),
+    Redirect("vllm.utils.deep_gemm", fp8_fp4_paged_mqa_logits),
 ]

@@ -81,7 +81,7 @@ class Checkpoint:
         return all(header.is_floating_point() and header.itemsize > 1 for header in headers)
 
 
-class Matrix:
+class StoredMatrix:
     """A quantised matrix, or a stack of them. Raises unless its tensors fit together and all of them are used."""
 
     def __init__(self, checkpoint: Checkpoint, name: str, roles: dict[str, str], blocks: Collection[Any]) -> None:

@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from topkern.transformers import _experts, _fp8_linear
-from topkern.transformers._checkpoint import Checkpoint, Matrix, by_matrix
+from topkern.transformers._checkpoint import Checkpoint, StoredMatrix, by_matrix
 from topkern.transformers._packed import FACTOR, MATRICES, NVFP4, SCALES, PackedExperts, PackedLinear, scales_shape
 
 Reader = Callable[[], dict[str, Tensor]]  # gives tensors by their names in the model
@@ -36,7 +36,7 @@ class Target:
     like: Tensor
     converter: Any  # transformers' recipe for joining its parts
     parts: list[Part] = field(default_factory=list)
-    matrices: dict[str, Matrix] = field(default_factory=dict)  # the parts that are quantised
+    matrices: dict[str, StoredMatrix] = field(default_factory=dict)  # the parts that are quantised
 
     @property
     def joins_experts(self) -> bool:
@@ -97,7 +97,7 @@ class Layout:
             target = found.setdefault(owner, {}).setdefault(attribute, new)
             target.parts.append(Part(name, roles, pattern))
             if not self.checkpoint.holds_floats(roles):
-                target.matrices[name] = Matrix(self.checkpoint, name, roles, blocks)
+                target.matrices[name] = StoredMatrix(self.checkpoint, name, roles, blocks)
         return found
 
     def _lay_out(self, owner: str, targets: dict[str, Target]) -> None:
@@ -184,7 +184,7 @@ def _check_parts(target: Target, module: nn.Module) -> None:
             )
 
 
-def _is_transposed(matrix: Matrix, module: nn.Module) -> bool:
+def _is_transposed(matrix: StoredMatrix, module: nn.Module) -> bool:
     """Four-bit codes always run along the inputs, but some modules hold their floats as [inputs, outputs]."""
     return bool(matrix.format.nibble and len(matrix.shape) == 3 and getattr(module, "is_transposed", False))
 

@@ -10,7 +10,7 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, DynamicSlidi
 from topkern.transformers._attention import room_for
 from topkern.transformers._pages import Pages
 from topkern.transformers._replacement import is_differentiated
-from topkern.transformers._selection import Selection
+from topkern.transformers._selection import Selector
 
 _PAGED_STATE = ("selection", "stock_kind", "pages", "_keys", "_values", "lent", "loan", "_in_place")
 
@@ -22,7 +22,7 @@ class PagedLayer(CacheLayerMixin):
     keeps every inherited method right, and any code that edits a cache; the overrides only save copies.
     """
 
-    selection: Selection
+    selection: Selector
     stock_kind: type
     pages: Pages | None = None
     _keys: Any = None

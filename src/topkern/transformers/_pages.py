@@ -18,7 +18,7 @@ from torch import Tensor
 import topkern
 from topkern._ops.quest.append_api import _append_token
 from topkern.transformers._attention import holds
-from topkern.transformers._selection import Operands, Selection
+from topkern.transformers._selection import PagedCache, Selector
 
 _MASK_CHANGED = "a one-token step changed the attention mask of tokens that are already cached"
 
@@ -26,9 +26,9 @@ _MASK_CHANGED = "a one-token step changed the attention mask of tokens that are 
 class Pages:
     """No step syncs with a GPU, and only `select` gives a tensor a new address."""
 
-    kept_views: tuple[Operands, Tensor] | None = None
+    kept_views: tuple[PagedCache, Tensor] | None = None
 
-    def __init__(self, key: Tensor, value: Tensor, tokens: int, selection: Selection) -> None:
+    def __init__(self, key: Tensor, value: Tensor, tokens: int, selection: Selector) -> None:
         """Room, not cleared, for `tokens` tokens a request like `key` and `value`, which are [b, h_kv, any, d]."""
         batch, heads, _, width = key.shape
         self.selection, self.page_size = selection, selection.page_size(width)
@@ -95,7 +95,7 @@ class Pages:
         return moved > 0
 
     def summarise(self, new_tokens: int | None = None) -> None:
-        """Of arranged rows: each request's last `new_tokens`, or all."""
+        """Update the summaries of each request's last `new_tokens`, or of all. The rows must be arranged."""
         self.selection.update(self.views()[0], new_tokens)
         self.summarised = True
 
@@ -183,7 +183,7 @@ class Pages:
             out = self.selection.attend(q, cache, budget, scale, sink)
         return out if out.dtype == dtype else out.to(dtype)
 
-    def views(self) -> tuple[Operands, Tensor]:
+    def views(self) -> tuple[PagedCache, Tensor]:
         """The second has the shape of Quest's summaries, for a budget that covers the table and so reads none.
 
         They are kept, but not for torch.compile, which would take them for inputs that alias others.
@@ -191,7 +191,7 @@ class Pages:
         if not torch.compiler.is_compiling() and self.kept_views is not None:
             return self.kept_views
         keys, values = (rows.view(-1, self.page_size, *rows.shape[2:]) for rows in (self.keys, self.values))
-        views = Operands(keys, values, self.summaries.flatten(0, 1), self.table, self.lens), keys[:, :2]
+        views = PagedCache(keys, values, self.summaries.flatten(0, 1), self.table, self.lens), keys[:, :2]
         if not torch.compiler.is_compiling():
             self.kept_views = views
         return views

@@ -18,7 +18,7 @@ from topkern.transformers._attention import NewAttention, live_columns, only_hid
 from topkern.transformers._paged_layers import PagedDynamicLayer, PagedLayer, PagedWindowLayer
 from topkern.transformers._plain_attention import why_not_plain_attention
 from topkern.transformers._replacement import Options, is_differentiated
-from topkern.transformers._selection import SELECTIONS, Selection
+from topkern.transformers._selection import SELECTIONS, Selector
 from topkern.transformers._static_layers import PagedRollingLayer, PagedStaticLayer
 
 IMPLEMENTATION = "topkern_quest"
@@ -65,7 +65,7 @@ def install(module: nn.Module, options: Options) -> "Quest":
 
 
 class Quest(NewAttention):
-    def __init__(self, module: Any, budget: int, selection: Selection) -> None:
+    def __init__(self, module: Any, budget: int, selection: Selector) -> None:
         super().__init__(module, _attn_implementation=IMPLEMENTATION)
         self.budget, self.selection, self.window = budget, selection, _window(module)
         self.description = selection.description.format(budget)
@@ -150,7 +150,7 @@ def _may_roll(layer: Any) -> bool:
     return isinstance(layer, StaticSlidingWindowLayer) and not hasattr(layer, "_is_croppable")
 
 
-def _as_paged(layer: Any, selection: Selection) -> PagedLayer:
+def _as_paged(layer: Any, selection: Selector) -> PagedLayer:
     paged = object.__new__(PagedRollingLayer if _may_roll(layer) else _PAGED_KINDS[type(layer)])
     own = {"selection": selection, "is_sliding": layer.is_sliding, "stock_kind": type(layer)}
     for name, value in {**vars(layer), **own}.items():

@@ -23,7 +23,7 @@ _STORAGE_LAYERS = tuple(
 )
 
 
-class Rows:
+class CacheRows:
     def __init__(self, data: Tensor) -> None:
         self.data = data  # [b, capacity, width], in whole pages
         self.views: Sequence[Tensor] = ()  # what the layer was last given
@@ -129,7 +129,7 @@ def _is_static(layer: Any) -> bool:
     return isinstance(layer, cache_utils.StaticLayer)
 
 
-def _reserve(layer: Any, name: str, held: Sequence[Tensor | None], new: Tensor, start: Any) -> tuple[Rows, int]:
+def _reserve(layer: Any, name: str, held: Sequence[Tensor | None], new: Tensor, start: Any) -> tuple[CacheRows, int]:
     """Rows that hold `held` side by side and have room for `new`, and the number of columns that the layer shows."""
     batch, tokens, width = new.shape
     kept, columns = (layer.max_cache_len,) * 2 if _is_static(layer) else (start, start + tokens)
@@ -142,7 +142,7 @@ def _reserve(layer: Any, name: str, held: Sequence[Tensor | None], new: Tensor, 
     if rows is not None and rows.backs(held) and columns <= rows.data.shape[1]:
         return rows, columns
     capacity = columns if _is_static(layer) else room_for(columns)
-    rows = Rows(new.new_zeros(batch, -(-capacity // PAGE_SIZE) * PAGE_SIZE, width))
+    rows = CacheRows(new.new_zeros(batch, -(-capacity // PAGE_SIZE) * PAGE_SIZE, width))
     if parts:
         for target, part in zip(rows.data.split([part.shape[-1] for part in parts], 2), parts, strict=True):
             target.detach()[:, :kept] = part.detach().flatten(1, -2)[:, :kept]

@@ -13,7 +13,7 @@ from topkern._ops.sketch.layout import SketchLayout
 LEAST_BUDGET = 48  # either way, a step keeps the first 16 tokens and up to 32 recent ones
 
 
-class Operands(NamedTuple):
+class PagedCache(NamedTuple):
     keys: Tensor
     values: Tensor
     summaries: Tensor
@@ -33,10 +33,10 @@ class ByTokens:
     def summary(self, heads: int, d: int, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
         return (heads, SketchLayout(self.page_size(d), d).nbytes), torch.uint8
 
-    def update(self, cache: Operands, new_tokens: int | None) -> None:
+    def update(self, cache: PagedCache, new_tokens: int | None) -> None:
         topkern.sketch_update(cache.keys, cache.summaries, cache.table, cache.lens, new_lens=new_tokens)
 
-    def attend(self, q: Tensor, cache: Operands, budget: int, scale: float | None, sink: Tensor | None) -> Tensor:
+    def attend(self, q: Tensor, cache: PagedCache, budget: int, scale: float | None, sink: Tensor | None) -> Tensor:
         """Summarises the last token first."""
         if q.is_cpu:  # where one call less is worth more than tuning
             return _sketch_decode(q, *cache, budget, scale, sink)[0]
@@ -56,13 +56,13 @@ class ByPages:
     def summary(self, heads: int, d: int, dtype: torch.dtype) -> tuple[tuple[int, ...], torch.dtype]:
         return (2, heads, d), dtype
 
-    def update(self, cache: Operands, new_tokens: int | None) -> None:
+    def update(self, cache: PagedCache, new_tokens: int | None) -> None:
         topkern.quest_update(cache.keys, cache.summaries, cache.table, cache.lens, new_lens=new_tokens)
 
-    def attend(self, q: Tensor, cache: Operands, budget: int, scale: float | None, sink: Tensor | None) -> Tensor:
+    def attend(self, q: Tensor, cache: PagedCache, budget: int, scale: float | None, sink: Tensor | None) -> Tensor:
         self.update(cache, 1)
         return topkern.quest_decode(q, *cache, budget=budget, softmax_scale=scale, sink=sink)[0]
 
 
-Selection = ByTokens | ByPages
-SELECTIONS: dict[str, Selection] = {"tokens": ByTokens(), "pages": ByPages()}
+Selector = ByTokens | ByPages
+SELECTIONS: dict[str, Selector] = {"tokens": ByTokens(), "pages": ByPages()}

@@ -29,7 +29,7 @@ class Loan:
             self.keys, self.values = copies or [x.detach() for x in (views if self.are_views else pages.read(width))]
 
     def take_edits(self) -> None:
-        """Those of the columns that held tokens when they were last shown."""
+        """Bring the caller's in-place edits of `keys` and `values`, up to the length last shown, into the pages."""
         self.pages.summarised = False
         if not self.are_views:
             with _writing_to(self.pages.keys), torch.no_grad():

@@ -1,5 +1,6 @@
 """The cache operations on every back end. tests/ops/test_every_kernel.py has their seeded cases."""
 
+import dataclasses
 import math
 from dataclasses import replace
 
@@ -195,6 +196,12 @@ def test_a_new_format_needs_its_description_alone(monkeypatch):
     monkeypatch.setitem(FORMATS, "new", no_rope)
     shape = CacheWorkload(packing=no_rope, hostile=True)
     assert shape.append("").run(DEVICE) == shape.gather("").run(DEVICE) == 0
+
+
+@pytest.mark.parametrize("change", [{"group": 100}, {"scale_bytes": 12}], ids=str)
+def test_a_format_with_no_place_for_each_scale_is_refused(change):
+    with pytest.raises(ValueError, match="dsv32's group must divide its codes, and scale_bytes hold"):
+        dataclasses.replace(FORMATS["dsv32"], **change)
 
 
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)

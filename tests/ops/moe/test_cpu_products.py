@@ -93,6 +93,15 @@ def test_an_outlier_that_meets_no_weight_hides_nothing(tokens, outlier):
     assert worst_row_error(fp8_linear(**inputs), reference.fp8_linear(**inputs)) < 2.5e-3
 
 
+@on_the_host
+@pytest.mark.parametrize(("code", "limit"), [(0x70, 10.0), (0xF0, None)], ids=["clamped", "shut"])
+def test_rows_that_the_activation_flattens_hide_nothing(code, limit):
+    inputs = Layer(9, 1, 256, 128, top_k=1).inputs(Sampler("cpu")) | {"swiglu_limit": limit}
+    inputs["w13"].view(torch.uint8)[..., 5], inputs["x"][:, 5] = code, 1e6
+    inputs["w13"].view(torch.uint8)[:, ::4, 5] = 0
+    assert worst_row_error(fused_moe(**inputs), reference.fused_moe(**inputs)) < 2.5e-3
+
+
 @pytest.mark.parametrize("outlier", [30, 100, 200])
 @pytest.mark.parametrize("largest_weight", [4, 15, 20, 50, 120])
 def test_outliers_that_meet_small_weights_beside_a_large_one(outlier, largest_weight):
@@ -158,14 +167,14 @@ def test_a_bad_token_among_many_harms_only_itself():
 
 @on_the_host
 def test_chunks_and_busy_experts_are_right_and_scratch_stops_growing(monkeypatch):
-    sizes, guarded = [], scratch.Layout
+    sizes, guarded = [], scratch.ScratchLayout
 
     def noted(pieces):
         sizes.append(sum(piece.nbytes for piece in pieces if not piece.each_thread))
         assert sum(piece.nbytes for piece in pieces if piece.each_thread) <= 160 * 1024 + 16 * 256
         return guarded(pieces)
 
-    monkeypatch.setattr(scratch, "Layout", noted)
+    monkeypatch.setattr(scratch, "ScratchLayout", noted)
     monkeypatch.setattr(api.FUSED_MOE, "plans", Memo())
     for tokens in (2048, 4096 + 300):
         layer = Layer(tokens, experts=3, hidden=256, inter=128, top_k=2)

@@ -129,10 +129,12 @@ def test_int4_takes_scales_of_any_float(dtype):
 
 @only("cpu_moe")
 def test_one_graph_serves_every_option():
+    torch.compiler.reset()
     compiled = torch.compile(fused_moe, fullgraph=True, dynamic=True, backend="aot_eager")
-    for tokens in (5, 9):
+    for tokens, stance in ((7, "default"), (9, "fail_on_recompile")):
         inputs = made(tokens=tokens, packed="nvfp4", has_bias=True, interleaved=True, activation="situ")
-        assert same_bits(compiled(**inputs, gate_cap=2.0), fused_moe(**inputs, gate_cap=2.0))
+        with torch.compiler.set_stance(stance):
+            assert same_bits(compiled(**inputs, gate_cap=2.0), fused_moe(**inputs, gate_cap=2.0))
 
 
 @only("cpu_moe")
@@ -142,6 +144,27 @@ def test_one_graph_serves_every_option():
 def test_an_outlier_that_meets_no_weight_hides_nothing(name, tokens, outlier):
     inputs = made(packed=name, tokens=tokens)
     inputs["w13"][..., 2], inputs["x"][::2, 5] = 0x88, outlier
+    assert worst_row_error(fused_moe(**inputs), reference.fused_moe(**inputs)) < 4e-3
+
+
+@only("cpu_moe")
+@each_format
+@pytest.mark.parametrize("tokens", [1, 9])
+@pytest.mark.parametrize("options", [{"swiglu_limit": 10.0}, {"activation": "situ"}, {}], ids=["limit", "caps", "shut"])
+def test_rows_that_the_activation_flattens_hide_nothing(name, tokens, options):
+    """An outlier meets no weight in a quarter of the rows, and makes the others huge."""
+    inputs = made(packed=name, tokens=tokens) | options
+    sign = 1 if options else -1  # of the outlier's products
+    inputs["w13"][..., 2], inputs["x"][:, 4] = (0x8F if name == "int4" else 0x07), sign * 1e6
+    inputs["w13"][:, ::4, 2] = 0x88
+    assert worst_row_error(fused_moe(**inputs), reference.fused_moe(**inputs)) < 4e-3
+
+
+@only("cpu_moe")
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_huge_ups_hide_nothing_in_the_gates_between_them(tokens):
+    inputs = made(tokens=tokens, interleaved=True)
+    inputs["w13"][:, ::2, 2], inputs["w13"][:, 1::2, 2], inputs["x"][:, 4] = 0, 0x07, 1e6
     assert worst_row_error(fused_moe(**inputs), reference.fused_moe(**inputs)) < 4e-3
 
 
@@ -246,7 +269,7 @@ def test_a_wrong_argument_is_named(name, change, error, message):
 
 @only("torch_moe")
 @each_format
-@pytest.mark.parametrize("experts", [2, 8], ids=["every-expert", "each-slot"])
+@pytest.mark.parametrize("experts", [2, 8], ids=["every-expert", "each-pair"])
 def test_pytorch_without_reading_the_ids(name, experts):
     with override(device=TARGETS["sm90"]):
         assert replace(SMALL, packed=name, experts=experts, has_bias=True, hostile=True).named("").run(DEVICE) > 0

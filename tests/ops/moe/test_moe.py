@@ -289,7 +289,7 @@ def test_a_down_product_of_one_step_waits_for_its_activations():
 
 
 @only("gluon_grouped", "triton_grouped")
-def test_more_slots_than_one_program_sorts():
+def test_more_pairs_than_one_program_sorts():
     layer = replace(SMALL, tokens=17, top_k=64, routed=64, experts=5, inter=64)
     assert layer.named("").run(DEVICE) > 0
 

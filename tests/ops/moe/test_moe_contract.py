@@ -224,12 +224,12 @@ def test_the_cpu_kernel_decodes_only_the_experts_that_are_touched(monkeypatch):
     assert [x.data_ptr() for x in decoded if x.dtype == FP8] == touched
 
 
-@pytest.mark.parametrize("way", ["_each_slot", "_every_expert"])
+@pytest.mark.parametrize("way", ["_each_pair", "_every_expert"])
 def test_pytorch_kernels_are_right_without_reading_values(way, monkeypatch):
     ran, real = [], getattr(torch_moe, way)
     monkeypatch.setattr(torch_moe, way, lambda *args: ran.append(real(*args)))
     monkeypatch.setattr(api.FUSED_MOE, "plans", Memo())
-    layer = replace(SMALL, experts=8 if way == "_each_slot" else 4, hostile=True, per_expert=("alpha", "limit"))
+    layer = replace(SMALL, experts=8 if way == "_each_pair" else 4, hostile=True, per_expert=("alpha", "limit"))
     inputs = layer.inputs(Sampler(DEVICE))
     inputs["topk_ids"][inputs["topk_ids"] == 2] = -1
     inputs["w2_scale"][0] = torch.nan

@@ -19,7 +19,7 @@ pytest.importorskip("llvmlite")
 from topkern._ops.quest import cpu_decode, cpu_select
 from topkern._ops.quest.cpu_attend import Attention, AttentionSpec
 from topkern._ops.quest.cpu_tiles import Heads
-from topkern._vector import Array, Float, Indices, Kernel, Launch, Pointer, Rows, Scratch, claim, const, loop, when
+from topkern._vector import Array, CpuFunction, Float, Indices, Launch, Pointer, Rows, Scratch, claim, const, loop, when
 
 backend = backend_fixture("cpu")
 
@@ -110,7 +110,7 @@ def test_scratch_is_as_stated_for_many_requests_of_a_million_tokens(monkeypatch,
     assert sum(piece.nbytes for piece in scratch if piece.each_thread) <= 48 << 10
 
 
-@Kernel
+@CpuFunction
 def attend_to_slots(
     q: Rows, k_cache: Rows, v_cache: Rows, slots: Indices, scale: Float, descale: Float, out: Rows, lse: Array, *,
     state: Pointer, workspace: Pointer, sizes: AttentionSpec,

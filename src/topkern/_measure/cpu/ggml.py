@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from topkern._measure.cpu.tasks import Attention, Experts, Indexer, Routes, Task
+from topkern._measure.cpu.tasks import AttentionTask, ExpertsTask, IndexerTask, Routes, Task
 from topkern._measure.timing import Thunk
 
 NAME = "ggml"
@@ -125,7 +125,7 @@ def to_mxfp4(codes: Tensor, scales: Tensor) -> Tensor:
     return torch.cat([scales[..., None], low | high << 4], -1).flatten(1)
 
 
-def _formats(task: Experts) -> list[str]:
+def _formats(task: ExpertsTask) -> list[str]:
     if not task.weights.layer.packed:
         return ["Q8_0"]
     # It repacks MXFP4 for AVX2 and for Arm's dot products, and would crash elsewhere.
@@ -134,15 +134,15 @@ def _formats(task: Experts) -> list[str]:
 
 
 def routes(task: Task) -> Routes:
-    if isinstance(task, Experts):
+    if isinstance(task, ExpertsTask):
         return {how: functools.partial(_experts, task, how) for how in _formats(task)}
-    if isinstance(task, Indexer):
+    if isinstance(task, IndexerTask):
         ways = ["mul_mat", *(["lightning_indexer"] if hasattr(_library(), "ggml_lightning_indexer") else [])]
         return {f"FP16 {how}": functools.partial(_indexer, task, how != "mul_mat") for how in ways}
     return {f"FP16 {how}": functools.partial(_attention, task, how) for how in ("mul_mat", "flash", "flash, folded")}
 
 
-def _weights(task: Experts, how: str) -> tuple[Any, ...]:
+def _weights(task: ExpertsTask, how: str) -> tuple[Any, ...]:
     """w13, w2, and the graph that owns them."""
     owner, weights = Graph(), task.weights
     if how == "Q8_0":
@@ -152,7 +152,7 @@ def _weights(task: Experts, how: str) -> tuple[Any, ...]:
     return *(place(stack, MXFP4) for stack in weights.stacked(w13, w2, task.experts)), owner
 
 
-def _experts(task: Experts, how: str) -> Thunk:
+def _experts(task: ExpertsTask, how: str) -> Thunk:
     graph, (tokens, hidden), top_k = Graph(), task.x.shape, task.topk_ids.shape[1]
     w13, w2, owner = task.held(NAME, how, functools.partial(_weights, task, how))
     graph.kept.append(owner)
@@ -162,7 +162,7 @@ def _experts(task: Experts, how: str) -> Thunk:
     return graph.compile(functools.reduce(graph.add, slots), (tokens, hidden))
 
 
-def _attention(task: Attention, how: str) -> Thunk:
+def _attention(task: AttentionTask, how: str) -> Thunk:
     """A graph for one query at a time, whose gathered rows then stay in cache.
 
     "folded" passes a KV head's query heads as its queries. llama.cpp does not, but it can be quicker.
@@ -200,7 +200,7 @@ def _attention(task: Attention, how: str) -> Thunk:
     return call
 
 
-def _indexer(task: Indexer, fused: bool) -> Thunk:
+def _indexer(task: IndexerTask, fused: bool) -> Thunk:
     graph, keys = Graph(), task.keys.half()
     weights = graph.over(task.weights.clone())
     if fused:

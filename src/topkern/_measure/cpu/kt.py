@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from topkern._measure.cpu import ggml
-from topkern._measure.cpu.tasks import Experts, Routes, Task, Weights
+from topkern._measure.cpu.tasks import ExpertsTask, Routes, Task, Weights
 from topkern._measure.machine import cores
 from topkern._measure.timing import Thunk
 from topkern._ops.moe.cases import Layer
@@ -95,7 +95,7 @@ def _routes() -> dict[str, Route]:
 
 
 def routes(task: Task) -> Routes:
-    if not isinstance(task, Experts):
+    if not isinstance(task, ExpertsTask):
         return {}
     is_packed = task.weights.layer.packed is not None
     suited = {name: route for name, route in _routes().items() if (route.stored == "MXFP4") == is_packed}
@@ -105,7 +105,7 @@ def routes(task: Task) -> Routes:
 @functools.cache
 def waker(route: str) -> Thunk:
     weights = Weights(Layer(1, 1, 256, 256, top_k=1))
-    task = Experts(weights.first["x"], torch.ones(1, 1), torch.zeros(1, 1), weights, 1)
+    task = ExpertsTask(weights.first["x"], torch.ones(1, 1), torch.zeros(1, 1), weights, 1)
     return _experts(task, _routes()[route]._replace(stored="BF16"))
 
 
@@ -114,7 +114,7 @@ def _point(config: Any, field: str, both: Tensor, down: Tensor) -> None:
         setattr(config, f"{name}_{field}", [[matrix.data_ptr() for matrix in stack]])
 
 
-def _load(task: Experts, route: Route) -> tuple[Any, ...]:
+def _load(task: ExpertsTask, route: Route) -> tuple[Any, ...]:
     """The layer, and the tensors that it goes on reading."""
     extension, weights, experts = _extension(), task.weights, task.experts
     on_a_gpu, identity, shape = torch.zeros(experts, dtype=torch.bool), torch.arange(experts), weights.layer
@@ -147,7 +147,7 @@ def _load(task: Experts, route: Route) -> tuple[Any, ...]:
     return layer, on_a_gpu, identity, parts if route.stored == "Q8_0" else None
 
 
-def _experts(task: Experts, route: Route) -> Thunk:
+def _experts(task: ExpertsTask, route: Route) -> Thunk:
     pool = _pool(route.workers)
     loaded = task.held(NAME, str(route), functools.partial(_load, task, route))
     count, out = torch.tensor([len(task.x)], dtype=torch.int32), torch.empty_like(task.x)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from topkern._measure.cpu.tasks import Attention, Experts, Indexer, Routes, Task
+from topkern._core.unstable import onednn_linear
+from topkern._measure.cpu.tasks import AttentionTask, ExpertsTask, IndexerTask, Routes, Task
 from topkern._measure.timing import Thunk
 
 NAME = "PyTorch"
@@ -27,7 +28,7 @@ def waker(route: str) -> None:
 
 def routes(task: Task) -> Routes:
     """MKL spreads a product with few rows over threads badly, so FP32 is also tried with the sides swapped."""
-    if isinstance(task, Experts):
+    if isinstance(task, ExpertsTask):
         if task.weights.layer.packed:  # a decoded copy would be four times the model
             return {}
         ways = [*itertools.product(DTYPES, ("linear", "grouped_mm")), ("FP32", "transposed")]
@@ -36,7 +37,7 @@ def routes(task: Task) -> Routes:
     # The dtype that is stored, and the one that is multiplied.
     formats = {name: (dtype, dtype) for name, dtype in DTYPES.items()}
     formats["BF16 as FP32"] = torch.bfloat16, torch.float32
-    if isinstance(task, Indexer):
+    if isinstance(task, IndexerTask):
         return {f"{name} mm, topk": functools.partial(_indexer, task, *pair) for name, pair in formats.items()}
     ways = [*itertools.product(formats, ("mm", "SDPA")), ("FP32", "transposed"), ("BF16 as FP32", "transposed")]
     return {f"{name} {how}": functools.partial(_attention, task, *formats[name], how) for name, how in ways}
@@ -45,13 +46,14 @@ def routes(task: Task) -> Routes:
 PRODUCTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "linear": functional.linear,
     "transposed": lambda x, w: (w @ x.T).T,
-    "oneDNN": lambda x, w: torch.ops.mkldnn._linear_pointwise(x, w, None, "none", [], ""),  # as torch.compile calls it
+    "oneDNN": lambda x, w: onednn_linear()[0](x, w, None, "none", [], ""),
 }
 
 
-def _weights(task: Experts, name: str, is_packed: bool) -> tuple[Any, ...]:
+def _weights(task: ExpertsTask, name: str, is_packed: bool) -> tuple[Any, ...]:
     if is_packed:
-        return task.weights.packed(lambda w: torch.ops.mkldnn._reorder_linear_weight(w, len(task.x)), task.experts)
+        _, lay_out = onednn_linear()
+        return task.weights.packed(lambda w: lay_out(w, len(task.x)), task.experts)
     return task.weights.converted(lambda w: w.to(DTYPES[name]), task.experts)
 
 
@@ -60,7 +62,7 @@ def _swiglu(both: Tensor) -> Tensor:
     return functional.silu(gate).mul_(up)
 
 
-def _experts(task: Experts, name: str, how: str) -> Thunk:
+def _experts(task: ExpertsTask, name: str, how: str) -> Thunk:
     dtype, is_packed = DTYPES[name], how == "oneDNN"
     if task.is_whole and name == "FP32":  # the run's peak of memory
         task.weights.release((NAME, sample) for sample in (*DTYPES, "packed"))
@@ -83,7 +85,7 @@ def _experts(task: Experts, name: str, how: str) -> Thunk:
     return call
 
 
-def _attention(task: Attention, stored: torch.dtype, dtype: torch.dtype, how: str) -> Thunk:
+def _attention(task: AttentionTask, stored: torch.dtype, dtype: torch.dtype, how: str) -> Thunk:
     """A KV head's query heads are passed as its queries, which is many times quicker than `enable_gqa`."""
     caches = [task.stored(x, stored) for x in (task.keys, task.values) if x is not None]
     out = task.q.new_empty(*task.q.shape[:3], task.d_v)
@@ -113,7 +115,7 @@ def _attention(task: Attention, stored: torch.dtype, dtype: torch.dtype, how: st
     return call
 
 
-def _indexer(task: Indexer, stored: torch.dtype, dtype: torch.dtype) -> Thunk:
+def _indexer(task: IndexerTask, stored: torch.dtype, dtype: torch.dtype) -> Thunk:
     parts, q, weights = task.keys.to(stored).split(KEYS_AT_ONCE), task.q.to(dtype).T, task.weights.to(dtype)
 
     def call() -> Tensor:

@@ -1,11 +1,11 @@
 """A plain read of memory. One stream cannot fill a core's queue of misses, so each thread follows several."""
 
-from topkern._vector import Int, Kernel, Rows, Var, fold, loop, share, thread, unit, zeros
+from topkern._vector import CpuFunction, Int, Rows, Var, fold, loop, share, thread, unit, zeros
 
 LINE_WORDS = 16
 
 
-@Kernel
+@CpuFunction
 def read(words: Rows, sums: Rows, *, lines: Int, streams: int, ahead: int) -> None:
     """Adds `lines` cache lines for each stream into the thread's entry of `sums`, so that none can be skipped."""
     lanes, (first, last) = unit().lanes, share(lines)

@@ -11,7 +11,7 @@ import torch
 
 from topkern._core import settings
 from topkern._explain import explain
-from topkern._measure.bench import Entry, Row, Side
+from topkern._measure.bench import PlannedRow, Row, Side
 from topkern._measure.cpu.memory import memory
 from topkern._measure.cpu.tasks import Task
 from topkern._measure.cpu.turns import LONG_US, Contender, Turns
@@ -49,7 +49,7 @@ class CpuBench:
         torch.set_num_threads(self.threads)
         return measure_ceilings(torch.device("cpu"), WallTimer(0.03), memory().gbps)
 
-    def measure(self, entry: Entry, ceilings: Ceilings, peers: Sequence[str]) -> Row:
+    def measure(self, entry: PlannedRow, ceilings: Ceilings, peers: Sequence[str]) -> Row:
         torch.set_num_threads(self.threads)
         workload = self.workload(entry.case)
         if not workload.has_weights:
@@ -161,7 +161,7 @@ class CpuRunner(contextlib.AbstractContextManager["CpuRunner"]):
                 self.worker.stop()
             self.holding = workload.series
 
-    def measure(self, entry: Entry, ceilings: Ceilings) -> Row:
+    def measure(self, entry: PlannedRow, ceilings: Ceilings) -> Row:
         if entry.kernel is None:
             return Row(entry.case, entry.forced, Side(None))
 

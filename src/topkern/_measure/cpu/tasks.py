@@ -129,7 +129,7 @@ def _pieces(size: int, shift: int) -> list[tuple[slice, slice]]:
 
 
 @dataclass(frozen=True)
-class Experts:
+class ExpertsTask:
     x: Tensor  # the first tokens of `weights.first`
     topk_weights: Tensor
     topk_ids: Tensor
@@ -149,16 +149,16 @@ class Experts:
         """A peer keeps one format of the whole layer, and every format of the sample."""
         return self.weights.held(peer if self.is_whole else (peer, route), route, make)
 
-    def sample(self) -> "Experts":
+    def sample(self) -> "ExpertsTask":
         """Fewer experts, each with as many tokens."""
         experts, load = self.experts // SAMPLE_EXPERTS_SHARE, self.topk_ids.numel() / len(self.topk_ids.unique())
         x = self.weights.first["x"][: round(experts * min(load, SAMPLE_LOAD))]
         ids = torch.arange(len(x), dtype=torch.int32)[:, None] % experts
-        return Experts(x, torch.ones(len(x), 1), ids, self.weights, experts)
+        return ExpertsTask(x, torch.ones(len(x), 1), ids, self.weights, experts)
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionTask:
     q: Tensor  # [queries, KV heads, heads of each, d]
     keys: Tensor  # [KV heads, n, d]
     values: Tensor | None  # likewise; None where they are the first d_v columns of the keys
@@ -191,7 +191,7 @@ class Attention:
         judged = range(len(self.q))[spread_out(len(self.q), JUDGED_QUERIES)]
         return torch.stack([torch.stack([attend(i, head) for head in range(len(self.keys))]) for i in judged])
 
-    def sample(self) -> "Attention":
+    def sample(self) -> "AttentionTask":
         if self.indices is not None:
             keys = self.keys[:, self.indices[0]]
             return replace(self, q=self.q[:1], keys=keys, indices=torch.arange(keys.shape[1], dtype=torch.int32)[None])
@@ -200,21 +200,21 @@ class Attention:
 
 
 @dataclass(frozen=True)
-class Indexer:
+class IndexerTask:
     q: Tensor  # FP32 [heads, d]
     keys: Tensor  # FP32 [n, d], with their scales applied
     weights: Tensor  # [heads]
     topk: int
 
-    MARGIN = Attention.MARGIN
+    MARGIN = AttentionTask.MARGIN
 
     def error(self, chosen: Tensor) -> float:
         """The share of the best keys that is missed."""
         scores = self.weights.double() @ (self.q.double() @ self.keys.double().T).relu()
         return 1 - torch.isin(scores.topk(self.topk).indices, chosen).double().mean().item()
 
-    def sample(self) -> "Indexer":
+    def sample(self) -> "IndexerTask":
         return replace(self, keys=self.keys[: len(self.keys) // SAMPLE_SHARE], topk=self.topk // SAMPLE_SHARE)
 
 
-Task = Experts | Attention | Indexer
+Task = ExpertsTask | AttentionTask | IndexerTask

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from topkern._core.checks import FP8
-from topkern._measure.cpu.tasks import Attention, Experts, Indexer, Task, Weights
+from topkern._measure.cpu.tasks import AttentionTask, ExpertsTask, IndexerTask, Task, Weights
 from topkern._ops.cache.formats import FORMATS
 from topkern._ops.cache.formats.views import field_views, read_rows, typed
 from topkern._ops.cache.index_format import index_format
@@ -72,8 +72,8 @@ def experts(name: str, title: str, layer: moe.Layer, tokens: int) -> Workload:
         routed, weights = replace(shape, hidden=0, inter=0).inputs(sample), weights_of(layer)
         return routed | {"x": weights.first["x"][:tokens]} | weights.as_shipped(layer.experts)
 
-    def task(given: Inputs) -> Experts:
-        return Experts(given["x"], given["topk_weights"], given["topk_ids"], weights_of(layer), layer.experts)
+    def task(given: Inputs) -> ExpertsTask:
+        return ExpertsTask(given["x"], given["topk_weights"], given["topk_ids"], weights_of(layer), layer.experts)
 
     def verify(given: Inputs, result: Any) -> float:
         want = weights_of(layer).exact(given["topk_weights"], given["topk_ids"])
@@ -88,7 +88,7 @@ def attention(name: str, title: str, shape: mla.AnyWorkload) -> Workload:
         made = shape.inputs(sample)
         return made | ({"indices": made["indices"].sort().values} if "indices" in made else {})  # as the indexer's
 
-    def task(given: Inputs) -> Attention:
+    def task(given: Inputs) -> AttentionTask:
         indices = given["indices"].flatten(0, -2) if "indices" in given else None
         if "kv" in given:
             keys = given["kv"]
@@ -101,7 +101,7 @@ def attention(name: str, title: str, shape: mla.AnyWorkload) -> Workload:
                 FORMATS[given["cache_format"]], cache, slots // cache.shape[1], slots % cache.shape[1]
             )
         q = given["q"].view(-1, 1, shape.heads, shape.d_qk)
-        return Attention(q, keys[None], None, indices, shape.d_v, given["softmax_scale"])
+        return AttentionTask(q, keys[None], None, indices, shape.d_v, given["softmax_scale"])
 
     return Workload(title, replace(shape.named(name), inputs=inputs), task)
 
@@ -110,11 +110,11 @@ def indexer(name: str, title: str, length: int, topk: int) -> Workload:
     shape = dsa.Decode(lengths=(length,), exact=False)
     case = shape.choosing(name, topk)
 
-    def task(given: Inputs) -> Indexer:
+    def task(given: Inputs) -> IndexerTask:
         """Its keys are in the order of their slots, less those of page 0, which is unused."""
         codes, scales, _ = field_views(index_format(shape.d), given["index_cache"][1:])
         keys = codes.view(FP8).float() * typed(scales, torch.float32)
-        return Indexer(given["q"][0, 0].float(), keys.flatten(0, 1), given["weights"][0, 0], topk)
+        return IndexerTask(given["q"][0, 0].float(), keys.flatten(0, 1), given["weights"][0, 0], topk)
 
     def verify(given: Inputs, result: Any) -> float:
         case.verify(given, result)
@@ -124,10 +124,10 @@ def indexer(name: str, title: str, length: int, topk: int) -> Workload:
 
 
 def against_dense(name: str, title: str, step: Case) -> Workload:
-    def task(given: Inputs) -> Attention:
+    def task(given: Inputs) -> AttentionTask:
         keys, values = (given[cache].flatten(0, 1).transpose(0, 1) for cache in ("k_cache", "v_cache"))
         d = keys.shape[2]
-        return Attention(given["q"].view(1, len(keys), -1, d), keys, values, None, d, d**-0.5)
+        return AttentionTask(given["q"].view(1, len(keys), -1, d), keys, values, None, d, d**-0.5)
 
     return Workload(title, replace(step, name=name), task)
 
@@ -154,6 +154,6 @@ def workloads() -> list[Workload]:
     return [
         *found,
         indexer("indexer", "Indexer, best 2,048 of 32,768 keys", 32768, TOPK),
-        against_dense("quest", "Quest against dense attention", quest._benchmark("quest", 1, 8, 32768, TOPK)),
+        against_dense("quest", "Quest against dense attention", quest.benchmark("quest", 1, 8, 32768, TOPK)),
         against_dense("sketch", "Key sketch against dense attention", sketch.benchmark("sketch", 1, 8, 32768, TOPK)),
     ]

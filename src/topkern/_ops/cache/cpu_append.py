@@ -7,7 +7,7 @@ from topkern._core.plan import Run
 from topkern._ops.cache.api import AppendArgs, CacheProblem, IndexAppendArgs
 from topkern._ops.cache.cpu_fields import fields_of
 from topkern._ops.cache.formats.layout import FP16_MAX, FP16_MAX_AS_CODE, FP16_MAX_AS_TAIL, Format
-from topkern._vector import Float, Indices, Kernel, Launch, Rows, Value, const, thread, to_storage, unit, vectors
+from topkern._vector import CpuFunction, Float, Indices, Launch, Rows, Value, const, thread, to_storage, unit, vectors
 from topkern._vector.control import loop, when
 from topkern._vector.maths import absolute, clamp, where
 from topkern._vector.scales import block_scale, finite_or_nan, largest_magnitude
@@ -15,7 +15,7 @@ from topkern._vector.scales import block_scale, finite_or_nan, largest_magnitude
 _OWNED_RUN = 16  # slots
 
 
-@Kernel
+@CpuFunction
 def append(rows: Rows, cache: Rows, slots: Indices, scale: Float | None, *, packing: Format | None) -> None:
     (pages, page_size, _), (me, threads) = cache.shape, thread()
     for t in loop(slots.shape[0]):

@@ -7,13 +7,13 @@ from topkern._core.plan import Run
 from topkern._ops.cache.api import CacheProblem, GatherArgs, IndexGatherArgs
 from topkern._ops.cache.cpu_fields import fields_of
 from topkern._ops.cache.formats.layout import Format
-from topkern._vector import Array, Float, Indices, Kernel, Launch, Rows, Value, from_storage, share, unit, vectors
+from topkern._vector import Array, CpuFunction, Float, Indices, Launch, Rows, Value, from_storage, share, unit, vectors
 from topkern._vector.control import branch, loop
 from topkern._vector.floats import from_e8m0
 from topkern._vector.maths import zeros
 
 
-@Kernel
+@CpuFunction
 def gather(
     cache: Rows, slots: Indices, scale: Float | None, rows: Rows, row_scales: Array | None, *, packing: Format | None
 ) -> None:

@@ -25,7 +25,7 @@ from topkern._ops.dsa.problem import IndexerArgs, IndexerProblem, least_scratch
 from topkern._ops.topk.cpu_select import scores_at
 from topkern._vector.arrays import Array, Indices, Rows, vectors
 from topkern._vector.control import Var, loop, stack, when
-from topkern._vector.kernel import Kernel
+from topkern._vector.kernel import CpuFunction
 from topkern._vector.launch import Launch
 from topkern._vector.maths import clamp, maximum, minimum, zeros
 from topkern._vector.scratch import Scratch
@@ -76,7 +76,7 @@ def _copy(source: Pointer, count: Value, target: Array, first: Index = 0) -> Non
         target.write(i + first, scores_at(source, count).read(i, part), part)
 
 
-@Kernel
+@CpuFunction
 def index(
     q: Rows, cache: Rows, scales: Rows | None, weights: Array, starts: Indices | None, ends: Indices,
     table: Indices | None, out: Rows, *, spec: ScoreSpec, n: Int, k: Int, columns: Int, clean: Int, shifted: Int,

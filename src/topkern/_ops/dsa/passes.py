@@ -19,7 +19,7 @@ USUAL_PAGES = (1, 16, 32, 64, 128, 256)  # these are constants; a cache of one p
 FEWEST_PROGRAMS, MOST_PROGRAMS = 4, 32  # for each processor, where the number of blocks leaves a choice
 L2_MIB = 32
 
-Inputs = Callable[[Operands], tuple[Any, ...]]  # a kernel's arguments before `out`
+ScorerInputs = Callable[[Operands], tuple[Any, ...]]  # a kernel's arguments before `out`
 
 
 class Tactic(NamedTuple):
@@ -92,12 +92,18 @@ def why_not_scratch(problem: IndexerProblem) -> str | None:
 
 
 def _strides(problem: IndexerProblem, x: Operands) -> Strides:
-    lead = () if problem.paged else (0,)
-    keys = (x.keys.stride(0), problem.d, 1) if problem.packed else (*lead, *x.keys.stride())
-    ends = (x.ends.stride(0), 0) if problem.causal else (*lead, *x.ends.stride())
+    request = [] if problem.paged else [0]  # a prefill has one request, and no dimension for it
+    q_request, q_query, q_head, q_column = *request, *x.q.stride()
+    weights_request, weights_query, weights_head = *request, *x.weights.stride()
+    page, token, column = (x.keys.stride(0), problem.d, 1) if problem.packed else (*request, *x.keys.stride())
+    ends_request, ends_query = (x.ends.stride(0), 0) if problem.causal else (*request, *x.ends.stride())
     starts, scales, table = (0 if y is None else y.stride(-1) for y in (x.starts, x.scales, x.table))
-    q, weights = (*lead, *x.q.stride()), (*lead, *x.weights.stride())
-    return Strides._make((*q, *weights, *keys, *ends, starts, scales, table, int(problem.causal), int(problem.shifted)))
+    return Strides(
+        q_request=q_request, q_query=q_query, q_head=q_head, q_column=q_column, weights_request=weights_request,
+        weights_query=weights_query, weights_head=weights_head, keys_page=page, keys_token=token, keys_column=column,
+        ends_request=ends_request, ends_query=ends_query, starts=starts, scales=scales, table=table,
+        causal=int(problem.causal), shifted=int(problem.shifted),
+    )  # fmt: skip
 
 
 def _grid(problem: IndexerProblem, tactic: Tactic, first_row: int, end_row: int) -> tuple[tuple[int, int], int, int]:
@@ -113,7 +119,7 @@ def _grid(problem: IndexerProblem, tactic: Tactic, first_row: int, end_row: int)
 
 
 def prepare_passes(
-    problem: IndexerProblem, tactic: Tactic, example: IndexerArgs, kernel: Any, inputs: Inputs, **options: Any
+    problem: IndexerProblem, tactic: Tactic, example: IndexerArgs, kernel: Any, inputs: ScorerInputs, **options: Any
 ) -> Run:
     """`kernel` scores keys. After its `inputs` and `out` it takes `options`, and those of `SIZES` that it names."""
     if not problem.has_keys:

@@ -9,11 +9,11 @@ from topkern._core.checks import FP32_MAX
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
 from topkern._ops.merge.api import MergeArgs, MergeProblem
-from topkern._vector import Array, Kernel, Launch, Pointer, Rows, Scratch, Var, loop, share, vectors, when
+from topkern._vector import Array, CpuFunction, Launch, Pointer, Rows, Scratch, Var, loop, share, vectors, when
 from topkern._vector.maths import exp, fma, log, maximum, where, zeros
 
 
-@Kernel
+@CpuFunction
 def merge(outs: Rows, lses: Array, out: Rows, lse: Array, *, weights: Pointer) -> None:
     parts = outs.shape[0]
     for i in loop(*share(out.rows)):

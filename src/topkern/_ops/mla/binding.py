@@ -133,8 +133,9 @@ def _constants(problem: MlaProblem, args: MlaArgs, io: Operands) -> Constants:
     slots = None if io.extra_kv is None else io.extra_kv.shape[:2].numel()
     table_stride = None if io.extra_table is None else _table_stride(problem, io.extra_table)
     return Constants(
-        args.softmax_scale * math.log2(math.e), q_group, q_row, out_group, out_row, io.kv.stride(-1),
-        problem.extra_capacity, slots, table_stride,
+        logit_scale=args.softmax_scale * math.log2(math.e), q_group_stride=q_group, q_row_stride=q_row,
+        out_group_stride=out_group, out_row_stride=out_row, kv_column_stride=io.kv.stride(-1),
+        extra_capacity=problem.extra_capacity, extra_slots=slots, extra_table_stride=table_stride,
     )  # fmt: skip
 
 

@@ -27,7 +27,7 @@ from topkern._ops.mla.cpu_values import BUNCH, COLUMN_UNIT, Ring
 from topkern._ops.mla.problem import MlaArgs, MlaProblem
 from topkern._vector.arrays import Array, Indices, Rows, vectors
 from topkern._vector.control import Var, branch, loop, repeat, stack, when
-from topkern._vector.kernel import Kernel
+from topkern._vector.kernel import CpuFunction
 from topkern._vector.launch import Launch
 from topkern._vector.maths import clamp, exp, fma, log, maximum, minimum, where
 from topkern._vector.scratch import Scratch
@@ -153,7 +153,7 @@ class Results(NamedTuple):
             out.write(start, where(is_empty, 0.0, value.value * factor), count)
 
 
-@Kernel
+@CpuFunction
 def attend(
     q: Rows, kv: Array, table: Indices, lengths: Indices | None, sink: Array | None, q_scale: Float, kv_scale: Float,
     out: Rows, lse: Array, max_logits: Array | None, extra_kv: Array | None, extra_table: Indices | None,

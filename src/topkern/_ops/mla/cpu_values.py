@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from topkern._ops.mla.cpu_keys import RUN
 from topkern._vector.control import Var, loop, stack
-from topkern._vector.maths import Combine, absolute, fma, fold, joined, maximum, minimum, where, zeros
+from topkern._vector.maths import Reducer, absolute, fma, fold, joined, maximum, minimum, where, zeros
 from topkern._vector.tiles import add_products, empty_sums
 from topkern._vector.values import Pointer, Value, const, unit
 
@@ -33,7 +33,7 @@ def round_up(size: Value, multiple: int) -> Value:
     return (size + (multiple - 1)) // multiple * multiple
 
 
-def by_row(x: Value, combine: Combine) -> Value:
+def by_row(x: Value, combine: Reducer) -> Value:
     """Folds a vector [key][row of a quad] over its keys."""
     while x.lanes > QUAD:
         x = combine(*x.split(x.lanes // 2))

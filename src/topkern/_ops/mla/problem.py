@@ -86,11 +86,13 @@ class Operands(NamedTuple):
 
 def operands_of(
     args: Any, kv: Tensor, table: Tensor, lengths: Tensor | None, max_logits: Tensor | None = None,
-    extra: tuple[Any, Any, Any] = (None, None, None),
+    extra_kv: Tensor | None = None, extra_table: Tensor | None = None, extra_lengths: Tensor | None = None,
 ) -> Operands:  # fmt: skip
     """The parameters are those that the operations name differently, or may lack."""
-    scales = args.q_scale, args.kv_scale
-    return Operands(args.q, kv, table, lengths, args.sink, *scales, args.out, args.lse, max_logits, *extra)
+    return Operands(
+        args.q, kv, table, lengths, args.sink, args.q_scale, args.kv_scale, args.out, args.lse, max_logits, extra_kv,
+        extra_table, extra_lengths,
+    )  # fmt: skip
 
 
 class MlaArgs(Protocol):

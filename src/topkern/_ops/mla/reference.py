@@ -57,7 +57,7 @@ def _unpack(cache: Tensor, cache_format: str, slot: Tensor) -> Tensor:
         codes, tail = read(offset * 576, 448, torch.float8_e4m3fn), read(offset * 576 + 448, 128, torch.bfloat16)
         scales = (read(page_size * 576 + offset * 8, 7, torch.uint8) - 127).exp2().repeat_interleave(64, 1)
     else:
-        raise ValueError(f"cache_format must be 'dsv32' or 'dsv4', got {cache_format!r}")
+        raise ValueError(f"the reference cannot decode the cache_format {cache_format!r}")
     return torch.cat([codes * scales, tail], 1)
 
 

@@ -35,8 +35,10 @@ class SparseDecodeArgs(NamedTuple):
     empty_is_inf: bool = False
 
     def operands(self) -> Operands:
-        extra = self.extra_cache, self.extra_indices, self.extra_topk_lens
-        return operands_of(self, self.kv_cache, self.indices, self.topk_lens, extra=extra)
+        return operands_of(
+            self, self.kv_cache, self.indices, self.topk_lens, extra_kv=self.extra_cache,
+            extra_table=self.extra_indices, extra_lengths=self.extra_topk_lens,
+        )  # fmt: skip
 
 
 def _check_source(args: SparseDecodeArgs, shapes: Shapes, cache: str, indices: str, lengths: str) -> Format | None:

@@ -228,7 +228,7 @@ def checks() -> list[Case]:
         "bf16": Linear((2,), 200, 264, bias=True, w_dtype=BF16),
         "many-tokens-fp16": Linear((19,), 200, 264, FP16, w_dtype=FP16),
     }
-    # Both products have more tiles to claim than the device has processors, and the slots are sorted in chunks.
+    # Both products have more tiles to claim than the device has processors, and the pairs are sorted in chunks.
     busy = Layer(tokens=130, experts=2, hidden=640, inter=128, hostile=True), Layer(300, 48, 2048, 512)
     return [
         *(layer.named(f"moe-{name}") for name, layer in layers.items()),

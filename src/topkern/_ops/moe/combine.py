@@ -44,7 +44,7 @@ def _combine(
     y_ptr += FIRST_ROW * HIDDEN
     wait_for_producer(DEPENDENT)
     if row_ptr is not None:
-        row = tl.load(row_ptr + row, choice < TOP_K, other=0)  # unwritten, and unused, unless the slot is local
+        row = tl.load(row_ptr + row, choice < TOP_K, other=0)  # unwritten, and unused, unless the pair is local
     if AT_ONCE:
         rows = y_ptr + row.to(tl.int64)[:, None] * HIDDEN + column[None, :]
         values = tl.load(rows, local[:, None] & inside[None, :], other=0.0).to(tl.float32)
@@ -62,7 +62,7 @@ def _combine(
 def prepare_combine(
     problem: MoeProblem, tactic: Combine, example: MoeArgs, first_row: int = 0
 ) -> Callable[[MoeArgs, Tensor, Tensor | None], None]:
-    """The result takes (args, y, each slot's row). Rows count from `first_row`; with None, a slot is its own row."""
+    """The result takes (args, y, each pair's row). Rows count from `first_row`; with None, a pair is its own row."""
     columns = min(tactic.columns, next_power_of_2(problem.hidden))
     launch = Launch(
         _combine, (problem.tokens * cdiv(problem.hidden, columns),), expert_offset=example.expert_offset,

@@ -9,11 +9,10 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable
 
 from topkern._core.checks import FP8
 from topkern._ops.moe import cpu_packed
-from topkern._ops.moe.cpu_inputs import Inputs
+from topkern._ops.moe.cpu_inputs import InputRows, RowOf
 from topkern._ops.moe.cpu_weights import Decoder, Matrix, Workspace, has_nan, watch_for_nan
 from topkern._ops.moe.problem import BLOCK
 from topkern._vector.control import Var, loop, repeat, settle, when
@@ -38,8 +37,8 @@ def place_of(row: Value, token: Index, tokens: Index) -> Value:
 
 
 def multiply_few(
-    w: Matrix, x: Inputs, source: Callable[[Index], Value], tokens: int, first: Value, height: Value, space: Workspace,
-    in_integers: bool = False,
+    w: Matrix, x: InputRows, source: RowOf, tokens: int, first: Value, height: Value,
+    space: Workspace, in_integers: bool = False,
 ) -> None:  # fmt: skip
     """The total of (r, t) is w[first + r] . x[source(t)], for `height` rows. Integers are for four-bit weights."""
     lanes, (streams, _) = unit().lanes, _tile(w, tokens)

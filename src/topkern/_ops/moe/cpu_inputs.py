@@ -8,7 +8,7 @@ tells whether that noise is too loud beside a result, as when an outlier meets o
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from topkern._core.launch import cdiv
@@ -16,9 +16,9 @@ from topkern._ops.moe.formats import WeightFormat
 from topkern._ops.moe.problem import BLOCK
 from topkern._vector.arrays import Floats
 from topkern._vector.control import Var, loop, when
-from topkern._vector.maths import absolute, fma, fold, intrinsic, maximum, where
+from topkern._vector.maths import absolute, clamp, fma, fold, intrinsic, maximum, where
 from topkern._vector.scratch import Scratch
-from topkern._vector.values import Index, Pointer, Value, const, unit
+from topkern._vector.values import Index, Operand, Pointer, Value, const, unit
 
 E4M3_STEPS = 32  # an e4m3 is rounded to a whole number of 1 / 32
 MOST_STEPS = 32638  # so that an activation is also 256 times a signed byte, plus another
@@ -26,6 +26,8 @@ LARGEST_NIBBLE = 8
 PADDING = 16  # words after each row, so that rows do not fall into the same sets of the cache
 STRIP = 32  # rows whose results are judged together; a whole number of panels on every CPU
 MOST_NOISE = 2e-3  # of a strip's results: about what rounding them to BF16 adds
+
+RowOf = Callable[[Index], Value]  # from a token's place in an item to its row of the inputs
 
 
 def input_scratch(shapes: Sequence[tuple[int, int]], rounded: bool) -> dict[str, Scratch]:
@@ -36,14 +38,14 @@ def input_scratch(shapes: Sequence[tuple[int, int]], rounded: bool) -> dict[str,
 
     return {
         "values": Scratch("f32", words(BLOCK, PADDING)),
-        "pairs": Scratch("i32", rounded * words(BLOCK // 2, PADDING)),
+        "integers": Scratch("i32", rounded * words(BLOCK // 2, PADDING)),
         "steps": Scratch("f32", rounded * words(1, 0) + PADDING),
     }
 
 
-class Inputs(NamedTuple):
+class InputRows(NamedTuple):
     values: Pointer  # f32 [rows, k]
-    pairs: Pointer  # i32 [rows, k / 2]. For four-bit weights, columns j and j + 4 of each 8 make a pair
+    integers: Pointer  # i32 [rows, k / 2]. For four-bit weights, columns j and j + 4 of each 8 share a word
     steps: Pointer  # f32 [rows, k / 128]: what the integer 1 stands for; not finite unless the values are
     k: Value
     rounded: Value  # whether the last two are filled
@@ -56,8 +58,8 @@ class Inputs(NamedTuple):
     def row(self, i: Index, block: Index = 0) -> Pointer:
         return self.values + ((self.blocks * BLOCK + PADDING) * i + block * BLOCK)
 
-    def row_of_pairs(self, i: Index, block: Index = 0) -> Pointer:
-        return self.pairs + ((self.blocks * (BLOCK // 2) + PADDING) * i + block * (BLOCK // 2))
+    def row_of_integers(self, i: Index, block: Index = 0) -> Pointer:
+        return self.integers + ((self.blocks * (BLOCK // 2) + PADDING) * i + block * (BLOCK // 2))
 
     def step(self, i: Index, block: Index) -> Pointer:
         return self.steps + (self.blocks * i + block)
@@ -89,13 +91,14 @@ class Inputs(NamedTuple):
                 whole = intrinsic("rint", fma((self.row(i, block) + c).load(lanes), 1.0 / step, dither))
                 if self.weights.nibble:
                     whole = whole.shuffle(j // 8 * 8 + j % 8 // 2 + j % 2 * 4 for j in range(lanes))
-                (self.row_of_pairs(i, block).view("i16") + c).store(whole.to("i32").to("i16"))
+                (self.row_of_integers(i, block).view("i16") + c).store(whole.to("i32").to("i16"))
 
-    def is_drowned(self, i: Value, tops: Pointer, results: Pointer, rows: Value) -> Value:
+    def is_drowned(self, i: Value, tops: Pointer, results: Pointer, rows: Value, useful: Sequence[Operand]) -> Value:
         """Whether a strip's results for row i must be taken again in FP32.
 
         For each run of columns with one scale, `tops` bounds the e4m3 weights that met the integers, or the scales of
-        four-bit ones.
+        four-bit ones. Results count only up to the `useful` range, or huge ones that an activation flattens would hide
+        the noise in the others.
         """
         group, lanes = self.weights.block_columns, unit().lanes
         each, noise, signal = BLOCK // group, Var(const(0, "f64", 8)), const(0, "f64", lanes)
@@ -106,10 +109,11 @@ class Inputs(NamedTuple):
             size = (tops + block * each).load(8).to("f64") * steps.to("f64")
             noise.value += size * size
         for r in range(0, STRIP, lanes):
-            y = where(const(range(r, r + lanes), "i32") < rows.to("i32"), (results + r).load(lanes), 0.0).to("f64")
+            y = where(const(range(r, r + lanes), "i32") < rows.to("i32"), (results + r).load(lanes), 0.0)
+            y = fma(y, 0.0, clamp(y, *useful)).to("f64")  # infinity becomes NaN, which is not clear
             signal += y * y
         # A dithered rounding has a variance of 1 / 6. Below 1e-34, the sums' factors may have been subnormal.
         largest = LARGEST_NIBBLE if self.weights.nibble else 1
         variance, power = fold(noise.value) * (largest**2 * group / 6), fold(signal)
-        is_clear = (variance > 1e-68) & (variance * rows.to("f64") < power * MOST_NOISE**2) & (power < math.inf)
+        is_clear = (variance > 1e-68) & (variance * rows.to("f64") < power * MOST_NOISE**2)
         return ~(is_clear | (variance == 0.0))

@@ -3,7 +3,7 @@
 from topkern._core.plan import Run
 from topkern._ops.moe import cpu_product
 from topkern._ops.moe.chunks import is_a_matrix, linear_in_chunks
-from topkern._ops.moe.cpu_inputs import Inputs
+from topkern._ops.moe.cpu_inputs import InputRows
 from topkern._ops.moe.cpu_many import MOST_TOKENS
 from topkern._ops.moe.cpu_product import CHUNK_TOKENS, Tactic, bound_arguments, item_height, multiply
 from topkern._ops.moe.cpu_weights import Workspace, matrix_of
@@ -11,21 +11,21 @@ from topkern._ops.moe.formats import WeightFormat
 from topkern._ops.moe.problem import BLOCK, LinearArgs, LinearProblem
 from topkern._vector.arrays import Array, Floats
 from topkern._vector.control import loop, stack, when
-from topkern._vector.kernel import Kernel
+from topkern._vector.kernel import CpuFunction
 from topkern._vector.launch import Launch
 from topkern._vector.maths import minimum
 from topkern._vector.threads import barrier, claim, share
 from topkern._vector.values import Int, Pointer, unit
 
 
-@Kernel
+@CpuFunction
 def linear(
     x: Floats, w: Array, w_scale: Floats, bias: Floats, x_scale: Floats, out: Floats, *, tokens: Int, values: Pointer,
-    pairs: Pointer, steps: Pointer, totals: Pointer, staging: Pointer, spare: Pointer, scales: Pointer, tops: Pointer,
-    most_rows: Int, few: Int, ahead: Int, rounded: Int, stored: WeightFormat,
+    integers: Pointer, steps: Pointer, totals: Pointer, staging: Pointer, spare: Pointer, scales: Pointer,
+    tops: Pointer, most_rows: Int, few: Int, ahead: Int, rounded: Int, stored: WeightFormat,
 ) -> None:  # fmt: skip
     (n, k), lanes = w.shape, unit().lanes
-    inputs, matrix = Inputs(values, pairs, steps, k, rounded != 0, stored), matrix_of(w, stored, n, k, w_scale)
+    inputs, matrix = InputRows(values, integers, steps, k, rounded != 0, stored), matrix_of(w, stored, n, k, w_scale)
     space = Workspace(totals, staging, spare, scales, tops, few, ahead)
     for t in loop(*share(tokens)):
         inputs.widen(t, x.at(t), x_scale.at(t))

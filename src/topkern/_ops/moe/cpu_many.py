@@ -11,11 +11,10 @@ or with more than a few smaller codes in a row, stays in FP32.
 """
 
 import operator
-from collections.abc import Callable
 from typing import NamedTuple
 
 from topkern._core.checks import FP8
-from topkern._ops.moe.cpu_inputs import E4M3_STEPS, STRIP, Inputs
+from topkern._ops.moe.cpu_inputs import E4M3_STEPS, STRIP, InputRows, RowOf
 from topkern._ops.moe.cpu_packed import decoder_of, read_scales
 from topkern._ops.moe.cpu_weights import Decoder, Matrix, Workspace, dealt_pieces, has_nan, watch_for_nan, word_columns
 from topkern._ops.moe.problem import BLOCK
@@ -65,7 +64,7 @@ class _Tokens(NamedTuple):
     """What the tiles need of each token, at one block of columns."""
 
     values: Pointer  # addresses
-    pairs: Pointer
+    integers: Pointer
     steps: Pointer
     totals: Pointer  # offsets
 
@@ -83,8 +82,8 @@ class _Panel(NamedTuple):
 
 
 def multiply_many(
-    w: Matrix, x: Inputs, source: Callable[[Index], Value], order: Pointer, tokens: Value, first: Value, height: Value,
-    space: Workspace, in_integers: Value,
+    w: Matrix, x: InputRows, source: RowOf, order: Pointer, tokens: Value, first: Value,
+    height: Value, space: Workspace, in_integers: Value,
 ) -> None:  # fmt: skip
     """As `multiply_few`, for the up to `MOST_TOKENS` in `order`."""
     rows, scales = panel_rows(), stack("f32", BLOCK // w.stored.block_columns * panel_rows())
@@ -100,10 +99,10 @@ def multiply_many(
     for block in loop(w.blocks):
         for t in loop(tokens):
             i = source(order[t])
-            listed.values[t], listed.pairs[t] = x.row(i, block).address, x.row_of_pairs(i, block).address
+            listed.values[t], listed.integers[t] = x.row(i, block).address, x.row_of_integers(i, block).address
             with when(in_integers):
                 listed.steps[t] = x.step(i, block).load()
-            following = where(in_integers, listed.pairs[t] + 2 * BLOCK, listed.values[t] + 4 * BLOCK)
+            following = where(in_integers, listed.integers[t] + 2 * BLOCK, listed.values[t] + 4 * BLOCK)
             for offset in loop(0, where(in_integers, 2 * BLOCK, 4 * BLOCK), LINE):
                 Pointer.at(following + offset, "i8").prefetch()
         if not w.stored.nibble:
@@ -231,7 +230,7 @@ def _tiles(panel: _Panel, end: Value, in_integers: bool) -> None:
 
 def _tile(panel: _Panel, first: Value, tokens: int, in_integers: bool) -> None:
     w, listed, lanes, rows = panel.w, _Tokens._make(x + first for x in panel.tokens), unit().lanes, panel_rows()
-    addresses = listed.pairs if in_integers else listed.values
+    addresses = listed.integers if in_integers else listed.values
     starts = [Pointer.at(addresses[t], "i32" if in_integers else "f32") for t in range(tokens)]
     groups, decoded = BLOCK // w.stored.block_columns, panel.decoded.view(starts[0].kind)
     steps = w.stored.block_columns // (1 + in_integers)

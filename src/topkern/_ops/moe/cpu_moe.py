@@ -1,7 +1,7 @@
 """The MoE layer on a CPU, in one launch. Barriers part its phases:
 
-    one thread sorts the slots by expert, while all widen the tokens
-    threads claim items of the gate and up products, and write each slot's row of `results`
+    one thread sorts the pairs by expert, while all widen the tokens
+    threads claim items of the gate and up products, and write each pair's row of `results`
     the activation turns those rows into the next inputs
     threads claim items of the down products, into `results` again
     each token's rows are weighed and added, in the order of its choices
@@ -17,7 +17,7 @@ from topkern._core.launch import cdiv
 from topkern._core.plan import Run
 from topkern._ops.moe import cpu_product
 from topkern._ops.moe.chunks import layer_in_chunks
-from topkern._ops.moe.cpu_inputs import PADDING, Inputs
+from topkern._ops.moe.cpu_inputs import PADDING, STRIP, InputRows
 from topkern._ops.moe.cpu_many import MOST_TOKENS
 from topkern._ops.moe.cpu_product import CHUNK_TOKENS, Tactic, bound_arguments, item_height, multiply
 from topkern._ops.moe.cpu_weights import Workspace, matrix_of
@@ -25,36 +25,37 @@ from topkern._ops.moe.formats import WeightFormat, typed_scale
 from topkern._ops.moe.problem import BLOCK, MoeArgs, MoeProblem
 from topkern._vector.arrays import Array, Floats, Indices, either, either_floats
 from topkern._vector.control import Var, loop, stack, when
-from topkern._vector.kernel import Kernel
+from topkern._vector.kernel import CpuFunction
 from topkern._vector.launch import Launch
-from topkern._vector.maths import absolute, clamp, exp, fma, minimum, where, zeros
+from topkern._vector.maths import absolute, clamp, exp, fma, maximum, minimum, where, zeros
 from topkern._vector.scratch import Scratch
 from topkern._vector.threads import barrier, claim, share, thread
 from topkern._vector.values import Float, Int, Pointer, Value, const, unit
 
 _UNSHUFFLED = [i // 2 + i % 2 * 8 for i in range(16)]
 _SUMMED_COLUMNS = 512  # at once
+_SHUT_GATE = 8.0  # this far below zero, a gate lets next to nothing through
 
 
 class _Routing(NamedTuple):
     ids: Indices
     offset: Value
     experts: Value
-    order: Pointer  # the local slots, by expert
+    order: Pointer  # the local pairs, by expert
     batches: Pointer  # their count; then for each, an expert and a range of `order`
 
-    def local(self, slot: Value) -> tuple[Value, Value]:
-        """A slot's expert, and whether it is here."""
+    def local(self, pair: Value) -> tuple[Value, Value]:
+        """A pair's expert, and whether it is here."""
         top_k = self.ids.shape[1]
-        chosen = self.ids[slot // top_k, slot % top_k]
+        chosen = self.ids[pair // top_k, pair % top_k]
         return chosen - self.offset, (chosen >= self.offset) & (chosen - self.offset < self.experts)
 
     def sort(self, ends: Pointer) -> None:
-        slots = self.ids.shape[0] * self.ids.shape[1]
+        pairs = self.ids.shape[0] * self.ids.shape[1]
         for e in loop(self.experts):
             ends[e] = 0
-        for slot in loop(slots):
-            e, is_local = self.local(slot)
+        for pair in loop(pairs):
+            e, is_local = self.local(pair)
             with when(is_local):
                 ends[e] += 1
         begin, count = Var(0), Var(0)
@@ -67,32 +68,33 @@ class _Routing(NamedTuple):
                 count.value += 1
             begin.value += load
         self.batches[0] = count.value
-        for slot in loop(slots):
-            e, is_local = self.local(slot)
+        for pair in loop(pairs):
+            e, is_local = self.local(pair)
             with when(is_local):
-                self.order[ends[e]] = slot
+                self.order[ends[e]] = pair
                 ends[e] += 1
 
 
-@Kernel
+@CpuFunction
 def layer(
     x: Floats, w13: Array, w2: Array, topk_weights: Floats, topk_ids: Indices, w13_scale: Floats, w2_scale: Floats,
     x_scale: Floats, w13_factor: Floats, w2_factor: Floats, w13_bias: Floats, w2_bias: Floats, alphas: Floats,
     betas: Floats, limits: Floats, alpha: Float, beta: Float, gate_cap: Float, up_cap: Float, limit: Float, out: Floats,
     *, hidden: Int, inter: Int, offset: Int, up_first: Int, interleaved: Int, shuffled: Int, ends: Pointer,
-    order: Pointer, batches: Pointer, results: Pointer, pitch: Int, values: Pointer, pairs: Pointer, steps: Pointer,
+    order: Pointer, batches: Pointer, results: Pointer, pitch: Int, values: Pointer, integers: Pointer, steps: Pointer,
     totals: Pointer, staging: Pointer, spare: Pointer, scales: Pointer, tops: Pointer, few: Int, ahead: Int,
     most_rows: Int, rounded: Int, stored: WeightFormat,
 ) -> None:  # fmt: skip
     tokens, top_k = topk_ids.shape
     routing = _Routing(topk_ids, offset, w13.shape[0], order, batches)
     space = Workspace(totals, staging, spare, scales, tops, few, ahead)
+    mixes_halves = (interleaved != 0) | (inter % STRIP != 0)  # a strip may have both gates and ups
     with when(thread()[0] == thread()[1] - 1):
         routing.sort(ends)
     for phase in loop(2):
         is_first = phase == 0
         n, k = where(is_first, inter * 2, hidden), where(is_first, hidden, inter)
-        inputs = Inputs(values, pairs, steps, k, rounded != 0, stored)
+        inputs = InputRows(values, integers, steps, k, rounded != 0, stored)
         for i in loop(*share(where(is_first, tokens, tokens * top_k))):
             e, is_local = routing.local(i)
             with when(is_first):
@@ -108,16 +110,20 @@ def layer(
 
         weights, w_scales = either(is_first, w13, w2), either_floats(is_first, w13_scale, w2_scale)
         factors, biases = either_floats(is_first, w13_factor, w2_factor), either_floats(is_first, w13_bias, w2_bias)
-        step, slots_of_input = item_height(batches[0], n, most_rows), where(is_first, top_k, 1)
+        step, pairs_of_input = item_height(batches[0], n, most_rows), where(is_first, top_k, 1)
         across, sources, offsets = (n + step - 1) // step, stack("i64", MOST_TOKENS), stack("f32", BLOCK)
         for item in claim(batches[0] * across):
             e, begin, end = (batches[item // across * 3 + i] for i in (1, 2, 3))
             top, matrix = item % across * step, matrix_of(weights.at(e), stored, n, k, w_scales.at(e))
             for t in loop(end - begin):
-                sources[t] = order[begin + t] // slots_of_input
+                sources[t] = order[begin + t] // pairs_of_input
             # w2's factors have no second dimension, so both of these are the expert's one.
             gate_factor, up_factor = (factors.get(e, half, default=1.0) for half in (0, 1))
-            blocks = multiply(matrix, inputs, sources.__getitem__, end - begin, top, minimum(n - top, step), space)
+            low, high = _useful_range(limits.get(e, default=limit), gate_cap, up_cap, mixes_halves)
+            largest = maximum(absolute(gate_factor), absolute(up_factor))
+            useful = where(is_first, low / largest, -math.inf), where(is_first, high / largest, math.inf)
+            judged = space._replace(useful=useful)
+            blocks = multiply(matrix, inputs, sources.__getitem__, end - begin, top, minimum(n - top, step), judged)
             for first, height, done in blocks:
                 biases.at(e).after(first).copy_to(offsets, height)
                 for r in loop(0, height, 16):
@@ -130,6 +136,13 @@ def layer(
                         y = where(shuffled != 0, y.shuffle(_UNSHUFFLED), y)
                         (results + (order[begin + t] * pitch + first + r)).store(fma(y, factor, bias))
     _combine(routing, topk_weights, results, pitch, out, hidden)
+
+
+def _useful_range(limit: Value, gate_cap: Value, up_cap: Value, mixes_halves: Value) -> tuple[Value, Value]:
+    """Of a gate or an up. Beyond it the activation is flat; and beside gates, a large up says nothing of their size."""
+    cap = minimum(limit, where(gate_cap > 0.0, minimum(gate_cap, up_cap), math.inf))
+    shut = minimum(cap, _SHUT_GATE)
+    return -shut, where(mixes_halves, shut, cap)
 
 
 def _gates_and_ups(both: Pointer, c: Value, inter: Value, up_first: Value, interleaved: Value) -> list[Value]:
@@ -189,18 +202,18 @@ def prepare(problem: MoeProblem, tactic: Tactic, example: MoeArgs) -> Run:
         )  # fmt: skip
 
     def chunk(part: MoeProblem, example: MoeArgs) -> Run:
-        slots, hidden, inter = part.slots, part.hidden, part.inter
+        pairs, hidden, inter = part.pairs, part.hidden, part.inter
         pitch = cdiv(max(2 * inter, hidden), 16) * 16 + PADDING
         bound = bound_arguments(
-            part, tactic, slots, slots / max(part.experts, 1), (part.tokens, hidden), (slots, inter)
+            part, tactic, pairs, pairs / max(part.experts, 1), (part.tokens, hidden), (pairs, inter)
         )
         if example.w13_scale is not None and example.w2_scale is not None:  # calls pass only their addresses
             example = example._replace(w13_scale=typed_scale(example.w13_scale), w2_scale=typed_scale(example.w2_scale))
         launch = Launch(
-            layer, part.device, passed(example), work=3 * slots * hidden * inter, hidden=hidden, inter=inter,
+            layer, part.device, passed(example), work=3 * pairs * hidden * inter, hidden=hidden, inter=inter,
             offset=example.expert_offset, up_first=part.up_first, interleaved=part.interleaved, shuffled=part.shuffled,
-            pitch=pitch, ends=Scratch("i64", part.experts), order=Scratch("i64", slots),
-            batches=Scratch("i64", 1 + 3 * slots), results=Scratch("f32", slots * pitch), **bound,
+            pitch=pitch, ends=Scratch("i64", part.experts), order=Scratch("i64", pairs),
+            batches=Scratch("i64", 1 + 3 * pairs), results=Scratch("f32", pairs * pitch), **bound,
         )  # fmt: skip
         return lambda args: launch(*passed(args))
 

@@ -1,8 +1,8 @@
 """Four-bit weights on a CPU: the decoder, the scales, and the inner loop for a few tokens.
 
-A *span* has as many groups of columns, each with one scale, as a register has lanes. Its words are dealt out so that a
-lane sums a whole group, and is scaled once. A byte shuffle looks each nibble up as a small integer. Rounded tokens
-meet the weights as two planes of bytes.
+A *span* has as many groups of columns, each with one scale, as a register has lanes. Its words are dealt out so that
+each group's sum ends in one lane, and is scaled once. A byte shuffle looks each nibble up as a small integer. Rounded
+tokens meet the weights as two planes of bytes.
 """
 
 import functools
@@ -13,30 +13,26 @@ from typing import NamedTuple
 
 import torch
 
-from topkern._ops.moe.cpu_inputs import STRIP, Inputs
+from topkern._core.launch import cdiv
+from topkern._ops.moe.cpu_inputs import STRIP, InputRows
 from topkern._ops.moe.cpu_weights import Matrix, Workspace
 from topkern._ops.moe.problem import BLOCK
-from topkern._vector import (
-    Pointer,
-    Value,
-    Var,
+from topkern._vector import Pointer, Value, const, unit
+from topkern._vector.byte_sums import ByteSums
+from topkern._vector.control import Var, loop, repeat, settle, stack, when
+from topkern._vector.floats import from_storage, power_of_two
+from topkern._vector.maths import (
     absolute,
-    const,
+    dot_pairs,
     fma,
-    loop,
+    intrinsic,
+    look_up_nibbles,
     maximum,
     minimum,
-    repeat,
-    stack,
-    unit,
-    when,
+    narrowed,
     where,
     zeros,
 )
-from topkern._vector.byte_sums import ByteSums
-from topkern._vector.control import settle
-from topkern._vector.floats import from_storage, power_of_two
-from topkern._vector.maths import dot_pairs, intrinsic, look_up_nibbles, narrowed
 from topkern._vector.scratch import LINE
 from topkern._vector.tiles import empty_sums
 
@@ -119,16 +115,16 @@ def _group_of_lanes(w: Matrix) -> list[int]:
     return [(i % 4 // together * lanes // 4 + i // 4) * together + i % together for i in range(lanes)]
 
 
-def _parts(x: Inputs, i: Value, block: Value, start: Value, in_integers: bool) -> list[Value]:
+def _parts(x: InputRows, i: Value, block: Value, start: Value, in_integers: bool) -> list[Value]:
     """For each of 8 words of weights: its 8 columns, or the high and then the low bytes of its even and odd ones."""
     if not in_integers:
         return (x.row(i, block) + start).load(64).shuffle(8 * word + c for c in range(8) for word in range(8)).split(8)
-    whole = (x.row_of_pairs(i, block).view("i16") + start).load(64)
+    whole = (x.row_of_integers(i, block).view("i16") + start).load(64)
     order = [8 * word + c for places in ((0, 4, 1, 5), (2, 6, 3, 7)) for word in range(8) for c in places]
     return [part for plane in (whole + 128 >> 8, whole) for part in plane.to("i8").shuffle(order).view("f32").split(8)]
 
 
-def arrange(w: Matrix, x: Inputs, i: Value, packed: Pointer, place: Value, tokens: int, in_integers: bool) -> None:
+def arrange(w: Matrix, x: InputRows, i: Value, packed: Pointer, place: Value, tokens: int, in_integers: bool) -> None:
     """A row into `packed`, which is [spans, tokens, columns] words, in the order in which `_span_sums` reads it.
 
     Integers are followed by the start of each plane's sums, which undoes the weights' lift, and by each lane's step.
@@ -227,9 +223,10 @@ def _scales_of_span(w: Matrix, row: Pointer, group: Value, tops: Pointer, in_int
     stored = (row + group).load(lanes)
     if dtype == torch.float32:
         return stored.shuffle(_group_of_lanes(w))
-    stored = where(const(range(lanes), "i32") < (w.k // w.stored.block_columns - group).to("i32"), stored, 0)
     # An infinite result of integers is taken again in FP32, so only that code must turn 255 into NaN.
     scales = power_of_two(stored) if in_integers and dtype == torch.float8_e8m0fnu else from_storage(stored, dtype)
+    is_inside = const(range(lanes), "i32") < (w.k // w.stored.block_columns - group).to("i32")
+    scales = where(is_inside, scales.view("i32"), 0).view("f32")
     if in_integers:
         _raise_tops(tops + group, scales)
     return scales.shuffle(_group_of_lanes(w))
@@ -252,7 +249,7 @@ def dot_products(
             # Memory is quicker when neighbouring requests belong to different streams.
             lines = itertools.product(range(0, spans.width, LINE), range(streams))
             for nth, totals in enumerate(sums):
-                for line, stream in itertools.islice(lines, spans.width // LINE):
+                for line, stream in itertools.islice(lines, cdiv(spans.width, LINE)):
                     (span + (stride * stream + ahead + line)).prefetch(1)
                 tops = space.tops + rows[nth] // STRIP * w.scale_pitch
                 parts = _span_sums(w, span + stride * nth, xs, load, in_integers)

@@ -1,20 +1,20 @@
 """What the CPU's MoE and linear kernels share. An *item* is some rows of one matrix, times up to 256 tokens."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 
 from topkern._core.launch import cdiv
 from topkern._ops.moe import cpu_few, cpu_many
-from topkern._ops.moe.cpu_inputs import STRIP, Inputs, input_scratch
+from topkern._ops.moe.cpu_inputs import STRIP, InputRows, RowOf, input_scratch
 from topkern._ops.moe.cpu_weights import SCALE_PADDING, Matrix, Workspace
 from topkern._ops.moe.problem import BLOCK, ProductProblem
 from topkern._vector.control import Var, loop, stack, when
 from topkern._vector.maths import maximum, minimum, where, zeros
 from topkern._vector.scratch import Scratch
 from topkern._vector.threads import thread
-from topkern._vector.values import Index, Pointer, Value, unit
+from topkern._vector.values import Pointer, Value, unit
 
 CHUNK_TOKENS = 2048
 MOST_ROWS = 1024  # of an item of few tokens; one of many has 128
@@ -66,7 +66,7 @@ def item_height(matrices: Value, n: Value, most_rows: Value) -> Value:
 
 
 def multiply(
-    w: Matrix, x: Inputs, source: Callable[[Index], Value], tokens: Value, first: Value, height: Value, space: Workspace
+    w: Matrix, x: InputRows, source: RowOf, tokens: Value, first: Value, height: Value, space: Workspace
 ) -> Iterator[tuple[Value, Value, Pointer]]:
     """A loop over an item's blocks of rows: a first row, a height, and totals[t, r] = w[first + r] . x[source(t)]."""
     is_few = tokens <= space.few
@@ -82,7 +82,7 @@ def multiply(
 
 
 def _finish_block(
-    w: Matrix, x: Inputs, source: Callable[[Index], Value], tokens: Value, first: Value, height: Value, space: Workspace
+    w: Matrix, x: InputRows, source: RowOf, tokens: Value, first: Value, height: Value, space: Workspace
 ) -> None:
     """Turn 0 multiplies many tokens. After integers, a turn for each strip redoes the drowned ones in FP32."""
     is_few, order = tokens <= space.few, stack("i64", cpu_many.MOST_TOKENS)
@@ -94,7 +94,7 @@ def _finish_block(
         for t in loop(tokens):
             is_wanted = Var(turn == 0)
             with when(turn > 0):
-                is_wanted.value = x.is_drowned(source(t), part.tops, part.totals + t * BLOCK, rows)
+                is_wanted.value = x.is_drowned(source(t), part.tops, part.totals + t * BLOCK, rows, space.useful)
             order[count.value] = t
             count.value += is_wanted.value.to("i64")
         with when(count.value > 0):
@@ -104,7 +104,7 @@ def _finish_block(
 
 
 def _multiply_few(
-    w: Matrix, x: Inputs, source: Callable[[Index], Value], tokens: Value, first: Value, height: Value, space: Workspace
+    w: Matrix, x: InputRows, source: RowOf, tokens: Value, first: Value, height: Value, space: Workspace
 ) -> None:
     counts = range(1, cpu_few.MOST_TOKENS + 1)
     if not w.stored.nibble:

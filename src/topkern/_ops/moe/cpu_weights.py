@@ -1,5 +1,6 @@
 """A matrix of weights as the CPU's products read it: in the checkpoint's own layout, 128 columns at a time."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from topkern._vector.arrays import Array, Floats
 from topkern._vector.control import Var, loop, when
 from topkern._vector.floats import E4M3_STEP, from_storage
 from topkern._vector.maths import any_lane, intrinsic, joined, low_bytes_times, minimum, transposed, where
-from topkern._vector.values import Index, Pointer, Value, alike, const, unit
+from topkern._vector.values import Index, Operand, Pointer, Value, alike, const, unit
 
 SCALE_PADDING = 16  # lets a row of scales be written in whole vectors
 
@@ -27,6 +28,7 @@ class Workspace(NamedTuple):
     tops: Pointer  # f32 [strips, scale_pitch], for `Inputs.is_drowned`
     few: Value
     ahead: Value
+    useful: tuple[Operand, Operand] = (-math.inf, math.inf)  # beyond these, a total's size changes no result
 
 
 class Window(NamedTuple):

@@ -5,8 +5,8 @@ fills a ring: weights by TMA, rows and scales by cp.async, and with a tile's fir
 more take 64 rows each, and add every 128 columns' product in FP32. In the second product they share a tile of up to 64
 rows by panels instead.
 
-    full[slot]   the producer's one `expect` with the TMA's bytes, and the copies of each of its 128 threads
-    empty[slot]  each consumer, once its products have read the slot
+    full[stage]   the producer's one `expect` with the TMA's bytes, and the copies of each of its 128 threads
+    empty[stage]  each consumer, once its products have read the stage
 
 With `overlap`, the second product starts on each processor as the first leaves it. The first counts finished tiles for
 each block of rows; the second waits for the whole of the first only on meeting an unfinished block, and at its end.
@@ -41,7 +41,7 @@ SLACK = 64  # rows before y's first, for the box of a short store to start in
 
 
 class Tactic(NamedTuple):
-    pairs: bool
+    pairs: bool  # of stages; see `two_stages`
     combine: Combine
     overlap: bool = True
     run_steps: int = 8  # the most that the second product claims at once, if that is several tiles
@@ -126,7 +126,7 @@ def _launch(problem: MoeProblem, tactic: Tactic, product: Product, w: _Weights, 
     steps, tiles = cdiv(product.k, BLOCK), cdiv(product.n, BLOCK if product.gated else 2 * BLOCK)
     longest_run = 1 if product.gated else max(tactic.run_steps // steps, 1)
     schedule = Schedule(
-        stages=tactic.stages, steps=steps, tiles=tiles, pairs=tactic.pairs, registers=tactic.registers,
+        stages=tactic.stages, steps=steps, tiles=tiles, two_stages=tactic.pairs, registers=tactic.registers,
         fenced=tactic.fenced,
         run=max(run for run in range(1, longest_run + 1) if tiles % run == 0),
         # A tile is counted when the ring has turned once within the next.
@@ -136,19 +136,19 @@ def _launch(problem: MoeProblem, tactic: Tactic, product: Product, w: _Weights, 
     )  # fmt: skip
     return Launch(
         _grouped_product, (problem.device.processors,), a_scale_strides=scale_strides(a_scale),
-        P=replace(product, wide=product.wide or span(scale) >= scale.itemsize * 2**31), S=schedule,
+        P=replace(product, needs_int64=product.needs_int64 or span(scale) >= scale.itemsize * 2**31), S=schedule,
         POST_EXPERT=product.gated and bool(problem.per_expert), num_warps=4, maxnreg=168, **dependent(problem.device),
     )  # fmt: skip
 
 
 @in_plain_chunks
 def prepare(problem: MoeProblem, tactic: Tactic, example: MoeArgs) -> Run:
-    slots, hidden, where = problem.slots, problem.hidden, example.x.device
+    pairs, hidden, where = problem.pairs, problem.hidden, example.x.device
     assert example.w13_scale is not None and example.w2_scale is not None
     sort, w13, w2 = Sorter(problem, example, BLOCK), _Weights(example.w13), _Weights(example.w2)
-    make_act = allocator((slots, padded(problem.inter)), FP8, where)
-    make_act_scale = allocator((slots, _act_scale_stride(problem)), torch.float32, where)
-    make_y = allocator((SLACK + slots, hidden), torch.bfloat16, where)
+    make_act = allocator((pairs, padded(problem.inter)), FP8, where)
+    make_act_scale = allocator((pairs, _act_scale_stride(problem)), torch.float32, where)
+    make_y = allocator((SLACK + pairs, hidden), torch.bfloat16, where)
     x, x_scale = sort.operand(example)
     act, act_scale = make_act(), make_act_scale()
     up = _launch(problem, tactic, gate_up_product(problem, example, x, x_scale, FP8), w13, example.w13_scale, x_scale)
@@ -157,7 +157,7 @@ def prepare(problem: MoeProblem, tactic: Tactic, example: MoeArgs) -> Run:
     )
     combine = prepare_combine(problem, tactic.combine, example, SLACK)
     # Element (i, j) is row i + j of y, so a box at (start + count, 64 - count) begins at row 64 + start.
-    describe_y = Describer([slots + 1, SLACK, hidden], [hidden, hidden, 1], [1, SLACK, BLOCK], STAGING)
+    describe_y = Describer([pairs + 1, SLACK, hidden], [hidden, hidden, 1], [1, SLACK, BLOCK], STAGING)
 
     def run(args: MoeArgs) -> None:
         x, x_scale, row_of, *tables = sort(args)

@@ -26,7 +26,7 @@ class Schedule:
     steps: int  # of 128 columns
     tiles: int  # for each block of rows
     run: int  # neighbouring tiles that are claimed at once
-    pairs: bool  # fill two slots back to back: DRAM prefers 256 bytes of a row to 128
+    two_stages: bool  # fill two stages back to back: DRAM prefers 256 bytes of a row to 128
     overlap: bool
     fenced: bool
     registers: int  # of a consumer
@@ -69,7 +69,7 @@ def produce(
     a_ring, w_ring, a_scales, w_scales, notes, full, empty = ring
     SECOND: gl.constexpr = P.up_row - P.gate_row if P.gated else 128
     COPIES_SCALES: gl.constexpr = w_scale_ptr.dtype.element_ty == gl.float32
-    slot, phase = gl.to_tensor(0), gl.to_tensor(1)
+    stage, phase = gl.to_tensor(0), gl.to_tensor(1)
     item, items = gl.program_id(0) * S.run, gl.load(header_ptr) * S.tiles
     previous = gl.to_tensor(-1)
     while item < items:
@@ -93,46 +93,46 @@ def produce(
         for step in range(S.steps):
             if not COPIES_SCALES:  # loaded early, so that the wait hides it
                 stored = gl.load(w_scale_ptr + as_index(step, P) * P.scale_column_stride + w_scale)
-            sm90.mbarrier.wait(empty.index(slot), phase)
-            if S.pairs and step % 2 == 0:
-                ahead, ahead_phase = advance(slot, phase, S.stages)
+            sm90.mbarrier.wait(empty.index(stage), phase)
+            if S.two_stages and step % 2 == 0:
+                ahead, ahead_phase = advance(stage, phase, S.stages)
                 sm90.mbarrier.wait(empty.index(ahead), ahead_phase)
             if step == 0:
-                _post(notes.index(4 * slot), count)
-                _post(notes.index(4 * slot + 1), start)
-                _post(notes.index(4 * slot + 2), tile)
+                _post(notes.index(4 * stage), count)
+                _post(notes.index(4 * stage + 1), start)
+                _post(notes.index(4 * stage + 2), tile)
                 if POST_EXPERT:
-                    _post(notes.index(4 * slot + 3), expert)
+                    _post(notes.index(4 * stage + 3), expert)
             if not COPIES_SCALES:
-                w_scales.index(slot).store(decode_scale(stored, P))
+                w_scales.index(stage).store(decode_scale(stored, P))
             barrier()
-            ready = full.index(slot)
+            ready = full.index(stage)
             sm90.mbarrier.expect(ready, 2 * 128 * 128)
             first_row, first_column = w_row + step * S.step_rows, step * (0 if S.step_rows else 128)
-            tma_load(w_desc, [first_row, first_column], ready, w_ring.index(2 * slot))
-            tma_load(w_desc, [first_row + SECOND, first_column], ready, w_ring.index(2 * slot + 1))
+            tma_load(w_desc, [first_row, first_column], ready, w_ring.index(2 * stage))
+            tma_load(w_desc, [first_row + SECOND, first_column], ready, w_ring.index(2 * stage + 1))
             wanted = (lane < count)[:, None]
             if P.k % 128 != 0:
                 wanted &= step * 128 + column < P.k
-            copy_async(a_ring.index(slot), a_ptr + step * 128 + a, wanted)
+            copy_async(a_ring.index(stage), a_ptr + step * 128 + a, wanted)
             block = as_index(step, P)
-            copy_async(a_scales.index(slot), a_scale_ptr + block * a_scale_strides[1] + a_scale, line < count)
+            copy_async(a_scales.index(stage), a_scale_ptr + block * a_scale_strides[1] + a_scale, line < count)
             if COPIES_SCALES:
-                copy_async(w_scales.index(slot), w_scale_ptr + block * P.scale_column_stride + w_scale)
+                copy_async(w_scales.index(stage), w_scale_ptr + block * P.scale_column_stride + w_scale)
             sm90.async_copy.mbarrier_arrive(ready, increment_count=False)
             if S.overlap and P.gated:  # noqa: SIM102
-                # Both consumers have freed a slot of this tile, so they have stored the one before.
+                # Both consumers have freed a stage of this tile, so they have stored the one before.
                 if (step == S.stages) & (previous >= 0):
                     gl.atomic_add(blocks_ptr + previous * 4 + 3, 1, sem="release")
-            slot, phase = advance(slot, phase, S.stages)
+            stage, phase = advance(stage, phase, S.stages)
         previous = item // S.tiles
         item += 1
         if item % S.run == 0:
             item = S.run * (gl.num_programs(0) + gl.atomic_add(header_ptr + (1 if P.gated else 2), 1, sem="relaxed"))
-    sm90.mbarrier.wait(empty.index(slot), phase)
-    _post(notes.index(4 * slot), 0)  # a tile of no rows ends the consumers
-    signal(full.index(slot))
-    sm90.async_copy.mbarrier_arrive(full.index(slot), increment_count=False)
+    sm90.mbarrier.wait(empty.index(stage), phase)
+    _post(notes.index(4 * stage), 0)  # a tile of no rows ends the consumers
+    signal(full.index(stage))
+    sm90.async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
     sm90.async_copy.commit_group()
     sm90.async_copy.wait_group(0)
     return (previous,)
@@ -206,47 +206,47 @@ def _rows(a: gl.shared_memory_descriptor, S: gl.constexpr):
 
 @gluon.jit
 def _two_panels(
-    ring: gl.tuple, slot: gl.tensor, phase: gl.tensor, HALF: gl.constexpr, P: gl.constexpr, S: gl.constexpr
+    ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, HALF: gl.constexpr, P: gl.constexpr, S: gl.constexpr
 ):
     """64 rows times both panels. While this warpgroup scales and adds, the other one uses the tensor cores."""
     a_ring, w_ring, a_scales, w_scales, _notes, full, empty = ring
     zero = gl.zeros([64, 128], gl.float32, MMA)
     first, second = zero, zero
     for _ in range(S.steps):
-        sm90.mbarrier.wait(full.index(slot), phase)
-        a = _rows(a_ring.index(slot).slice(64 * HALF, 64), S)
-        part = sm90.warpgroup_mma(a, w_ring.index(2 * slot).permute([1, 0]), zero, use_acc=False, is_async=True)
-        a_scale = a_scales.index(slot).slice(64 * HALF, 64).load(PER_ROW)
-        first_scale = _panel_scale(a_scale, w_scales.index(slot), 0, P)
+        sm90.mbarrier.wait(full.index(stage), phase)
+        a = _rows(a_ring.index(stage).slice(64 * HALF, 64), S)
+        part = sm90.warpgroup_mma(a, w_ring.index(2 * stage).permute([1, 0]), zero, use_acc=False, is_async=True)
+        a_scale = a_scales.index(stage).slice(64 * HALF, 64).load(PER_ROW)
+        first_scale = _panel_scale(a_scale, w_scales.index(stage), 0, P)
         first += sm90.warpgroup_mma_wait(0, deps=[part]) * first_scale
-        part = sm90.warpgroup_mma(a, w_ring.index(2 * slot + 1).permute([1, 0]), zero, use_acc=False, is_async=True)
-        a_scale = a_scales.index(slot).slice(64 * HALF, 64).load(PER_ROW)  # again, as no register is left to hold it
-        second_scale = _panel_scale(a_scale, w_scales.index(slot), 1, P)
+        part = sm90.warpgroup_mma(a, w_ring.index(2 * stage + 1).permute([1, 0]), zero, use_acc=False, is_async=True)
+        a_scale = a_scales.index(stage).slice(64 * HALF, 64).load(PER_ROW)  # again, as no register is left to hold it
+        second_scale = _panel_scale(a_scale, w_scales.index(stage), 1, P)
         done = sm90.warpgroup_mma_wait(0, deps=[part])
-        signal(empty.index(slot))
+        signal(empty.index(stage))
         second += done * second_scale
-        slot, phase = advance(slot, phase, S.stages)
-    return first, second, slot, phase
+        stage, phase = advance(stage, phase, S.stages)
+    return first, second, stage, phase
 
 
 @gluon.jit
 def _one_panel(
-    ring: gl.tuple, slot: gl.tensor, phase: gl.tensor, PANEL: gl.constexpr, P: gl.constexpr, S: gl.constexpr
+    ring: gl.tuple, stage: gl.tensor, phase: gl.tensor, PANEL: gl.constexpr, P: gl.constexpr, S: gl.constexpr
 ):
     """The first 64 rows times one panel: how two warpgroups share a short tile. It rounds as `_two_panels` does."""
     a_ring, w_ring, a_scales, w_scales, _notes, full, empty = ring
     zero = gl.zeros([64, 128], gl.float32, MMA)
     total = zero
     for _ in range(S.steps):
-        sm90.mbarrier.wait(full.index(slot), phase)
-        w = w_ring.index(2 * slot + PANEL).permute([1, 0])
-        part = sm90.warpgroup_mma(_rows(a_ring.index(slot).slice(0, 64), S), w, zero, use_acc=False, is_async=True)
-        scale = _panel_scale(a_scales.index(slot).slice(0, 64).load(PER_ROW), w_scales.index(slot), PANEL, P)
+        sm90.mbarrier.wait(full.index(stage), phase)
+        w = w_ring.index(2 * stage + PANEL).permute([1, 0])
+        part = sm90.warpgroup_mma(_rows(a_ring.index(stage).slice(0, 64), S), w, zero, use_acc=False, is_async=True)
+        scale = _panel_scale(a_scales.index(stage).slice(0, 64).load(PER_ROW), w_scales.index(stage), PANEL, P)
         done = sm90.warpgroup_mma_wait(0, deps=[part])
-        signal(empty.index(slot))
+        signal(empty.index(stage))
         total += done * scale
-        slot, phase = advance(slot, phase, S.stages)
-    return total, slot, phase
+        stage, phase = advance(stage, phase, S.stages)
+    return total, stage, phase
 
 
 @gluon.jit
@@ -258,17 +258,17 @@ def consume(
     notes, full, empty = ring[4], ring[5], ring[6]
     if not P.gated:
         staging = gl.allocate_shared_memory(gl.bfloat16, [1, 64, 128], out.layout)
-    slot, phase = gl.to_tensor(0), gl.to_tensor(0)
-    sm90.mbarrier.wait(full.index(slot), phase)
+    stage, phase = gl.to_tensor(0), gl.to_tensor(0)
+    sm90.mbarrier.wait(full.index(stage), phase)
     count = _read(notes.index(0))
     while count > 0:
-        start, tile = _read(notes.index(4 * slot + 1)), _read(notes.index(4 * slot + 2))
-        expert = _read(notes.index(4 * slot + 3)) if POST_EXPERT else 0
+        start, tile = _read(notes.index(4 * stage + 1)), _read(notes.index(4 * stage + 2))
+        expert = _read(notes.index(4 * stage + 3)) if POST_EXPERT else 0
         if not P.gated and count <= 64:
-            total, slot, phase = _one_panel(ring, slot, phase, HALF, P, S)
+            total, stage, phase = _one_panel(ring, stage, phase, HALF, P, S)
             _store_rows(total, out, staging, start, count, tile * 256 + HALF * 128, P)
         elif count > 64 * HALF:
-            first, second, slot, phase = _two_panels(ring, slot, phase, HALF, P, S)
+            first, second, stage, phase = _two_panels(ring, stage, phase, HALF, P, S)
             row, rows = start + 64 * HALF, gl.minimum(count - 64 * HALF, 64)
             if P.gated:
                 inputs = shape_inputs(first, second, expert, alpha, beta, limit, P)
@@ -278,10 +278,10 @@ def consume(
                 _store_rows(second, out, staging, row, rows, tile * 256 + 128, P)
         else:
             for _ in range(S.steps):
-                sm90.mbarrier.wait(full.index(slot), phase)
-                signal(empty.index(slot))
-                slot, phase = advance(slot, phase, S.stages)
-        sm90.mbarrier.wait(full.index(slot), phase)
-        count = _read(notes.index(4 * slot))
+                sm90.mbarrier.wait(full.index(stage), phase)
+                signal(empty.index(stage))
+                stage, phase = advance(stage, phase, S.stages)
+        sm90.mbarrier.wait(full.index(stage), phase)
+        count = _read(notes.index(4 * stage))
     if not P.gated:
         sm90.tma.store_wait(0)

@@ -52,9 +52,9 @@ class Product:
     scaled: bool  # each step's product has a scale
     operand: tl.dtype  # what is multiplied
     precision: str  # of a product in FP32
-    wide: bool  # an offset within the activations, or within one expert, may need 64 bits
+    needs_int64: bool  # for an offset within the activations, or within one expert
     ptx: bool
-    direct: bool  # see `encode_fp8`
+    casts_fp8: bool  # see `encode_fp8`
     dependent: bool
     gate_cap: float | None = None
     up_cap: float | None = None
@@ -109,8 +109,8 @@ def _product(
         column_stride=column, scale_expert_stride=scale_expert, scale_row_stride=scale_row,
         scale_column_stride=scale_column, a_stride=row_stride(a), a_block=BLOCK,
         scaled=a_scale is not None or problem.w_dtype == FP8 or (dtype == torch.float16 and a.dtype != dtype),
-        operand=_TRITON_TYPES[dtype], precision="bf16x3" if in_parts else "ieee", wide=max(reaches) >= 2**31,
-        ptx=device.takes_ptx, direct=device.capability >= 90, dependent=device.dependent_launch,
+        operand=_TRITON_TYPES[dtype], precision="bf16x3" if in_parts else "ieee", needs_int64=max(reaches) >= 2**31,
+        ptx=device.takes_ptx, casts_fp8=device.capability >= 90, dependent=device.dependent_launch,
     )  # fmt: skip
 
 

@@ -39,7 +39,7 @@ class MoeArgs(NamedTuple):
         activation is gate * sigmoid(alpha * gate) * (up + beta). `limit` excludes `swiglu_limit`.
     fp32_out: the result is a part of a later sum, and is not rounded.
 
-    `x_scale` may be a transposed view and `topk_weights` BF16; neither needs an option. Call it by keyword:
+    `x_scale` may be a transposed view and `topk_weights` BF16; neither needs an option. Pass the options by keyword:
     `FUSED_MOE.run(x, w13, w2, weights, ids, w13_scale=..., up_first=True).out`.
     """
 
@@ -90,7 +90,7 @@ class LinearArgs(NamedTuple):
 
 
 def in_full_range(dtype: torch.dtype) -> torch.dtype:
-    """One that is as precise and has FP32's range, as all that is stored on the way to a result needs."""
+    """The dtype of intermediates: as precise as `dtype`, with FP32's range."""
     return {FP8: torch.bfloat16, torch.float16: torch.float32}.get(dtype, dtype)
 
 
@@ -144,8 +144,8 @@ class MoeProblem(ProductProblem):
     fp32_out: bool = False
 
     @property
-    def slots(self) -> int:
-        """A slot is one choice of one token."""
+    def pairs(self) -> int:
+        """A pair is a token with one of its experts."""
         return self.tokens * self.top_k
 
     def outputs(self) -> Outputs:

@@ -1,6 +1,6 @@
-"""The steps before a grouped product: sorting the slots by expert, and quantising x.
+"""The steps before a grouped product: sorting the pairs by expert, and quantising x.
 
-Sorting gives each local slot a row; an expert's rows are contiguous and unpadded. A program ranks a chunk of slots
+Sorting gives each local pair a row; an expert's rows are contiguous and unpadded. A program ranks a chunk of pairs
 with integer atomics, whose order changes no result. With more than one chunk that is a launch of its own. Then each
 program turns its ranks into rows and writes a share of the table of blocks. Further programs of that launch quantise,
 and wait for nothing.
@@ -22,7 +22,7 @@ from topkern._ops.moe.operands import padded, row_stride
 from topkern._ops.moe.problem import LinearProblem, MoeArgs, MoeProblem
 from topkern._ops.moe.tiles import BLOCK, local_expert, quantise, within
 
-CHUNK = tl.constexpr(1024)  # slots that one program sorts
+CHUNK = tl.constexpr(1024)  # pairs that one program sorts
 QUANTISED_BLOCKS = tl.constexpr(64)  # of BLOCK values, for one program
 _NO_CODES = (None,) * 3  # x, its codes and their scales, where nothing is quantised
 
@@ -30,36 +30,36 @@ _NO_CODES = (None,) * 3  # x, its codes and their scales, where nothing is quant
 class Sorted(NamedTuple):
     x: Tensor  # as given, or its codes, which are unwritten for a token with no local expert
     x_scale: Tensor | None
-    row_of: Tensor  # int32 [slots]
+    row_of: Tensor  # int32 [pairs]
     token_of: Tensor  # int32 [rows]
     blocks: Tensor  # int32 [most blocks, 4]: expert, first row, row count, a zeroed counter
     header: Tensor  # int32 [4]: the number of blocks, then zeroed counters
 
 
-@triton.jit(do_not_specialize=["slots", "expert_offset"])
+@triton.jit(do_not_specialize=["pairs", "expert_offset"])
 def _count(
-    ids_ptr, counts_ptr, row_ptr, slots: tl.tensor, expert_offset: tl.tensor, EXPERTS: tl.constexpr,
+    ids_ptr, counts_ptr, row_ptr, pairs: tl.tensor, expert_offset: tl.tensor, EXPERTS: tl.constexpr,
     BINS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
-    """Count a chunk's slots for each expert, and leave in row_ptr each slot's rank within its chunk and expert."""
+    """Count a chunk's pairs for each expert, and leave in row_ptr each pair's rank within its chunk and expert."""
     release_dependents(DEPENDENT)
-    slot, counts = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK), counts_ptr + tl.program_id(0) * BINS
-    expert, local = local_expert(ids_ptr, slot, slot < slots, expert_offset, EXPERTS)
+    pair, counts = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK), counts_ptr + tl.program_id(0) * BINS
+    expert, local = local_expert(ids_ptr, pair, pair < pairs, expert_offset, EXPERTS)
     tl.store(counts + tl.arange(0, BINS), 0)
     tl.debug_barrier()
-    tl.store(row_ptr + slot, tl.atomic_add(counts + expert, 1, local, sem="relaxed"), local)
+    tl.store(row_ptr + pair, tl.atomic_add(counts + expert, 1, local, sem="relaxed"), local)
 
 
 @triton.jit
 def _place(
-    ids_ptr, counts_ptr, row_ptr, token_ptr, blocks_ptr, header_ptr, slots: tl.tensor, chunks: tl.tensor,
+    ids_ptr, counts_ptr, row_ptr, token_ptr, blocks_ptr, header_ptr, pairs: tl.tensor, chunks: tl.tensor,
     expert_offset: tl.tensor, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, BINS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     AT_ONCE: tl.constexpr = 16 if BINS <= 512 else 1
     program, bins = tl.program_id(0), tl.arange(0, BINS)
-    slot = program * CHUNK + tl.arange(0, CHUNK)
-    expert, local = local_expert(ids_ptr, slot, slot < slots, expert_offset, EXPERTS)
-    rank = tl.load(row_ptr + slot, local, other=0, cache_modifier=".cg")
+    pair = program * CHUNK + tl.arange(0, CHUNK)
+    expert, local = local_expert(ids_ptr, pair, pair < pairs, expert_offset, EXPERTS)
+    rank = tl.load(row_ptr + pair, local, other=0, cache_modifier=".cg")
     total, earlier = tl.zeros([BINS], tl.int32), tl.zeros([BINS], tl.int32)
     for first in range(0, chunks, AT_ONCE):
         chunk = first + tl.arange(0, AT_ONCE)[:, None]
@@ -68,8 +68,8 @@ def _place(
         earlier += tl.sum(tl.where(chunk < program, counts, 0), 0)
     start = tl.cumsum(total, 0) - total
     row = tl.gather(start + earlier, expert, 0) + rank
-    tl.store(row_ptr + slot, row, local)
-    tl.store(token_ptr + row, slot // TOP_K, local)
+    tl.store(row_ptr + pair, row, local)
+    tl.store(token_ptr + row, pair // TOP_K, local)
 
     blocks = (total + ROWS - 1) // ROWS
     first_block = tl.cumsum(blocks, 0) - blocks
@@ -86,7 +86,7 @@ def _place(
 @triton.jit
 def _quantise_blocks(
     x_ptr, codes_ptr, scales_ptr, block: tl.tensor, wanted: tl.tensor, K: tl.constexpr, STRIDE: tl.constexpr,
-    DIRECT: tl.constexpr,
+    CASTS: tl.constexpr,
 ):  # fmt: skip
     """Blocks are numbered through all rows of x. The codes of a row's last block end in zeros."""
     ACROSS: tl.constexpr = (K + BLOCK - 1) // BLOCK
@@ -94,45 +94,45 @@ def _quantise_blocks(
     target, column = block.to(tl.int64)[:, None] * BLOCK + lane, (block % ACROSS * BLOCK)[:, None] + lane
     source = target if STRIDE == ACROSS * BLOCK else (block // ACROSS).to(tl.int64)[:, None] * STRIDE + column
     x = tl.load(x_ptr + source, wanted[:, None] & within(column, K, BLOCK), other=0.0, eviction_policy="evict_first")
-    codes, scale = quantise(x, tl.float8e4nv, DIRECT)
+    codes, scale = quantise(x, tl.float8e4nv, CASTS)
     tl.store(codes_ptr + target, codes, wanted[:, None])
     tl.store(scales_ptr + block, scale, wanted)
 
 
-@triton.jit(do_not_specialize=["slots", "chunks", "expert_offset"])
+@triton.jit(do_not_specialize=["pairs", "chunks", "expert_offset"])
 def _place_and_quantise(
-    ids_ptr, counts_ptr, x_ptr, codes_ptr, scales_ptr, row_ptr, token_ptr, blocks_ptr, header_ptr, slots: tl.tensor,
+    ids_ptr, counts_ptr, x_ptr, codes_ptr, scales_ptr, row_ptr, token_ptr, blocks_ptr, header_ptr, pairs: tl.tensor,
     chunks: tl.tensor, expert_offset: tl.tensor, EXPERTS: tl.constexpr, HIDDEN: tl.constexpr, STRIDE: tl.constexpr,
     TOP_K: tl.constexpr, BINS: tl.constexpr, CHOICES: tl.constexpr, ROWS: tl.constexpr, COUNTED: tl.constexpr,
-    DIRECT: tl.constexpr, DEPENDENT: tl.constexpr,
+    CASTS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     release_dependents(DEPENDENT)
     if tl.program_id(0) < chunks:
         if COUNTED:
             wait_for_producer(DEPENDENT)
         else:
-            _count(ids_ptr, counts_ptr, row_ptr, slots, expert_offset, EXPERTS, BINS, DEPENDENT=False)
+            _count(ids_ptr, counts_ptr, row_ptr, pairs, expert_offset, EXPERTS, BINS, DEPENDENT=False)
             tl.debug_barrier()
         _place(
-            ids_ptr, counts_ptr, row_ptr, token_ptr, blocks_ptr, header_ptr, slots, chunks, expert_offset, EXPERTS,
+            ids_ptr, counts_ptr, row_ptr, token_ptr, blocks_ptr, header_ptr, pairs, chunks, expert_offset, EXPERTS,
             TOP_K, BINS, ROWS,
         )  # fmt: skip
     elif x_ptr is not None:
         block = (tl.program_id(0) - chunks) * QUANTISED_BLOCKS + tl.arange(0, QUANTISED_BLOCKS)
         choice = tl.arange(0, CHOICES)[None, :]
-        slot = (block // ((HIDDEN + BLOCK - 1) // BLOCK) * TOP_K)[:, None] + choice
-        _, local = local_expert(ids_ptr, slot, (choice < TOP_K) & (slot < slots), expert_offset, EXPERTS)
-        _quantise_blocks(x_ptr, codes_ptr, scales_ptr, block, tl.max(local.to(tl.int32), 1) > 0, HIDDEN, STRIDE, DIRECT)
+        pair = (block // ((HIDDEN + BLOCK - 1) // BLOCK) * TOP_K)[:, None] + choice
+        _, local = local_expert(ids_ptr, pair, (choice < TOP_K) & (pair < pairs), expert_offset, EXPERTS)
+        _quantise_blocks(x_ptr, codes_ptr, scales_ptr, block, tl.max(local.to(tl.int32), 1) > 0, HIDDEN, STRIDE, CASTS)
 
 
 @triton.jit(do_not_specialize=["blocks"])
 def _quantise_rows(
-    x_ptr, codes_ptr, scales_ptr, blocks: tl.tensor, K: tl.constexpr, STRIDE: tl.constexpr, DIRECT: tl.constexpr,
+    x_ptr, codes_ptr, scales_ptr, blocks: tl.tensor, K: tl.constexpr, STRIDE: tl.constexpr, CASTS: tl.constexpr,
     DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     release_dependents(DEPENDENT)
     block = tl.program_id(0) * QUANTISED_BLOCKS + tl.arange(0, QUANTISED_BLOCKS)
-    _quantise_blocks(x_ptr, codes_ptr, scales_ptr, block, block < blocks, K, STRIDE, DIRECT)
+    _quantise_blocks(x_ptr, codes_ptr, scales_ptr, block, block < blocks, K, STRIDE, CASTS)
 
 
 def room_for_codes(rows: int, columns: int, device: torch.device) -> Callable[[], tuple[Tensor, Tensor]]:
@@ -145,22 +145,22 @@ class Sorter:
     """Sorts into blocks of at most `rows` rows, and quantises x if the product needs that."""
 
     def __init__(self, problem: MoeProblem, example: MoeArgs, rows: int) -> None:
-        slots, device, where = problem.slots, problem.device, example.x.device
-        bins, chunks = next_power_of_2(problem.experts), cdiv(slots, CHUNK.value)
-        self.most_blocks = slots // rows + min(problem.experts, slots)
+        pairs, device, where = problem.pairs, problem.device, example.x.device
+        bins, chunks = next_power_of_2(problem.experts), cdiv(pairs, CHUNK.value)
+        self.most_blocks = pairs // rows + min(problem.experts, pairs)
         self.counts = allocator((chunks, bins), torch.int32, where)
-        self.tables = [allocator(n, torch.int32, where) for n in ((slots,), (slots,), (self.most_blocks, 4), (4,))]
+        self.tables = [allocator(n, torch.int32, where) for n in ((pairs,), (pairs,), (self.most_blocks, 4), (4,))]
         quantises = problem.dot_dtype == FP8 and problem.x_dtype != FP8
         self.codes = room_for_codes(problem.tokens, problem.hidden, where) if quantises else None
         blocks = problem.tokens * cdiv(problem.hidden, BLOCK.value)
         quantisers = cdiv(blocks, QUANTISED_BLOCKS.value) if quantises else 0
-        shared = {"slots": slots, "expert_offset": example.expert_offset, "EXPERTS": problem.experts, "BINS": bins,
+        shared = {"pairs": pairs, "expert_offset": example.expert_offset, "EXPERTS": problem.experts, "BINS": bins,
                   "DEPENDENT": device.dependent_launch}  # fmt: skip
         self.count = Launch(_count, (chunks,), **shared, num_warps=8) if chunks > 1 else None
         self.place = Launch(
             _place_and_quantise, (chunks + quantisers,), **shared, chunks=chunks, HIDDEN=problem.hidden,
             STRIDE=row_stride(example.x), TOP_K=problem.top_k, CHOICES=next_power_of_2(problem.top_k), ROWS=rows,
-            COUNTED=chunks > 1, DIRECT=device.capability >= 90, num_warps=4,
+            COUNTED=chunks > 1, CASTS=device.capability >= 90, num_warps=4,
             **(dependent(device) if chunks > 1 else {}),
         )  # fmt: skip
 
@@ -181,5 +181,5 @@ def prepare_quantiser(problem: LinearProblem, x: Tensor) -> Launch:
     blocks, device = problem.tokens * cdiv(problem.k, BLOCK.value), problem.device
     return Launch(
         _quantise_rows, (cdiv(blocks, QUANTISED_BLOCKS.value),), blocks=blocks, K=problem.k, STRIDE=row_stride(x),
-        DIRECT=device.capability >= 90, DEPENDENT=device.dependent_launch, num_warps=4,
+        CASTS=device.capability >= 90, DEPENDENT=device.dependent_launch, num_warps=4,
     )  # fmt: skip

@@ -16,9 +16,9 @@ TRITON_VERSION = tuple(map(int, triton.__version__.split(".")[:2]))
 
 
 @triton.jit
-def local_expert(ids_ptr, slot: tl.tensor, live: tl.tensor, expert_offset: tl.tensor, EXPERTS: tl.constexpr):
-    """A slot's expert as an int32, or 0, and whether it is a local one."""
-    expert = tl.maximum(tl.load(ids_ptr + slot, live, other=-1), -1) - expert_offset
+def local_expert(ids_ptr, pair: tl.tensor, live: tl.tensor, expert_offset: tl.tensor, EXPERTS: tl.constexpr):
+    """A pair's expert as an int32, or 0, and whether it is a local one."""
+    expert = tl.maximum(tl.load(ids_ptr + pair, live, other=-1), -1) - expert_offset
     local = (expert >= 0) & (expert < EXPERTS)
     return tl.where(local, expert, 0).to(tl.int32), local
 
@@ -35,7 +35,7 @@ def within(index: tl.tensor, SIZE: tl.constexpr, STEP: tl.constexpr):
 @triton.jit
 def as_index(x: tl.tensor, P: tl.constexpr):
     """Wide enough to be multiplied by a stride."""
-    if P.wide:
+    if P.needs_int64:
         return tl.cast(x, tl.int64)
     else:
         return x
@@ -112,10 +112,10 @@ def load_block_scale(
 @triton.jit
 def _unpack(codes: tl.tensor, P: tl.constexpr):
     """[rows, n] bytes to [rows, n, 2] BF16. A byte's nibbles move to the two halves of a word, and decode together."""
-    pair = codes.to(tl.uint32) * 0x1001 & 0x000F000F
+    both = codes.to(tl.uint32) * 0x1001 & 0x000F000F
     # In BF16, 0x4300 + n is 128 + n. An e2m1 with its sign in bit 15 and the rest in 6 to 8 is its value over 2^126.
-    pair = pair | 0x43004300 if P.weights.nibble == "int4" else pair * 0x1040 & 0x81C081C0
-    values = tl.join(pair.to(tl.int16), (pair >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True)
+    both = both | 0x43004300 if P.weights.nibble == "int4" else both * 0x1040 & 0x81C081C0
+    values = tl.join(both.to(tl.int16), (both >> 16).to(tl.int16)).to(tl.bfloat16, bitcast=True)
     if P.weights.nibble == "int4":
         return values - tl.full([], 136, tl.bfloat16)
     else:
@@ -150,7 +150,7 @@ def load_weights(
 
 
 @triton.jit
-def quantise(x: tl.tensor, dtype: tl.constexpr, DIRECT: tl.constexpr):
+def quantise(x: tl.tensor, dtype: tl.constexpr, CASTS: tl.constexpr):
     """[rows, columns] into the range of e4m3 or FP16, and one FP32 scale for each row.
 
     An infinity becomes NaN, as then does every product with its row.
@@ -159,7 +159,7 @@ def quantise(x: tl.tensor, dtype: tl.constexpr, DIRECT: tl.constexpr):
     x = x.to(tl.float32)
     top = tl.maximum(tl.max(tl.abs(x), 1), LEAST_TOP)
     x *= (TOP / top)[:, None]
-    return x.to(dtype) if dtype == tl.float16 else encode_fp8(x, dtype, DIRECT), top * (1.0 / TOP)
+    return x.to(dtype) if dtype == tl.float16 else encode_fp8(x, dtype, CASTS), top * (1.0 / TOP)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """The MoE layer in PyTorch, in FP32, for any device.
 
 On a CPU it reads the ids, and decodes only the experts that are touched. Elsewhere it must not sync: it fetches each
-slot's expert by index, or, once there are more slots than experts, runs every expert on every token and masks.
+pair's expert by index, or, once there are more pairs than experts, runs every expert on every token and masks.
 """
 
 from typing import Any, NamedTuple
@@ -92,7 +92,7 @@ def _touched_experts(layer: _Layer, x: Tensor, experts: Tensor, weights: Tensor,
             total.index_add_(0, token, layer.expert(x[token], expert).mul_(weight))
 
 
-def _each_slot(layer: _Layer, x: Tensor, experts: Tensor, weights: Tensor, total: Tensor) -> None:
+def _each_pair(layer: _Layer, x: Tensor, experts: Tensor, weights: Tensor, total: Tensor) -> None:
     for token in range(len(x)):
         for expert, weight in zip(experts[token], weights[token], strict=True):
             y = layer.expert(x[token : token + 1], expert.clamp(min=0))[0]
@@ -110,7 +110,7 @@ def prepare(problem: MoeProblem, tactic: Tactic, example: MoeArgs) -> Run:
     if problem.device.arch == "cpu":
         add_experts = _touched_experts
     else:
-        add_experts = _each_slot if problem.batch_invariant or problem.slots <= problem.experts else _every_expert
+        add_experts = _each_pair if problem.batch_invariant or problem.pairs <= problem.experts else _every_expert
 
     def run(args: MoeArgs) -> None:
         x = decode(args.x, args.x_scale, block_rows=1).contiguous()

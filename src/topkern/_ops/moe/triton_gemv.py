@@ -1,7 +1,7 @@
 """The MoE layer for up to four tokens: two matrix-vector kernels in Triton.
 
 Nothing is quantised or sorted, and no tensor core is used. Programs of the first kernel take turns over a few gate and
-up rows of each local slot. A program of the second owns a few channels of one token: it loads its weights while the
+up rows of each local pair. A program of the second owns a few channels of one token: it loads its weights while the
 first kernel still runs, then waits for it, and sums over the token's experts itself. There are no barriers.
 
 Tiles are [groups, rows, 8] or [rows, groups, 8], so that a thread holds the same 8 columns of every operand.
@@ -23,7 +23,7 @@ from topkern._ops.moe import operands, tiles
 from topkern._ops.moe.operands import Product, down_product, gate_up_product, in_plain_chunks, scale_strides
 from topkern._ops.moe.problem import MoeArgs, MoeProblem, ProductProblem, in_full_range
 
-MOST_TOKENS, MOST_SLOTS = 4, 40
+MOST_TOKENS, MOST_PAIRS = 4, 40
 GROUP = 8
 # Threads must spread over groups, not rows, or the weights pass through shared memory. Triton changed the axis that it
 # gives them first.
@@ -49,8 +49,8 @@ def why_not(problem: MoeProblem) -> str | None:
         return "sums in another order than the kernels for more tokens"
     if problem.packed:
         return "takes no four-bit weights: without tensor cores, their arithmetic would take longer than reading them"
-    if problem.tokens > MOST_TOKENS or problem.slots > MOST_SLOTS:
-        return f"takes at most {MOST_TOKENS} tokens and {MOST_SLOTS} choices of an expert"
+    if problem.tokens > MOST_TOKENS or problem.pairs > MOST_PAIRS:
+        return f"takes at most {MOST_TOKENS} tokens and {MOST_PAIRS} pairs of a token and an expert"
     if problem.hidden % GROUP or problem.inter % GROUP:
         return f"needs hidden and inter to be multiples of {GROUP}"
     return None
@@ -78,19 +78,19 @@ def _along(AXIS: tl.constexpr, SIZE: tl.constexpr):
 
 
 @triton.jit
-def _nth_local(ids_ptr, nth: tl.tensor, expert_offset: tl.tensor, EXPERTS: tl.constexpr, SLOTS: tl.constexpr):
-    """The slot and expert of the nth local slot (a scalar or a tensor), and how many slots are local."""
+def _nth_local(ids_ptr, nth: tl.tensor, expert_offset: tl.tensor, EXPERTS: tl.constexpr, PAIRS: tl.constexpr):
+    """The pair and expert of the nth local pair (a scalar or a tensor), and how many pairs are local."""
     if ids_ptr is None:
-        return nth, nth * 0, SLOTS
+        return nth, nth * 0, PAIRS
     else:
-        slot, expert, count = nth * 0, nth * 0, 0
-        for candidate in tl.static_range(SLOTS):
+        pair, expert, count = nth * 0, nth * 0, 0
+        for candidate in tl.static_range(PAIRS):
             chosen = tl.maximum(tl.load(ids_ptr + candidate), -1) - expert_offset
             local = (chosen >= 0) & (chosen < EXPERTS)
             hit = local & (nth == count)
-            slot, expert = tl.where(hit, candidate, slot), tl.where(hit, chosen.to(tl.int32), expert)
+            pair, expert = tl.where(hit, candidate, pair), tl.where(hit, chosen.to(tl.int32), expert)
             count += local.to(tl.int32)
-        return slot, expert, count
+        return pair, expert, count
 
 
 @triton.jit
@@ -118,16 +118,16 @@ def _dot_rows(w: tl.tensor, vector: tl.tensor, scale: tl.tensor, P: tl.constexpr
 def _vector_up(
     x_ptr, x_scale_ptr, w_ptr, scale_ptr, ids_ptr, alpha, beta, limit, factor_ptr, bias_ptr, out_ptr,
     expert_offset: tl.tensor, x_scale_strides: tl.tuple, out_strides: tl.tuple, P: tl.constexpr, EXPERTS: tl.constexpr,
-    TOP_K: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    TOP_K: tl.constexpr, PAIRS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     release_dependents(P.dependent)
     K: tl.constexpr = P.k
     TILES: tl.constexpr = P.n // ROWS
     rows = _along(1 - GROUP_AXIS, ROWS)
-    _, _, local = _nth_local(ids_ptr, tl.program_id(0), expert_offset, EXPERTS, SLOTS)
+    _, _, local = _nth_local(ids_ptr, tl.program_id(0), expert_offset, EXPERTS, PAIRS)
     for item in range(tl.program_id(0), local * TILES, tl.num_programs(0)):
-        slot, expert, _count = _nth_local(ids_ptr, tl.cast(item // TILES, tl.int32), expert_offset, EXPERTS, SLOTS)
-        token, channel = tiles.as_index(slot // TOP_K, P), item % TILES * ROWS
+        pair, expert, _count = _nth_local(ids_ptr, tl.cast(item // TILES, tl.int32), expert_offset, EXPERTS, PAIRS)
+        token, channel = tiles.as_index(pair // TOP_K, P), item % TILES * ROWS
         gate, up = tl.zeros(rows.shape, tl.float32), tl.zeros(rows.shape, tl.float32)
         for first in tl.static_range(0, K, COLUMNS):
             column = first + _along(GROUP_AXIS, COLUMNS // 8) * 8
@@ -143,7 +143,7 @@ def _vector_up(
             if P.gated:
                 up += _dot_rows(w_up, x, up_scale * x_scale, P)
         channels = channel + rows
-        target = out_ptr + slot.to(tl.int64) * out_strides[0] + channels.to(tl.int64) * out_strides[1]
+        target = out_ptr + pair.to(tl.int64) * out_strides[0] + channels.to(tl.int64) * out_strides[1]
         tl.store(target, tiles.finish(gate, up, expert, channels, alpha, beta, limit, factor_ptr, bias_ptr, P))
 
 
@@ -164,35 +164,35 @@ def _vector_down(
         group = first + _along(GROUP_AXIS, COLUMNS // 8)
         live, column = group < local * GROUPS, group % GROUPS * 8
         choice, expert, _count = _nth_local(ids_ptr, group // GROUPS, expert_offset, EXPERTS, TOP_K)
-        slot = token * TOP_K + choice
+        pair = token * TOP_K + choice
         w, scale = _load_weights(w_ptr, scale_ptr, expert, channel, column, live, P, 0, ROWS)
-        weight = tl.load(routing_ptr + slot, live, other=0.0).to(tl.float32)
+        weight = tl.load(routing_ptr + pair, live, other=0.0).to(tl.float32)
         factor = scale * weight
         if bias_ptr is not None:
             bias = tl.load(bias_ptr + expert.to(tl.int64) * P.n + channel + rows, live & (column == 0), other=0.0)
             total += tl.sum(bias.to(tl.float32) * weight, GROUP_AXIS, keep_dims=True)
         wait_for_producer(P.dependent)
-        act = tl.load(act_ptr + slot * P.a_stride + column + tl.arange(0, 8)[None, None, :], live, other=0.0)
+        act = tl.load(act_ptr + pair * P.a_stride + column + tl.arange(0, 8)[None, None, :], live, other=0.0)
         total += _dot_rows(w, act, factor, P)
     wait_for_producer(P.dependent)  # with no local expert too: what follows takes this kernel's end for both
     channels = (channel + rows).to(tl.int64)
     tl.store(out_ptr + token.to(tl.int64) * out_strides[0] + channels * out_strides[1], total)
 
 
-def launch_up(product: Product, tile: Tile, programs: int, slots: int, **fixed: object) -> Launch:
+def launch_up(product: Product, tile: Tile, programs: int, pairs: int, **fixed: object) -> Launch:
     return Launch(
-        _vector_up, (min(programs, slots * product.n // tile.rows),), P=product, SLOTS=slots, ROWS=tile.rows,
+        _vector_up, (min(programs, pairs * product.n // tile.rows),), P=product, PAIRS=pairs, ROWS=tile.rows,
         COLUMNS=min(tile.columns, next_power_of_2(product.k)), num_warps=tile.warps, **fixed,
     )  # fmt: skip
 
 
 @in_plain_chunks
 def prepare(problem: MoeProblem, tactic: Tactic, example: MoeArgs) -> Run:
-    make_act = allocator((problem.slots, problem.inter), in_full_range(problem.out_dtype), example.x.device)
+    make_act = allocator((problem.pairs, problem.inter), in_full_range(problem.out_dtype), example.x.device)
     routing = {"expert_offset": example.expert_offset, "EXPERTS": problem.experts, "TOP_K": problem.top_k}
     up = launch_up(
         gate_up_product(problem, example, example.x, example.x_scale, torch.float32), tactic.up,
-        tactic.programs * problem.device.processors, problem.slots, **routing,
+        tactic.programs * problem.device.processors, problem.pairs, **routing,
         x_scale_strides=scale_strides(example.x_scale), out_strides=(problem.inter, 1),
     )  # fmt: skip
     down = Launch(

@@ -127,7 +127,7 @@ def _grouped_product(
         channels += channel
         result = tiles.finish(gate, up, expert, channels, alpha, beta, limit, factor_ptr, bias_ptr, P)
         if out_scale_ptr is not None:
-            result, out_scale = tiles.quantise(result, P.operand, P.direct)
+            result, out_scale = tiles.quantise(result, P.operand, P.casts_fp8)
             tl.store(out_scale_ptr + row * TILES + tile, out_scale, live)
         target = out_ptr + row[:, None] * out_strides[0] + channels.to(tl.int64) * out_strides[1]
         tl.store(target, result, live[:, None] & tiles.within(channels, P.n, CHANNELS))
@@ -142,11 +142,11 @@ def launch_product(product: Product, tile: Tile, rows: int, blocks: int, device:
 
 @in_plain_chunks
 def prepare(problem: MoeProblem, tactic: Tactic, example: MoeArgs) -> Run:
-    slots, where, dtype = problem.slots, example.x.device, problem.dot_dtype
+    pairs, where, dtype = problem.pairs, example.x.device, problem.dot_dtype
     sort = Sorter(problem, example, tactic.rows)
-    make_y = allocator((slots, problem.hidden), problem.y_dtype, where)
-    make_values = allocator((slots, padded(problem.inter)), dtype, where)
-    make_scales = allocator((slots, cdiv(problem.inter, tactic.up.channels)), torch.float32, where)
+    make_y = allocator((pairs, problem.hidden), problem.y_dtype, where)
+    make_values = allocator((pairs, padded(problem.inter)), dtype, where)
+    make_scales = allocator((pairs, cdiv(problem.inter, tactic.up.channels)), torch.float32, where)
 
     def make_act() -> tuple[Any, ...]:
         return make_values(), make_scales() if dtype in (FP8, torch.float16) else None

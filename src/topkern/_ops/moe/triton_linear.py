@@ -17,8 +17,6 @@ from topkern._ops.moe.sorting import prepare_quantiser, room_for_codes
 FEW_TOKENS = 64
 MOST_SPLITS, LEAST_STEPS = 8, 4
 BAND = 8
-_NO_ROUTING = (None,) * 5  # ids, alpha, beta, limit and factor
-_NO_SORTING = (None,) * 7  # the three tables of sorted rows, alpha, beta, limit and factor
 
 
 class Tactic(NamedTuple):
@@ -61,12 +59,16 @@ def _grouped(problem: LinearProblem, tactic: Tactic, example: LinearArgs) -> Run
         cdiv(problem.tokens, tactic.tokens * BAND) * BAND, problem.device, tokens=problem.tokens,
         a_scale_strides=scale_strides(a_scale), out_strides=example.out.stride(), BAND=BAND,
     )  # fmt: skip
+    token_of = blocks = header = alpha = beta = limit = factor = out_scale = None  # only experts have these
 
     def run(args: LinearArgs) -> None:
-        operand: tuple[Any, ...] = args.x, args.x_scale
+        x, x_scale, w, w_scale, bias = args.x, args.x_scale, args.w, args.w_scale, args.bias
         if quantise is not None:
-            quantise(args.x, *(operand := make_codes()))
-        multiply(*operand, args.w, args.w_scale, *_NO_SORTING, args.bias, args.out, None)
+            x, x_scale = make_codes()
+            quantise(args.x, x, x_scale)
+        multiply(
+            x, x_scale, w, w_scale, token_of, blocks, header, alpha, beta, limit, factor, bias, args.out, out_scale
+        )
 
     return run
 
@@ -77,7 +79,7 @@ def prepare(problem: LinearProblem, tactic: Tactic, example: LinearArgs) -> Run:
         return _grouped(problem, tactic, example)
     product, device = linear_product(problem, example, example.x, example.x_scale), problem.device
     fixed: dict[str, Any] = {
-        "slots": problem.tokens, "expert_offset": 0, "x_scale_strides": scale_strides(example.x_scale),
+        "pairs": problem.tokens, "expert_offset": 0, "x_scale_strides": scale_strides(example.x_scale),
         "out_strides": example.out.stride(), "TOP_K": 1,
     }  # fmt: skip
     multiply: Any
@@ -88,4 +90,9 @@ def prepare(problem: LinearProblem, tactic: Tactic, example: LinearArgs) -> Run:
             product, tactic.tile, tactic.tokens, tactic.splits, device=device, where=example.x.device, experts=1,
             **fixed,
         )  # fmt: skip
-    return lambda args: multiply(args.x, args.x_scale, args.w, args.w_scale, *_NO_ROUTING, args.bias, args.out)
+    ids = alpha = beta = limit = factor = None  # only experts have these
+
+    def run(args: LinearArgs) -> None:
+        multiply(args.x, args.x_scale, args.w, args.w_scale, ids, alpha, beta, limit, factor, args.bias, args.out)
+
+    return run

@@ -5,11 +5,11 @@ import math
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
 from topkern._ops.norm.api import NormArgs, NormProblem
-from topkern._vector import Float, Kernel, Launch, Rows, Var, from_storage, loop, share, to_storage, vectors
+from topkern._vector import CpuFunction, Float, Launch, Rows, Var, from_storage, loop, share, to_storage, vectors
 from topkern._vector.maths import fma, fold, intrinsic, zeros
 
 
-@Kernel
+@CpuFunction
 def normalise(x: Rows, weight: Rows, eps: Float, out: Rows) -> None:
     d = weight.shape[0]
     for i in loop(*share(x.rows)):

@@ -8,7 +8,7 @@ import torch
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
 from topkern._ops.quantize.api import QuantizeArgs, QuantizeProblem
-from topkern._vector import Array, Int, Kernel, Launch, Pointer, Rows, Scratch, Value, Var, vectors
+from topkern._vector import Array, CpuFunction, Int, Launch, Pointer, Rows, Scratch, Value, Var, vectors
 from topkern._vector.control import loop, when
 from topkern._vector.maths import maximum, minimum
 from topkern._vector.scales import block_scale, finite_or_nan, largest_magnitude
@@ -17,7 +17,7 @@ from topkern._vector.threads import claim, share, thread
 _SHARES = 1024
 
 
-@Kernel
+@CpuFunction
 def quantize_blocks(x: Rows, x_fp8: Rows, scales: Array, *, height: Int, width: Int, pow2: Int) -> None:
     (rows, columns), (down, across) = x.shape[-2:], scales.shape[-2:]
     for block in loop(*share(scales.rows * across)):
@@ -29,7 +29,7 @@ def quantize_blocks(x: Rows, x_fp8: Rows, scales: Array, *, height: Int, width: 
         _encode(x, x_fp8, first, last, left, count, factor)
 
 
-@Kernel
+@CpuFunction
 def quantize_whole(x: Rows, x_fp8: Rows, scales: Array, *, pow2: Int, peaks: Pointer) -> None:
     shares, largest = minimum(x.rows, _SHARES), Var(0.0)
     for i in claim(shares):

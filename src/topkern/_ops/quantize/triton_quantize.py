@@ -66,7 +66,7 @@ def _quantize(
     row_stride: tl.tensor, col_stride: tl.tensor, block_rows: tl.tensor, block_cols: tl.tensor, tiles_down: tl.tensor,
     tiles_across: tl.tensor, blocks_down: tl.tensor, blocks_across: tl.tensor, PIECES: tl.constexpr,
     BLOCKS: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, STEP: tl.constexpr, ONE_SCALE: tl.constexpr,
-    POW2: tl.constexpr, DIRECT: tl.constexpr, DEPENDENT: tl.constexpr,
+    POW2: tl.constexpr, CASTS: tl.constexpr, DEPENDENT: tl.constexpr,
 ):  # fmt: skip
     """A tile is [BLOCKS, ROWS, COLS]. STEP is "both", or "measure" and then "encode" with PIECES (down, across)."""
     release_dependents(DEPENDENT)
@@ -95,7 +95,7 @@ def _quantize(
         tl.atomic_max(largest_ptr + block, largest.to(tl.int32, bitcast=True), sem="relaxed")
     else:
         scale, factor = block_scale(largest, POW2)
-        codes = encode_fp8(x * factor, x_fp8_ptr.dtype.element_ty, DIRECT)
+        codes = encode_fp8(x * factor, x_fp8_ptr.dtype.element_ty, CASTS)
         tl.store(x_fp8_ptr + (matrix * rows + row) * cols + col, codes, inside)
         tl.store(scales_ptr + block, scale, (tile == 0) if ONE_SCALE else (block_row < blocks_down))
 
@@ -139,7 +139,7 @@ def prepare(problem: QuantizeProblem, tactic: Tactic, example: QuantizeArgs) -> 
             sizes=sizes[:-1], strides=strides, row_stride=row_stride, col_stride=col_stride, block_rows=block[0],
             block_cols=block[1], tiles_down=tiles_down, tiles_across=tiles_across, blocks_down=blocks_down,
             blocks_across=blocks_across, PIECES=pieces, BLOCKS=blocks, ROWS=height, COLS=width, STEP=step,
-            ONE_SCALE=problem.block is None, POW2=problem.pow2_scales, DIRECT=device.capability >= 90,
+            ONE_SCALE=problem.block is None, POW2=problem.pow2_scales, CASTS=device.capability >= 90,
             DEPENDENT=device.dependent_launch, num_warps=tactic.warps, **dependent(device),
         )  # fmt: skip
 

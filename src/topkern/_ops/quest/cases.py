@@ -153,7 +153,7 @@ def _token(name: str, dtype: torch.dtype, page_size: int, h_kv: int, group: int,
     return Case(f"append-token-{name}", _append_token, inputs, verify)
 
 
-def _benchmark(label: str, b: int, h_kv: int, length: int, budget: int) -> Case:
+def benchmark(label: str, b: int, h_kv: int, length: int, budget: int) -> Case:
     layout = PagedBatch([length] * b, h_kv, 32 // h_kv, 128, 128, padding=0, ragged=False)
     rows = 2 * (length // layout.page_size + budget)  # two summaries a page, and the chosen keys and values
     flops, nbytes = 2 * b * 32 * 128 * rows, 2 * b * h_kv * 128 * rows
@@ -186,7 +186,7 @@ def checks() -> list[Case]:
 
 
 def benchmarks(full: bool) -> list[Case]:
-    return [_benchmark(f"Q{i}", *sizes) for i, sizes in enumerate(FULL_STEPS if full else SMALL_STEPS, 1)]
+    return [benchmark(f"Q{i}", *sizes) for i, sizes in enumerate(FULL_STEPS if full else SMALL_STEPS, 1)]
 
 
 def compiled() -> list[Case]:

@@ -6,12 +6,12 @@ from topkern._ops.quest.append_api import AppendTokenArgs, AppendTokenProblem
 from topkern._ops.quest.cpu_tiles import by_head
 from topkern._ops.quest.cpu_update import Request
 from topkern._ops.rotary.cpu_rotary import angles_of, rotate
-from topkern._vector import Array, Indices, Int, Kernel, Launch, Rows, claim
+from topkern._vector import Array, CpuFunction, Indices, Int, Launch, Rows, claim
 from topkern._vector.control import loop, when
 from topkern._vector.maths import clamp
 
 
-@Kernel
+@CpuFunction
 def append_token(
     q: Rows, k: Rows, v: Rows, cos: Rows | None, sin: Rows | None, k_cache: Rows, v_cache: Rows, block_table: Indices,
     seq_lens: Array, rotated: Rows, *, group: Int,

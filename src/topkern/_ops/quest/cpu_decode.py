@@ -13,10 +13,10 @@ from topkern._core.launch import cdiv
 from topkern._core.plan import Run
 from topkern._ops.quest.api import DecodeArgs, DecodeProblem, logit_scale
 from topkern._ops.quest.cpu_attend import ITEMS, LEAST_SPLIT, LONG_CHUNK, Attention, AttentionSpec, Runs, split_size
-from topkern._ops.quest.cpu_select import Chooser, Rule, choosing, scoring_work
+from topkern._ops.quest.cpu_select import PageChooser, Rule, choosing, scoring_work
 from topkern._ops.quest.cpu_tiles import Heads, by_head
 from topkern._ops.quest.cpu_update import Request
-from topkern._vector import Array, Float, Indices, Int, Kernel, Launch, Pointer, Rows, Scratch, Value, Var, claim
+from topkern._vector import Array, CpuFunction, Float, Indices, Int, Launch, Pointer, Rows, Scratch, Value, Var, claim
 from topkern._vector.control import loop, when
 from topkern._vector.maths import maximum, minimum, where
 
@@ -51,7 +51,7 @@ class _HeadTokens:
                 yield page, maximum(start - j * page_size, 0), end
 
 
-@Kernel
+@CpuFunction
 def quest_decode(
     q: Rows, k_cache: Rows, v_cache: Rows, summaries: Rows, block_table: Indices, seq_lens: Indices, spread: Float,
     scale: Float, sink: Array | None, out: Rows, lse: Array | None, *, keep: Int, first_pages: Int, recent_pages: Int,
@@ -65,7 +65,7 @@ def quest_decode(
         return Request(block_table, seq_lens, i, page_size, pool)
 
     rule = Rule(keep, first_pages, recent_pages, spread, sign=where(scale < 0.0, -1.0, 1.0))
-    chooser = Chooser(queries, summaries, request_of, width, rule, spec.heads, block, scores, weights)
+    chooser = PageChooser(queries, summaries, request_of, width, rule, spec.heads, block, scores, weights)
     attention = Attention(k_cache, v_cache, spec, workspace, chunk)
     for first in loop(0, b, wave):
         count = minimum(b - first, wave)
@@ -93,7 +93,7 @@ def quest_decode(
                     lse[i, head] = total
 
 
-def _choose(chooser: Chooser, request: Request, i: Value, head: Value, chosen: Pointer) -> None:
+def _choose(chooser: PageChooser, request: Request, i: Value, head: Value, chosen: Pointer) -> None:
     def write(j: Value, position: Value) -> None:
         chosen[1 + j] = position.to("i32")
 

@@ -22,7 +22,7 @@ from topkern._ops.quest.api import SelectArgs, SelectProblem
 from topkern._ops.quest.cpu_tiles import MOST_ROWS, Dots, Heads, pitch
 from topkern._ops.quest.cpu_update import Request
 from topkern._ops.topk.cpu_select import list_best, scores_at
-from topkern._vector import Array, Float, Indices, Int, Kernel, Launch, Rows, Scratch, claim, thread
+from topkern._vector import Array, CpuFunction, Float, Indices, Int, Launch, Rows, Scratch, claim, thread
 from topkern._vector.control import Var, branch, loop, stack, when
 from topkern._vector.maths import absolute, maximum, minimum, where
 from topkern._vector.values import Pointer, Value, const, unit
@@ -44,7 +44,7 @@ class Rule(NamedTuple):
     sign: Value | float = 1.0  # of the softmax's scale, by which the queries are multiplied
 
 
-class Chooser:
+class PageChooser:
     """`scores` is [wave, h_kv, the table's width in whole tiles], and `weights` each thread's [h_kv, 2, heads, d]."""
 
     def __init__(
@@ -121,7 +121,7 @@ class Chooser:
         return best.value
 
 
-@Kernel
+@CpuFunction
 def quest_select(
     q: Rows, summaries: Rows, block_table: Indices, seq_lens: Indices, spread: Float, positions: Array, *,
     page_size: Int, keep: Int, first_pages: Int, recent_pages: Int, wave: Int, block: Int, scores: Pointer,
@@ -133,7 +133,7 @@ def quest_select(
         return Request(block_table, seq_lens, i, page_size, pool)
 
     rule, queries = Rule(keep, first_pages, recent_pages, spread), tiles.by_head(q, heads.d) if len(q.shape) == 2 else q
-    chooser = Chooser(queries, summaries, request_of, width, rule, heads, block, scores, weights)
+    chooser = PageChooser(queries, summaries, request_of, width, rule, heads, block, scores, weights)
     for first in loop(0, b, wave):
         count = minimum(b - first, wave)
         chooser.score(first, count)
@@ -157,7 +157,7 @@ def tactics(problem: SelectProblem) -> list[Tactic]:
 
 
 def choosing(problem: SelectProblem, block: int, other_bytes: int = 0) -> dict[str, Any]:
-    """What a kernel binds for its `Chooser`. Each request of a wave takes `other_bytes` beside its scores."""
+    """What a kernel binds for its `PageChooser`. Each request of a wave takes `other_bytes` beside its scores."""
     heads = Heads(problem.group, problem.d)
     scores = problem.h_kv * cdiv(problem.width, MOST_ROWS) * MOST_ROWS * (problem.width > problem.keep)
     wave = max(min(WAVE_BYTES // max(4 * scores + other_bytes, 1), problem.b), 1)

@@ -13,7 +13,7 @@ import torch
 from topkern._core.launch import cdiv
 from topkern._vector.arrays import Array, Rows, vectors
 from topkern._vector.control import Var
-from topkern._vector.maths import Combine, fma, zeros
+from topkern._vector.maths import Reducer, fma, zeros
 from topkern._vector.scratch import LINE
 from topkern._vector.values import Index, Pointer, Value, const, unit
 
@@ -109,7 +109,7 @@ class Dots:
         return sums.split(self.heads.rows)[: self.heads.tile]
 
 
-def fold_each(xs: list[Value], combine: Combine = operator.add) -> Value:
+def fold_each(xs: list[Value], combine: Reducer = operator.add) -> Value:
     """Lane i is the `fold` of xs[i]. The first two rounds stay within 128 bits, where shuffles are cheapest."""
     lanes = xs[0].lanes
     xs = xs + [const(0, xs[0].kind, lanes)] * (max(1 << (len(xs) - 1).bit_length(), 4) - len(xs))

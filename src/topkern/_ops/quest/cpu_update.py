@@ -9,7 +9,7 @@ from torch import Tensor
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
 from topkern._ops.quest.api import UpdateArgs, UpdateProblem
-from topkern._vector import Array, Indices, Int, Kernel, Launch, Rows, Value, Var, claim, const, loop, thread, unit
+from topkern._vector import Array, CpuFunction, Indices, Int, Launch, Rows, Value, Var, claim, const, loop, thread, unit
 from topkern._vector.arrays import vectors
 from topkern._vector.control import when
 from topkern._vector.maths import clamp, maximum, minimum, where
@@ -64,7 +64,7 @@ def touched_pages(
                     yield page, head, request.filled(position)
 
 
-@Kernel
+@CpuFunction
 def quest_update(
     k_cache: Rows, summaries: Rows, block_table: Indices, seq_lens: Indices, new_lens: Indices | None, *, most_new: Int
 ) -> None:
@@ -72,7 +72,7 @@ def quest_update(
         summarise(k_cache, summaries, page, head, filled)
 
 
-def updater(kernel: Kernel, problem: UpdateProblem, target: str, example: Any) -> Run:
+def updater(kernel: CpuFunction, problem: UpdateProblem, target: str, example: Any) -> Run:
     """For a kernel whose parameters are like `quest_update`'s. It writes the argument that `target` names."""
 
     def passed(args: Any) -> tuple[Tensor | None, ...]:

@@ -3,13 +3,15 @@
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
 from topkern._ops.rotary.api import RotaryArgs, RotaryProblem
-from topkern._vector import Array, Index, Kernel, Launch, Rows, Value, from_storage, loop, minimum, share, to_storage
+from topkern._vector import Array, CpuFunction, Index, Launch, Rows, Value, from_storage, share, to_storage
 from topkern._vector.arrays import vectors
+from topkern._vector.control import loop
+from topkern._vector.maths import minimum
 
 Angles = tuple[Array, Array] | None  # one token's cosines and sines
 
 
-@Kernel
+@CpuFunction
 def rotary(q: Rows, k: Rows, cos: Rows, sin: Rows, rotated_q: Rows, rotated_k: Rows) -> None:
     b, t = q.shape[:2]
     for item in loop(*share(b * t)):

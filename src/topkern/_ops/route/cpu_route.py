@@ -10,8 +10,8 @@ import operator
 from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
 from topkern._ops.route.api import RouteArgs, RouteProblem
-from topkern._vector import Array, Float, Floats, Int, Kernel, Launch, Pointer, Scratch, Value, Var, const, share, unit
-from topkern._vector.control import loop, when
+from topkern._vector import Array, CpuFunction, Float, Floats, Int, Launch, Pointer, Scratch, Value, const, share, unit
+from topkern._vector.control import Var, loop, when
 from topkern._vector.maths import absolute, exp, fold, intrinsic, log, maximum, minimum, where, zeros
 
 _NAN, _DROPPED = -(2**31) + 2, -(2**31) + 1  # both rank below -inf
@@ -77,7 +77,7 @@ def _drop_groups(
             keys[e] = _joined(const(_DROPPED, "i32"), e)
 
 
-@Kernel
+@CpuFunction
 def route(
     logits: Floats, bias: Floats, scale: Float, replay: Array | None, topk_weights: Array, topk_ids: Array, *,
     scoring: str, experts: Int, top_k: Int, n_groups: Int, topk_groups: Int, renormalize: Int, rank_scores: Int,

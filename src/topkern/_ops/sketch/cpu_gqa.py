@@ -16,7 +16,7 @@ from topkern._ops.quest.api import logit_scale
 from topkern._ops.quest.cpu_attend import ITEMS, LEAST_SPLIT, LONG_CHUNK, Attention, AttentionSpec, Runs, split_size
 from topkern._ops.quest.cpu_tiles import Heads
 from topkern._ops.sketch.gqa_api import GqaArgs, GqaProblem
-from topkern._vector import Array, Float, Indices, Int, Kernel, Launch, Pointer, Rows, Scratch, Value, Var, claim
+from topkern._vector import Array, CpuFunction, Float, Indices, Int, Launch, Pointer, Rows, Scratch, Value, Var, claim
 from topkern._vector.control import loop, repeat, when
 from topkern._vector.maths import minimum, where
 
@@ -55,7 +55,7 @@ class _List:
                 yield page.value, offset.value, offset.value + 1
 
 
-@Kernel
+@CpuFunction
 def sparse_gqa(
     q: Rows, k_cache: Rows, v_cache: Rows, indices: Indices, scale: Float, k_scale: Float | None, v_scale: Float | None,
     sink: Array | None, out: Rows, lse: Array | None, *, wave: Int, most_splits: Int, splits: Int, chunk: Int,

@@ -18,9 +18,10 @@ from topkern._ops.quest.cpu_update import Request
 from topkern._ops.sketch.api import SelectArgs, SelectProblem
 from topkern._ops.sketch.cpu_score import Scorer, SketchSpec
 from topkern._ops.topk.cpu_select import list_best, scores_at
-from topkern._vector import Array, Indices, Int, Kernel, Launch, Pointer, Rows, Scratch, Value, claim, const, thread
+from topkern._vector import Array, CpuFunction, Indices, Int, Launch, Pointer, Rows, Scratch, Value, const
 from topkern._vector.control import Var, branch, loop, when
 from topkern._vector.maths import maximum, minimum, where
+from topkern._vector.threads import claim, thread
 
 WAVE_BYTES = 16 << 20
 
@@ -29,7 +30,7 @@ class Tactic(NamedTuple):
     block: int = 4  # pages that are scored for one head before the next, while its queries stay in the first cache
 
 
-@Kernel
+@CpuFunction
 def sketch_topk(
     q: Rows, sketch: Rows, block_table: Indices, seq_lens: Indices, indices: Array, *, first_tokens: Int,
     recent_tokens: Int, wave: Int, block: Int, scores: Pointer, weights: Pointer, spec: SketchSpec,

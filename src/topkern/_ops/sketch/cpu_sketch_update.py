@@ -11,7 +11,7 @@ from topkern._ops.quest.api import UpdateProblem
 from topkern._ops.quest.cpu_update import touched_pages, updater
 from topkern._ops.sketch.api import UpdateArgs
 from topkern._ops.sketch.layout import BIT_OF, HIGHEST_LEVEL, WORD
-from topkern._vector import Array, Index, Indices, Int, Kernel, Rows, Value, Var, const, loop, to_storage, vectors
+from topkern._vector import Array, CpuFunction, Index, Indices, Int, Rows, Value, Var, const, loop, to_storage, vectors
 from topkern._vector.maths import clamp, fma, fold, maximum, minimum, where
 
 
@@ -51,7 +51,7 @@ def _finite_extremes(keys: Array, start: Index, count: Index | None) -> tuple[Va
     return where(found, least.value, 0.0), where(found, most.value, 0.0)
 
 
-@Kernel
+@CpuFunction
 def sketch_update(
     k_cache: Rows, sketch: Rows, block_table: Indices, seq_lens: Indices, new_lens: Indices | None, *, most_new: Int
 ) -> None:

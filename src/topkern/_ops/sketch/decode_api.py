@@ -77,13 +77,15 @@ class StepKernels(NamedTuple):
 
 
 def _split(args: DecodeArgs) -> tuple[api.UpdateArgs, api.SelectArgs, GqaArgs]:
-    paging, caches = (args.sketch, args.block_table, args.seq_lens), (args.k_cache, args.v_cache)
+    k_cache, v_cache, sketch, table, lens = args.k_cache, args.v_cache, args.sketch, args.block_table, args.seq_lens
     k_scale = v_scale = None  # the caches hold floats
-    ranking, page_size = ranking_queries(args.q, args.softmax_scale), args.k_cache.shape[1]
+    ranking, page_size, indices = ranking_queries(args.q, args.softmax_scale), k_cache.shape[1], args.indices
     return (
-        api.UpdateArgs(args.k_cache, *paging, new_lens=1),
-        api.SelectArgs(ranking, *paging, page_size, args.topk, api.FIRST_TOKENS, api.RECENT_TOKENS, args.indices),
-        GqaArgs(args.q, *caches, args.indices, args.softmax_scale, k_scale, v_scale, args.sink, args.out, args.lse),
+        api.UpdateArgs(k_cache, sketch, table, lens, new_lens=1),
+        api.SelectArgs(
+            ranking, sketch, table, lens, page_size, args.topk, api.FIRST_TOKENS, api.RECENT_TOKENS, indices
+        ),
+        GqaArgs(args.q, k_cache, v_cache, indices, args.softmax_scale, k_scale, v_scale, args.sink, args.out, args.lse),
     )
 
 

@@ -4,10 +4,10 @@ from topkern._core.dispatch import NoTactic
 from topkern._core.plan import Run
 from topkern._ops.topk.api import TopkArgs, TopkProblem
 from topkern._ops.topk.cpu_select import list_best
-from topkern._vector import Array, Indices, Kernel, Launch, Rows, Value, claim, clamp, const, loop
+from topkern._vector import Array, CpuFunction, Indices, Launch, Rows, Value, claim, clamp, const, loop
 
 
-@Kernel
+@CpuFunction
 def topk(scores: Rows, starts: Indices | None, ends: Indices | None, indices: Array) -> None:
     rows, n = scores.shape
     for i in claim(rows):

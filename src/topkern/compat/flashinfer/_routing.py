@@ -50,7 +50,7 @@ def _groups(number: int, n_group: Any, topk_group: Any, experts: int) -> dict[st
     return {"n_groups": groups, "topk_groups": int(topk_group)}
 
 
-def _no_slots(tensors: Tensors) -> tuple[Tensor, Tensor]:
+def _no_pairs(tensors: Tensors) -> tuple[Tensor, Tensor]:
     ids = torch.empty(0, tensors["top_k"], dtype=torch.int32, device=tensors.device)
     return ids.bfloat16(), ids
 
@@ -100,7 +100,7 @@ def route(
     """BF16 weights, as FlashInfer's kernel rounds them, and global ids, in one launch."""
     biased, options = _options(tensors, logits, bias, method_type, n_group, topk_group, factor, norm_topk_prob, replay)
     if (tokens := tensors["tokens"]) == 0:
-        return _no_slots(tensors)
+        return _no_pairs(tensors)
     bias, replay = present(bias) if biased else None, None if present(replay) is None else replay[:tokens]
     done = _run_router(logits, bias=bias, replay=replay, shared_experts=shared_experts, **options)
     return done.topk_weights, done.topk_ids
@@ -121,7 +121,7 @@ def unpack(tensors: Tensors, topk_ids: Any) -> tuple[Tensor, Tensor]:
     if is_pair and len(topk_ids) != 2:
         raise ValueError(f"topk_ids must be a packed tensor or (ids, weights), got {len(topk_ids)} items")
     if tensors["tokens"] == 0 and present(topk_ids[0] if is_pair else topk_ids) is None:
-        return _no_slots(tensors)
+        return _no_pairs(tensors)
     if is_pair:
         _check_ids(tensors, *topk_ids)
         return topk_ids[1], topk_ids[0]

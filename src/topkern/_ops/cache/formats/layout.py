@@ -37,6 +37,10 @@ class Format:
     scale_bytes: int  # of a token, padding included
     split_by_page: bool
 
+    def __post_init__(self) -> None:
+        if self.codes % self.group or self.scale_bytes < self.field_bytes[1]:
+            raise ValueError(f"{self.name}'s group must divide its codes, and scale_bytes hold a scale for each group")
+
     @property
     def width(self) -> int:
         return self.codes + self.tail
