@@ -24,7 +24,7 @@ def workloads():
         real.attention("decode-4", "Sparse", mla.SparseDecode(batch=1, topk=64, heads=4, cache_format="dsv32")),
         real.attention("prefill-4", "Prefill", mla.Prefill(queries=3, topk=64, heads=4)),
         real.indexer("indexer", "Indexer", 2048, 256),
-        real.against_dense("quest", "Quest", quest._benchmark("quest", 1, 8, 512, 128)),
+        real.against_dense("quest", "Quest", quest.benchmark("quest", 1, 8, 512, 128)),
         real.against_dense("sketch", "Sketch", sketch.benchmark("sketch", 1, 8, 512, 128)),
         real.experts("moe-mxfp4-24", "MXFP4 MoE", replace(LAYER, hidden=320, inter=160, packed="mxfp4"), 24),
     ]
