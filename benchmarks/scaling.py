@@ -38,7 +38,7 @@ JOBS: dict[str, tuple[str, int, Callable[[int], Case]]] = {
     "topk_indices": ("columns", 32768, lambda n: topk._causal("", 64, n, 2048)),
     "dsa_prefill_topk": ("keys", 16384, lambda n: dsa.Prefill(t=32, n=n, exact=False).choosing("", 2048)),
     "dsa_decode_topk": ("keys", 32768, lambda n: dsa.Decode(lengths=(n, n), exact=False).choosing("", 2048)),
-    "quest_decode": ("keys", 16384, lambda n: quest._benchmark("", 1, 8, n, 2048)),
+    "quest_decode": ("keys", 16384, lambda n: quest.benchmark("", 1, 8, n, 2048)),
     "quantize_fp8": ("tokens", 512, lambda n: quantize.case("", (n, 7168), (1, 128))),
     "moe_route": ("tokens", 8192, lambda n: route.case("", n, 256, biased=True, **route.DEEPSEEK_V3)),
     "fused_moe": ("tokens", 8192, lambda n: moe.Layer(tokens=n, experts=16, hidden=256, inter=128, top_k=4).named("")),

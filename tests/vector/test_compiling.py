@@ -7,6 +7,7 @@ import torch
 
 import topkern
 from support.backends import device_for, needs_vectors
+from support.processes import printed_by
 from topkern import _ops
 from topkern._core import processor
 from topkern._core.memo import Memo
@@ -107,3 +108,8 @@ def test_an_unsupported_machine_gets_the_pytorch_kernel_and_the_reason(monkeypat
     assert topkern.topk_indices(scores, 2).tolist() == [[7, 8]]
     with topkern.use_backend("cpu"), pytest.raises(topkern.UnsupportedError, match=reason):
         topkern.topk_indices(scores, 2)
+
+
+def test_code_loads_however_scattered_the_free_addresses_are():
+    """As in a server that has mapped a large checkpoint."""
+    assert printed_by("-m", "vector.scattered_memory") == "7\n"

@@ -63,7 +63,8 @@ def _machine(unit: VectorUnit) -> Any:
 def _load(code: bytes, unit: VectorUnit) -> tuple[EntryPoint, Any]:
     for name, address in openmp_addresses().items():
         llvm.add_symbol(PREFIX + name, address)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(unit))
+    # Code reaches its constants by 32-bit offsets. LLVM's own manager maps them apart, and aborts if that is too far.
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(unit), use_lmm=True)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return ctypes.CFUNCTYPE(None, ctypes.c_char_p)(engine.get_function_address("entry")), engine
@@ -73,6 +74,9 @@ def _optimised(kernel: CpuFunction, variant: Variant, unit: VectorUnit) -> Any:
     machine, traced = _machine(unit), ir.Module()
     traced.triple, traced.data_layout, trace.unit = unit.triple, str(machine.target_data), unit
     _write_functions(traced, functools.partial(kernel.trace, variant))
+    for function in traced.functions:
+        if function.name.startswith(PREFIX) and unit.is_x86:
+            function.attributes.add("nonlazybind")  # called through a table, which `_load` then reserves with the rest
     # The builder has no place for such attributes. They keep calls of memset out, and let AVX-512 be used whole.
     module = llvm.parse_assembly(
         str(traced).replace(" nounwind", ' nounwind "no-builtins" "prefer-vector-width"="512"')
