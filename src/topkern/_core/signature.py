@@ -36,7 +36,7 @@ class Field(NamedTuple):
     varies: bool  # a float that kernels read at each call
     default: Any
     is_scale: bool  # these two are no properties, which torch 2.10 cannot always trace
-    is_split: bool  # the schema has a tensor and a plain value for it, of which one is given
+    is_twofold: bool  # the schema has a tensor and a plain value for it, of which one is given
 
 
 def fields_of(arguments: Any, results: Sequence[str], updates: Sequence[str], varying: Sequence[str]) -> list[Field]:
@@ -48,7 +48,7 @@ def fields_of(arguments: Any, results: Sequence[str], updates: Sequence[str], va
         field = Field(
             name, takes_tensor=Tensor in kinds, plain=plain, optional=type(None) in kinds or name in results,
             is_result=name in results, is_written=name in (*results, *updates), varies=is_scale or name in varying,
-            default=arguments._field_defaults.get(name), is_scale=is_scale, is_split=takes_both or name in varying,
+            default=arguments._field_defaults.get(name), is_scale=is_scale, is_twofold=takes_both or name in varying,
         )  # fmt: skip
         fields.append(field)
     return fields
@@ -121,11 +121,11 @@ def register(name: str, fields: Sequence[Field], run: Callable[..., Any]) -> lis
 
     parameters = []
     for i, field in enumerate(fields):
-        mark = "?" if field.optional or field.is_split else ""
+        mark = "?" if field.optional or field.is_twofold else ""
         if field.takes_tensor or field.varies:
             parameters.append(f"Tensor{f'(a{i}!)' if field.is_written else ''}{mark} {field.name}")
         if field.plain:
-            parameters.append(f"{_PLAIN[field.plain][0]}{mark} {field.name}{'_value' if field.is_split else ''}")
+            parameters.append(f"{_PLAIN[field.plain][0]}{mark} {field.name}{'_value' if field.is_twofold else ''}")
     for overload, tags in ((name, ()), (f"{name}.uncaptured", (torch.Tag.cudagraph_unsafe,))):
         _library.define(f"{overload}({', '.join(parameters)}) -> ()", tags=tags)
         _library.impl(overload, implementation, "CompositeExplicitAutograd")
@@ -141,7 +141,7 @@ def to_schema(fields: Sequence[Field], values: Sequence[Any]) -> list[Any]:
             # As a float, a number that changes would be traced anew for each of its values.
             is_constant = torch.fx.experimental.symbolic_shapes.has_static_value(value)
             value = value if is_constant else torch.ones((), dtype=torch.float64, device="cpu") * value
-        flat += [value] if not field.is_split else [value, None] if isinstance(value, Tensor) else [None, value]
+        flat += [value] if not field.is_twofold else [value, None] if isinstance(value, Tensor) else [None, value]
     return flat
 
 
@@ -149,7 +149,7 @@ def _from_schema(fields: Sequence[Field], flat: Sequence[Any]) -> list[Any]:
     rest, values = iter(flat), []
     for field in fields:
         value = next(rest)
-        if field.is_split:
+        if field.is_twofold:
             number = next(rest)
             value = number if value is None else value if field.takes_tensor else value.item()
         values.append(value)
