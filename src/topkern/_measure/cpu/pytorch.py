@@ -46,8 +46,14 @@ def routes(task: Task) -> Routes:
 PRODUCTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "linear": functional.linear,
     "transposed": lambda x, w: (w @ x.T).T,
-    "oneDNN": lambda x, w: onednn_linear()[0](x, w, None, "none", [], ""),
 }
+
+
+def _product(how: str) -> Callable[[Tensor, Tensor], Tensor]:
+    if how != "oneDNN":
+        return PRODUCTS[how]
+    linear, _ = onednn_linear()
+    return lambda x, w: linear(x, w, None, "none", [], "")
 
 
 def _weights(task: ExpertsTask, name: str, is_packed: bool) -> tuple[Any, ...]:
@@ -67,16 +73,17 @@ def _experts(task: ExpertsTask, name: str, how: str) -> Thunk:
     if task.is_whole and name == "FP32":  # the run's peak of memory
         task.weights.release((NAME, sample) for sample in (*DTYPES, "packed"))
     w13, w2 = task.held(NAME, "packed" if is_packed else name, functools.partial(_weights, task, name, is_packed))
+    product = None if how == "grouped_mm" else _product(how)
 
     def call() -> Tensor:
         order, counts = task.topk_ids.flatten().argsort(), task.topk_ids.flatten().bincount(minlength=task.experts)
         tokens, mix = order // task.topk_ids.shape[1], task.topk_weights.flatten()[order, None]
         x, out = task.x.to(dtype), torch.zeros(task.x.shape)
-        if how == "grouped_mm":
+        if product is None:
             ends = counts.cumsum(0).int()
             act = _swiglu(functional.grouped_mm(x[tokens], w13.mT, offs=ends))
             return out.index_add_(0, tokens, functional.grouped_mm(act, w2.mT, offs=ends) * mix).to(task.x.dtype)
-        used, product = counts.nonzero().flatten(), PRODUCTS[how]
+        used = counts.nonzero().flatten()
         sizes = counts[used].tolist()
         for e, rows, factors in zip(used.tolist(), tokens.split(sizes), mix.split(sizes), strict=True):
             out.index_add_(0, rows, product(_swiglu(product(x[rows], w13[e])), w2[e]) * factors)

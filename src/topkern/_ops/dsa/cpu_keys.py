@@ -12,9 +12,9 @@ from topkern._vector.arrays import Array, Indices, vectors
 from topkern._vector.control import Var, branch, loop, repeat, when
 from topkern._vector.floats import STORAGE
 from topkern._vector.maths import dot_pairs, interleaved, look_up, multiply_high, with_sign_of
+from topkern._vector.scratch import LINE
 from topkern._vector.values import Index, Pointer, Value, const, unit
 
-LINE = 64
 RUN = 32  # columns that are decoded at once
 PANEL = 48  # keys that are decoded at once
 MOST_WORD = 15360.0  # the size of an integer; the sum of two fits 16 bits

@@ -15,9 +15,9 @@ from topkern._vector.arrays import Array, Indices, vectors
 from topkern._vector.control import Var, loop, stack, when
 from topkern._vector.floats import E4M3_STEP, STORAGE, Halves, from_e4m3, from_storage
 from topkern._vector.maths import absolute, clamp, maximum, minimum, where
+from topkern._vector.scratch import LINE
 from topkern._vector.values import Index, Pointer, Value, alike, const
 
-LINE = 64
 RUN = 16  # columns that are decoded at once
 LEAST_SCALE = 2.0**-109  # below it, a decoded e4m3 may be subnormal, which products in BF16 take for zero
 

@@ -16,6 +16,7 @@ import torch
 from topkern._core.launch import cdiv
 from topkern._ops.moe.cpu_inputs import STRIP, InputRows
 from topkern._ops.moe.cpu_weights import Matrix, Workspace
+from topkern._ops.moe.formats import E8M0
 from topkern._ops.moe.problem import BLOCK
 from topkern._vector import Pointer, Value, const, unit
 from topkern._vector.byte_sums import ByteSums
@@ -224,7 +225,7 @@ def _scales_of_span(w: Matrix, row: Pointer, group: Value, tops: Pointer, in_int
     if dtype == torch.float32:
         return stored.shuffle(_group_of_lanes(w))
     # An infinite result of integers is taken again in FP32, so only that code must turn 255 into NaN.
-    scales = power_of_two(stored) if in_integers and dtype == torch.float8_e8m0fnu else from_storage(stored, dtype)
+    scales = power_of_two(stored) if in_integers and dtype == E8M0 else from_storage(stored, dtype)
     is_inside = const(range(lanes), "i32") < (w.k // w.stored.block_columns - group).to("i32")
     scales = where(is_inside, scales.view("i32"), 0).view("f32")
     if in_integers:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from topkern._core.launch import cdiv
-from topkern._ops.moe import cpu_few, cpu_many
+from topkern._ops.moe import cpu_few, cpu_many, cpu_packed
 from topkern._ops.moe.cpu_inputs import STRIP, InputRows, RowOf, input_scratch
 from topkern._ops.moe.cpu_weights import SCALE_PADDING, Matrix, Workspace
 from topkern._ops.moe.problem import BLOCK, ProductProblem
@@ -30,7 +30,7 @@ def tactics(problem: ProductProblem) -> list[Tactic]:
     """Integers err a fifth as much as the rounding of a BF16 result, so they serve no finer one."""
     integers = problem.weight_format.is_scaled and problem.out_dtype == torch.bfloat16
     integers &= problem.device.vector_unit.is_x86
-    default = Tactic(0 if problem.batch_invariant else cpu_few.MOST_TOKENS, 10240, integers)
+    default = Tactic(0 if problem.batch_invariant else cpu_few.MOST_TOKENS, cpu_packed.AHEAD, integers)
     nearer = [] if problem.weight_format.nibble else [default._replace(ahead=ahead) for ahead in (3072, 6144)]
     others = default._replace(few=min(default.few, 2)), default._replace(integers=False)
     return list(dict.fromkeys([default, *nearer, *others]))
@@ -75,7 +75,7 @@ def multiply(
     with when(is_few):
         _multiply_few(w, x, source, tokens, first, height, space)
     for row in loop(0, height, BLOCK):
-        totals, rows = space.totals + where(is_few, row * tokens, 0), minimum(height - row, BLOCK)
+        totals, rows = space.totals + where(is_few, cpu_few.place_of(row, 0, tokens), 0), minimum(height - row, BLOCK)
         part = space._replace(totals=totals, tops=space.tops + row // STRIP * w.scale_pitch)
         _finish_block(w, x, source, tokens, first + row, rows, part)
         yield first + row, rows, totals
