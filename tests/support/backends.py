@@ -28,13 +28,15 @@ def posed(arch):
 
 
 def vector_units():
-    """The host's, and each of `UNITS`. One that the host cannot run lends its tiles to the host's instructions."""
+    """The host's, each of `UNITS`, and one of AMD's. One that the host cannot run only lends its tiles."""
     host = host_unit()
     units, generic = {"host": host}, host._replace(cpu="x86-64" if host.is_x86 else "generic")
     for name, unit in UNITS.items():
         runs = unit.is_x86 and all(host.has(feature[1:]) for feature in unit.features.split(","))
         units[name] = unit if runs else generic._replace(lanes=unit.lanes, registers=unit.registers)
-    return units
+    is_avx2 = units["avx2"] == UNITS["avx2"]
+    zen = UNITS["avx2"]._replace(cpu="znver2", features=UNITS["avx2"].features + ",-sse4a")  # which Intel's lack
+    return units | {"zen": zen if is_avx2 else host}
 
 
 def device_for(backend, arch="sm90"):

@@ -35,15 +35,17 @@ class Var:
         self.slot.store(x.splat(self.lanes) if isinstance(x, Value) else const(x, self.slot.kind, self.lanes))
 
 
-def settle(*variables: Var) -> None:
+def settle(*variables: Var, always: bool = False) -> None:
     """These vectors are computed by here, and later loads stay later.
 
-    With 16 registers, LLVM's scheduler otherwise starts so much of an unrolled loop at once that it spills.
+    With 16 registers, LLVM's scheduler otherwise starts so much of an unrolled loop at once that it spills. With more,
+    this does nothing unless `always`: for a loop that fills them, or whose prefetches must stay spread out.
     """
-    if trace.unit.registers == 16:
+    if always or trace.unit.registers == 16:
+        in_place = "=v,0" if trace.unit.is_x86 else "=w,0"  # in any vector register
         for x in variables:
             node = x.value.node
-            x.value = Value(trace.builder.asm(ir.FunctionType(node.type, [node.type]), "", "=x,0", [node], True))
+            x.value = Value(trace.builder.asm(ir.FunctionType(node.type, [node.type]), "", in_place, [node], True))
         trace.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
 
 

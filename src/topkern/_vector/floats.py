@@ -20,14 +20,9 @@ def from_e4m3(codes: Value) -> Value:
     return (moved ^ ((moved + 0x80) & 0x4000)).view("f16").to("f32")
 
 
-def power_of_two(exponent: Value) -> Value:
-    """2 ** (exponent - 127) for an integer in [0, 254], and infinity for 255."""
-    return intrinsic("smax", exponent.to("i32", unsigned=True) << 23, 1 << 22).view("f32")
-
-
 def from_e8m0(exponent: Value) -> Value:
-    """As `power_of_two`, with NaN for 255."""
-    power = power_of_two(exponent)
+    """2 ** (exponent - 127) for an integer in [0, 254], and NaN for 255."""
+    power = intrinsic("smax", exponent.to("i32", unsigned=True) << 23, 1 << 22).view("f32")
     return fma(power, 0.0, power)  # infinity times zero is NaN
 
 

@@ -180,7 +180,7 @@ def test_the_largest_sums_do_not_overflow(name, tokens, sign):
 
 
 @only("cpu_moe")
-@pytest.mark.parametrize("unit", ["host", "avx512", "neon"])
+@pytest.mark.parametrize("unit", ["host", "avx512", "zen", "neon"])
 @pytest.mark.parametrize("x_dtype", [BF16, FP32])
 @each_format
 def test_every_size_of_tile(name, x_dtype, unit):
@@ -191,7 +191,7 @@ def test_every_size_of_tile(name, x_dtype, unit):
 
 
 @only("cpu_moe")
-@pytest.mark.parametrize("unit", ["host", "avx2"])
+@pytest.mark.parametrize("unit", ["host", "avx2", "zen"])
 @pytest.mark.parametrize("outlier", [1, 1e6])
 @each_format
 def test_long_streams_with_a_short_last_span(name, outlier, unit):
@@ -199,6 +199,30 @@ def test_long_streams_with_a_short_last_span(name, outlier, unit):
     inputs["w13"][..., 500], inputs["x"][0, 1000] = 0x88, outlier
     with running_on("cpu_moe", arch=unit):
         assert worst_row_error(fused_moe(**inputs), reference.fused_moe(**inputs)) < 2.2e-3
+
+
+@only("cpu_moe")
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("size", [2.0**100, 2.0**112, 2.0**120])
+def test_the_least_scale_counts_beside_ordinary_ones(tokens, size):
+    inputs = made(tokens=tokens, hidden=256)
+    inputs["w13_scale"][..., :4], inputs["x"][:, :128] = 0, inputs["x"][:, :128] * size
+    assert worst_row_error(fused_moe(**inputs), reference.fused_moe(**inputs)) < 4e-3
+
+
+@only("cpu_moe")
+@pytest.mark.parametrize("unit", ["host", "avx2", "zen"])
+@pytest.mark.parametrize("hidden", [160, 16416])
+@each_format
+def test_what_lies_between_rows_changes_no_bit(name, hidden, unit):
+    def spaced(x):
+        wide = torch.full((*x.shape[:-1], x.shape[-1] * x.itemsize + 20), 255, dtype=torch.uint8)
+        return wide.view(x.dtype)[..., : x.shape[-1]].copy_(x)
+
+    inputs = made(packed=name, tokens=1, hidden=hidden, inter=32)
+    with running_on("cpu_moe", arch=unit):
+        got = fused_moe(**inputs | {key: spaced(inputs[key]) for key in ("w13", "w2", "w13_scale", "w2_scale")})
+        assert same_bits(got, fused_moe(**inputs)) and worst_row_error(got, reference.fused_moe(**inputs)) < 4e-3
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])

@@ -2,7 +2,7 @@
 
 The rows of an item are read as a few long streams, since one core draws more from those than from a single one, and
 each new stream starts slowly. The tokens are first put in the decoder's order of columns, which leaves plain dot
-products for the inner loop, scaled once a block. Four-bit weights have theirs in cpu_packed.py.
+products for the inner loop, scaled once a block. Four-bit weights have their own, in cpu_packed.py.
 """
 
 import functools
@@ -11,7 +11,6 @@ import math
 import operator
 
 from topkern._core.checks import FP8
-from topkern._ops.moe import cpu_packed
 from topkern._ops.moe.cpu_inputs import InputRows, RowOf
 from topkern._ops.moe.cpu_weights import Decoder, Matrix, Workspace, has_nan, watch_for_nan
 from topkern._ops.moe.problem import BLOCK
@@ -24,10 +23,9 @@ from topkern._vector.values import Index, Pointer, Value, const, unit
 MOST_TOKENS = 4
 
 
-def _tile(w: Matrix, tokens: int) -> tuple[int, int]:
+def _tile(tokens: int) -> tuple[int, int]:
     """Streams, and sums for each of them and each token: enough in all to hide the latency of a multiply-add."""
-    streams = 4 if unit().is_zen or w.stored.nibble else 8  # the scales of four-bit weights are as many again
-    registers = 4 if tokens * w.stored.packing < 3 else 8  # for each stream
+    streams, registers = 4 if unit().is_zen else 8, 4 if tokens < 3 else 8  # for each stream
     return min(streams, unit().lanes, unit().registers // registers), 2 if tokens == 1 else 1
 
 
@@ -37,25 +35,18 @@ def place_of(row: Value, token: Index, tokens: Index) -> Value:
 
 
 def multiply_few(
-    w: Matrix, x: InputRows, source: RowOf, tokens: int, first: Value, height: Value,
-    space: Workspace, in_integers: bool = False,
-) -> None:  # fmt: skip
-    """The total of (r, t) is w[first + r] . x[source(t)], for `height` rows. Integers are for four-bit weights."""
-    lanes, (streams, _) = unit().lanes, _tile(w, tokens)
+    w: Matrix, x: InputRows, source: RowOf, tokens: int, first: Value, height: Value, space: Workspace
+) -> None:
+    """The total of (r, t) is w[first + r] . x[source(t)], for `height` rows."""
+    lanes, (streams, _) = unit().lanes, _tile(tokens)
     gap = (height + (streams - 1)) // streams
     for t in loop(tokens):
-        if w.stored.nibble:
-            cpu_packed.arrange(w, x, source(t), space.staging, t, tokens, in_integers)
-        else:
-            factor = _arrange(w, x.row(source(t)), space.staging + t * Decoder(w.dtype).width, tokens)
-            if w.stored.is_scaled:
-                _stage_scales(w, first, height, factor, space.scales + t, tokens)
+        factor = _arrange(w, x.row(source(t)), space.staging + t * Decoder(w.dtype).width, tokens)
+        if w.stored.is_scaled:
+            _stage_scales(w, first, height, factor, space.scales + t, tokens)
     largest = Var(const(0, "i8", 4 * lanes))
     for row in loop(gap):
-        if w.stored.nibble:
-            sums = cpu_packed.dot_products(w, tokens, first, row, gap, streams, space, in_integers)
-        else:
-            sums = _dot_products(w, first, row, gap, tokens, space, largest)
+        sums = _dot_products(w, first, row, gap, tokens, space, largest)
         for token, by_stream in enumerate(zip(*sums, strict=True)):
             (y,) = sum_groups(by_stream, lanes)
             for stream in range(streams):
@@ -95,7 +86,7 @@ def _dot_products(
     w: Matrix, first: Value, row: Value, gap: Value, tokens: int, space: Workspace, largest: Var
 ) -> list[list[Value]]:
     """For each stream's row and each token, a vector whose lanes add up to the product."""
-    decode, lanes, (streams, chains) = Decoder(w.dtype), unit().lanes, _tile(w, tokens)
+    decode, lanes, (streams, chains) = Decoder(w.dtype), unit().lanes, _tile(tokens)
     sums = empty_sums(streams, tokens)
     scales = [space.scales + (row + gap * stream) // BLOCK * w.blocks * tokens for stream in range(streams)]
     span = BLOCK // max(w.dtype.itemsize // 2, 1)  # FP32's whole block would be a long burst of prefetches

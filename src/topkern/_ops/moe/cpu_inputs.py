@@ -16,7 +16,7 @@ from topkern._ops.moe.formats import WeightFormat
 from topkern._ops.moe.problem import BLOCK
 from topkern._vector.arrays import Floats
 from topkern._vector.control import Var, loop, when
-from topkern._vector.maths import absolute, clamp, fma, fold, intrinsic, maximum, where
+from topkern._vector.maths import absolute, any_lane, clamp, fma, fold, intrinsic, maximum, minimum, where
 from topkern._vector.scratch import Scratch
 from topkern._vector.values import Index, Operand, Pointer, Value, const, unit
 
@@ -100,20 +100,22 @@ class InputRows(NamedTuple):
         four-bit ones. Results count only up to the `useful` range, or huge ones that an activation flattens would hide
         the noise in the others.
         """
-        group, lanes = self.weights.block_columns, unit().lanes
-        each, noise, signal = BLOCK // group, Var(const(0, "f64", 8)), const(0, "f64", lanes)
-        for block in loop(0, self.blocks, 8 // each):
-            blocks = [j // each for j in range(8)]
+        group, lanes = self.weights.block_columns, max(unit().lanes, BLOCK // self.weights.block_columns)
+        each, zero = BLOCK // group, const(0, "f32", lanes)
+        noise, has_noise, signal = Var(zero), Var(zero), zero
+        for block in loop(0, self.blocks, lanes // each):
+            blocks = [j // each for j in range(lanes)]
             is_inside = const(blocks, "i32") < (self.blocks - block).to("i32")
-            steps = where(is_inside, self.step(i, block).load(8 // each).shuffle(blocks), 0.0)
-            size = (tops + block * each).load(8).to("f64") * steps.to("f64")
-            noise.value += size * size
+            steps = where(is_inside, self.step(i, block).load(lanes // each).shuffle(blocks), 0.0)
+            top = (tops + block * each).load(lanes)
+            noise.value = fma(top * steps, top * steps, noise.value)
+            has_noise.value += minimum(top, steps)  # their product may underflow
         for r in range(0, STRIP, lanes):
             y = where(const(range(r, r + lanes), "i32") < rows.to("i32"), (results + r).load(lanes), 0.0)
-            y = fma(y, 0.0, clamp(y, *useful)).to("f64")  # infinity becomes NaN, which is not clear
-            signal += y * y
-        # A dithered rounding has a variance of 1 / 6. Below 1e-34, the sums' factors may have been subnormal.
+            y = fma(y, 0.0, clamp(y, *useful))  # infinity becomes NaN, which is not clear
+            signal = fma(y, y, signal)
+        # A dithered rounding has a variance of 1 / 6. Squares beyond FP32's range are not clear.
         largest = LARGEST_NIBBLE if self.weights.nibble else 1
         variance, power = fold(noise.value) * (largest**2 * group / 6), fold(signal)
-        is_clear = (variance > 1e-68) & (variance * rows.to("f64") < power * MOST_NOISE**2)
-        return ~(is_clear | (variance == 0.0))
+        is_clear = (variance > 1e-30) & (power < math.inf) & (variance * rows.to("f32") < power * MOST_NOISE**2)
+        return ~is_clear & any_lane(noise.value + has_noise.value != 0.0)

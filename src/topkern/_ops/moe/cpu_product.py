@@ -8,13 +8,14 @@ import torch
 from topkern._core.launch import cdiv
 from topkern._ops.moe import cpu_few, cpu_many, cpu_packed
 from topkern._ops.moe.cpu_inputs import STRIP, InputRows, RowOf, input_scratch
+from topkern._ops.moe.cpu_nibbles import least_top
 from topkern._ops.moe.cpu_weights import SCALE_PADDING, Matrix, Workspace
 from topkern._ops.moe.problem import BLOCK, ProductProblem
 from topkern._vector.control import Var, loop, stack, when
-from topkern._vector.maths import maximum, minimum, where, zeros
+from topkern._vector.maths import maximum, minimum, where
 from topkern._vector.scratch import Scratch
 from topkern._vector.threads import thread
-from topkern._vector.values import Pointer, Value, unit
+from topkern._vector.values import Pointer, Value, const, unit
 
 CHUNK_TOKENS = 2048
 MOST_ROWS = 1024  # of an item of few tokens; one of many has 128
@@ -46,7 +47,7 @@ def bound_arguments(
     own = {
         "totals": max(min(tokens, cpu_many.MOST_TOKENS) * BLOCK, cpu_few.MOST_TOKENS * MOST_ROWS),
         "staging": BLOCK * max(cpu_few.MOST_TOKENS * (blocks + 3), STRIP),
-        "spare": BLOCK * STRIP,
+        "spare": BLOCK * max(STRIP, blocks // 2 + 2),  # a block of a panel, or whole rows of a four-bit tile
         "scales": BLOCK * scale_pitch if stored.nibble else cpu_few.MOST_TOKENS * MOST_ROWS // BLOCK * blocks,
         "tops": MOST_ROWS // STRIP * scale_pitch,
     }
@@ -71,7 +72,7 @@ def multiply(
     """A loop over an item's blocks of rows: a first row, a height, and totals[t, r] = w[first + r] . x[source(t)]."""
     is_few = tokens <= space.few
     for i in loop(0, (height + (STRIP - 1)) // STRIP * w.scale_pitch, unit().lanes):
-        (space.tops + i).store(zeros())
+        (space.tops + i).store(const(least_top(w), "f32", unit().lanes))
     with when(is_few):
         _multiply_few(w, x, source, tokens, first, height, space)
     for row in loop(0, height, BLOCK):
@@ -107,10 +108,12 @@ def _multiply_few(
     w: Matrix, x: InputRows, source: RowOf, tokens: Value, first: Value, height: Value, space: Workspace
 ) -> None:
     counts = range(1, cpu_few.MOST_TOKENS + 1)
-    if not w.stored.nibble:
-        ways = [(tokens == count, count, False) for count in counts]
-    else:
+    if w.stored.nibble:
         ways = [(~x.rounded, 1, False)] + [(x.rounded & (tokens == n), n, True) for n in counts if unit().is_x86]
-    for is_taken, count, in_integers in ways:
-        with when(is_taken):
-            cpu_few.multiply_few(w, x, source, count, first, height, space, in_integers)
+        for is_taken, count, in_integers in ways:
+            with when(is_taken):
+                cpu_packed.multiply_packed(w, x, source, count, first, height, space, in_integers)
+    else:
+        for count in counts:
+            with when(tokens == count):
+                cpu_few.multiply_few(w, x, source, count, first, height, space)

@@ -83,27 +83,29 @@ class Matrix(NamedTuple):
 
         Where those pass an edge of the matrix, or their columns are scattered, it is a copy in `spare`, with zeros.
         """
-        kind, lanes, width = self.pointer.kind, unit().lanes, self.width
+        kind, width = self.pointer.kind, self.width
         start, stride = Var(self.place(row, block).address), Var(self.row_stride * gap)
-        last, is_dense = row + gap * (rows - 1), self.column_stride == 1
-        whole_blocks = self.k // self.columns
+        last, whole_blocks = row + gap * (rows - 1), self.k // self.columns
         if self.stored.nibble:  # any nibble is harmless beside the tokens' zeros, so a row may run on into the next
             whole_blocks = where((self.n - 1 - last) * self.row_stride >= width, self.blocks, whole_blocks)
         blocks = Var(where(self.block_stride == width, whole_blocks - block, 1))
-        with when(~is_dense | (block >= whole_blocks) | (last >= self.n), likely=False):
-            columns = minimum(self.k - block * self.columns, self.columns) // self.stored.packing
+        with when((self.column_stride != 1) | (block >= whole_blocks) | (last >= self.n), likely=False):
             for r in loop(rows):
-                source, copy = self.place(row + r * gap, block), spare.view(kind) + r * width
-                count = where(row + r * gap < self.n, columns, 0)
-                whole = where(is_dense, count // lanes * lanes, 0)
-                for c in loop(whole, width, lanes):
-                    (copy + c).store(const(0, kind, lanes))
-                for c in loop(0, whole, lanes):
-                    (copy + c).store((source + c).load(lanes))
-                for c in loop(whole, count):
-                    copy[c] = source[c * self.column_stride]
+                self.copy_block(row + r * gap, block, spare.view(kind) + r * width)
             start.value, stride.value, blocks.value = spare.address, width, 1
         return Window(Pointer.at(start.value, kind), stride.value, blocks.value)
+
+    def copy_block(self, row: Value, block: Value, target: Pointer) -> None:
+        """With zeros past the matrix's edges."""
+        source, lanes = self.place(row, block), unit().lanes
+        count = where(row < self.n, minimum(self.k - block * self.columns, self.columns) // self.stored.packing, 0)
+        whole = where(self.column_stride == 1, count // lanes * lanes, 0)
+        for c in loop(whole, self.width, lanes):
+            (target + c).store(const(0, target.kind, lanes))
+        for c in loop(0, whole, lanes):
+            (target + c).store((source + c).load(lanes))
+        for c in loop(whole, count):
+            target[c] = source[c * self.column_stride]
 
 
 def matrix_of(w: Array, stored: WeightFormat, n: Value, k: Value, scales: Floats) -> Matrix:
