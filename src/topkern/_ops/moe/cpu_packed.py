@@ -29,6 +29,8 @@ from topkern._vector.values import Index, Pointer, Value, alike, unit
 MOST_TILE_ROWS = 4
 AHEAD = 10240  # bytes of prefetch, over all streams; as a constant it takes no registers
 TWICE_AHEAD = 1024, 6144  # past a tile of neighbours. AMD's cores drop a prefetch that finds their queue full
+FIRST_BYTES = 3072  # about as many as that queue takes at once
+PAGE_TABLE_LINE = 32768  # bytes whose pages one cache line of a page table maps
 
 
 class _Tile(NamedTuple):
@@ -61,6 +63,8 @@ def multiply_packed(
     """As `multiply_few`."""
     rows, in_place = min(MOST_TILE_ROWS, unit().registers // (4 if tokens == 1 else 8)), _rows_in_place(w)
     gap = 1 if unit().is_zen else (height + (rows - 1)) // rows
+    if unit().is_zen:
+        _start_stream(w, first, height)
     for t in loop(tokens):
         cpu_spans.arrange(w, x, source(t), space.staging, t, tokens, in_integers)
     for row in loop(0, height, rows) if unit().is_zen else loop(gap):
@@ -69,6 +73,16 @@ def multiply_packed(
             y = sum_groups([total.value for total in by_row], unit().lanes)[0] * decoder_of(w).step
             for nth, part in enumerate([y] if tile.has_neighbours else y.split(1)):
                 (space.totals + place_of(row + gap * nth, token, tokens)).store(part)
+
+
+def _start_stream(w: Matrix, first: Value, height: Value) -> None:
+    """Ask for what the tiles' own prefetches come too late for, and have the item's page tables walked all at once."""
+    for c in loop(0, FIRST_BYTES, LINE):
+        (w.place(first, 0) + c).prefetch(1)
+    for c in loop(0, FIRST_BYTES // 4, LINE):
+        (w.scales.at(first).raw.pointer + c).prefetch(1)
+    for row in loop(0, height, maximum(PAGE_TABLE_LINE // maximum(w.row_stride, 1), 1)):
+        w.place(first + row, 0).prefetch()
 
 
 def _rows_in_place(w: Matrix) -> Value:
