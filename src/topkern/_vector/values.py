@@ -225,3 +225,7 @@ class Pointer:
     def prefetch(self, level: int = 2) -> None:
         """Ask for this line in the cache of that level. Any address is safe."""
         call("llvm.prefetch.p0", ir.VoidType(), self.node, *(const(x, "i32").node for x in (0, 4 - level, 1)))
+
+    def prefetch_stream(self) -> None:
+        """For a line among many that are read soon. AMD's cores drop a burst of requests sooner for L2 than for L1."""
+        self.prefetch(1 if unit().is_zen else 2)

@@ -121,8 +121,8 @@ class KeySource(NamedTuple):
             with when((page >= 0) & (page < self.cache.shape[0]), likely=True):
                 row, scales = self._places(page, offset, storage.packing)
                 # A miss in the TLB stalls the core. Here, many of them overlap.
-                row.prefetch()
-                (row.view("i8") + (storage.nbytes - 1)).prefetch()
+                row.prefetch_stream()
+                (row.view("i8") + (storage.nbytes - 1)).prefetch_stream()
                 found.append(Key(row.address, scales.address, alike(self.cache.strides[-1])[0], position))
 
     def _places(self, page: Value, offset: Value, packing: Format | None) -> tuple[Pointer, Pointer]:
@@ -141,7 +141,7 @@ class KeySource(NamedTuple):
 
 def prefetch(key: Key, storage: Storage) -> None:
     for offset in loop(0, storage.nbytes + LINE, LINE):
-        Pointer.at(key.address + minimum(offset, storage.nbytes - 1), "i8").prefetch()
+        Pointer.at(key.address + minimum(offset, storage.nbytes - 1), "i8").prefetch_stream()
 
 
 class Decoding(NamedTuple):
@@ -158,14 +158,14 @@ def decode(jobs: Sequence[Decoding], storage: Storage) -> Iterator[Index]:
     Its body is the place for arithmetic. Decoding and waiting for memory need other units of the core, and hide in it.
     """
     for job in jobs:
-        Pointer.at(job.later.address + (storage.nbytes - 1), "i8").prefetch()
+        Pointer.at(job.later.address + (storage.nbytes - 1), "i8").prefetch_stream()
     if storage.packing is not None:
         yield from _decode_packed(jobs, storage, storage.packing)
         return
     rows = [_row_of(job.key, storage) for job in jobs]
     for start, count in vectors(storage.width, RUN):
         for job, row in zip(jobs, rows, strict=True):
-            Pointer.at(job.later.address + start * storage.dtype.itemsize, "i8").prefetch()
+            Pointer.at(job.later.address + start * storage.dtype.itemsize, "i8").prefetch_stream()
             stored = row.read_stored(start, count, RUN)
             values = from_e4m3(stored) if storage.dtype == FP8 else from_storage(stored, storage.dtype)
             (job.target + start).store(values)
@@ -181,16 +181,16 @@ def _decode_packed(jobs: Sequence[Decoding], storage: Storage, packing: Format) 
     tokens = [_token_of(job.key, storage) for job in jobs]
     scales = [_scales_of(job.key, token, packing) for job, token in zip(jobs, tokens, strict=True)]
     for job in jobs if packing.split_by_page else ():
-        Pointer.at(job.later.scales, "i8").prefetch()
+        Pointer.at(job.later.scales, "i8").prefetch_stream()
     for start in loop(0, packing.codes, RUN):
         for job, token, scale in zip(jobs, tokens, scales, strict=True):
-            Pointer.at(job.later.address + start, "i8").prefetch()
+            Pointer.at(job.later.address + start, "i8").prefetch_stream()
             (job.target + start).store(from_e4m3((token + start).load(RUN)) * scale[start // packing.group])
         yield start
     for start in loop(packing.codes, packing.width, RUN):
         offset = 2 * start + (packing.places(1, 0).tail.start - 2 * packing.codes)
         for job, token in zip(jobs, tokens, strict=True):
-            Pointer.at(job.later.address + offset, "i8").prefetch()
+            Pointer.at(job.later.address + offset, "i8").prefetch_stream()
             tail = from_storage((token + offset).view("i16").load(RUN), torch.bfloat16)
             (job.target + start).store(tail * (1 / storage.step))
         yield start

@@ -21,6 +21,7 @@ from topkern._vector.tiles import empty_sums
 from topkern._vector.values import Index, Pointer, Value, const, unit
 
 MOST_TOKENS = 4
+AGAIN_AHEAD = 768  # bytes; AMD's cores drop a prefetch that finds their queue full, so a second fills the holes
 
 
 def _tile(tokens: int) -> tuple[int, int]:
@@ -90,11 +91,14 @@ def _dot_products(
     sums = empty_sums(streams, tokens)
     scales = [space.scales + (row + gap * stream) // BLOCK * w.blocks * tokens for stream in range(streams)]
     span = BLOCK // max(w.dtype.itemsize // 2, 1)  # FP32's whole block would be a long burst of prefetches
+    asks_twice = unit().is_zen and w.dtype != FP8  # decoding FP8 leaves no time for it
 
     def span_of(at: Pointer, xs: Pointer) -> list[Value]:
         parts = [[Var(const(-0.0, "f32", lanes)) for _ in range(chains)] for _ in range(tokens)]
         for c in range(0, span, decode.width):
             if c * w.dtype.itemsize % LINE == 0:
+                if asks_twice:
+                    ((at + c).view("i8") + AGAIN_AHEAD).prefetch(1)
                 ((at + c).view("i8") + space.ahead // streams).prefetch(1)
             stored = (at + c).load(decode.width)
             if w.dtype == FP8:
@@ -115,6 +119,8 @@ def _dot_products(
                 for t, part in enumerate(span_of(start + (stride * stream + c), space.staging + column)):
                     scale = scales[stream][column // BLOCK + t] if w.stored.is_scaled else 1.0
                     totals[t].value = fma(part, scale, totals[t].value)
+                if asks_twice:
+                    settle(*totals, always=True)
         done.value += blocks
     return [[total.value for total in totals] for totals in sums]
 

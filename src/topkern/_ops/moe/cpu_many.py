@@ -242,7 +242,7 @@ def _tile(panel: _Panel, first: Value, tokens: int, in_integers: bool) -> None:
 
     def prefetch_a_row(_: Index) -> None:
         for offset in range(0, w.width * w.dtype.itemsize, LINE):
-            (Pointer.at(later.value, "i8") + offset).prefetch()
+            (Pointer.at(later.value, "i8") + offset).prefetch_stream()
         later.value += stride
 
     def add_group(group: Value) -> None:
