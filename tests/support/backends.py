@@ -28,15 +28,19 @@ def posed(arch):
 
 
 def vector_units():
-    """The host's, each of `UNITS`, and one of AMD's. One that the host cannot run only lends its tiles."""
+    """The host's, each of `UNITS`, and AMD's of both widths. One that the host cannot run only lends its tiles."""
     host = host_unit()
     units, generic = {"host": host}, host._replace(cpu="x86-64" if host.is_x86 else "generic")
     for name, unit in UNITS.items():
         runs = unit.is_x86 and all(host.has(feature[1:]) for feature in unit.features.split(","))
         units[name] = unit if runs else generic._replace(lanes=unit.lanes, registers=unit.registers)
     is_avx2 = units["avx2"] == UNITS["avx2"]
-    zen = UNITS["avx2"]._replace(cpu="znver2", features=UNITS["avx2"].features + ",-sse4a")  # which Intel's lack
-    return units | {"zen": zen if is_avx2 else host}
+
+    def as_zen(unit):
+        """Without SSE4a, which an Intel host could not run."""
+        return unit._replace(cpu="znver2", features=unit.features + ",-sse4a") if is_avx2 else host
+
+    return units | {"zen": as_zen(units["avx2"]), "zen512": as_zen(units["avx512"])}
 
 
 def device_for(backend, arch="sm90"):

@@ -14,7 +14,7 @@ OPENMP_FUNCTIONS = ("GOMP_parallel", "GOMP_barrier", "omp_get_thread_num", "omp_
 
 
 class VectorUnit(NamedTuple):
-    """What code is compiled for. Kernels shape their tiles by `lanes` and `registers` alone."""
+    """What code is compiled for. Kernels shape their tiles by `lanes`, `registers` and `is_zen`."""
 
     triple: str
     cpu: str
@@ -31,7 +31,7 @@ class VectorUnit(NamedTuple):
 
     @property
     def is_zen(self) -> bool:
-        """On AMD's cores, unlike Intel's, a subnormal factor costs nothing, and BF16 pairs are as quick as FP32."""
+        """On AMD's cores a subnormal factor is free, BF16 pairs are as quick as FP32, and prefetches get dropped."""
         return self.cpu.startswith("znver")
 
     def multiplies(self, dtype: torch.dtype) -> bool:

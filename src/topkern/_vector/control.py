@@ -43,7 +43,8 @@ def settle(*variables: Var, always: bool = False) -> None:
     """
     if always or trace.unit.registers == 16:
         in_place = "=v,0" if trace.unit.is_x86 else "=w,0"  # in any vector register
-        for x in variables:
+        is_posed = trace.unit.lanes == 16 and not trace.unit.has("avx512bw")  # then no register holds a vector
+        for x in () if is_posed else variables:
             node = x.value.node
             x.value = Value(trace.builder.asm(ir.FunctionType(node.type, [node.type]), "", in_place, [node], True))
         trace.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)

@@ -148,6 +148,34 @@ def test_an_outlier_that_meets_no_weight_hides_nothing(name, tokens, outlier):
 
 
 @only("cpu_moe")
+def test_negative_scales_hide_no_outlier():
+    inputs = made(packed="nvfp4", tokens=1, hidden=256)
+    inputs["w13_scale"].view(torch.uint8).bitwise_or_(128)
+    inputs["w13"][..., 2], inputs["x"][:, 5] = 0x88, 1e6
+    assert worst_row_error(fused_moe(**inputs), reference.fused_moe(**inputs)) < 4e-3
+
+
+@only("cpu_moe")
+@pytest.mark.parametrize("group", range(16))
+def test_an_outlier_is_judged_by_its_own_groups_scale(group):
+    inputs = made(tokens=1, hidden=512)
+    inputs["w13_scale"][..., torch.arange(16) != group] -= 30
+    inputs["w13"][..., 16 * group + 2], inputs["x"][:, 32 * group + 5] = 0x88, 1e4
+    assert worst_row_error(fused_moe(**inputs), reference.fused_moe(**inputs)) < 4e-3
+
+
+@only("cpu_moe")
+@pytest.mark.parametrize("size", [2.0**-100, 2.0**-70, 2.0**70])
+def test_an_outlier_counts_where_squares_leave_the_range_of_fp32(size):
+    inputs = made(packed="int4", tokens=1, hidden=256)
+    inputs["w13"][..., 2], inputs["x"][:, 5], inputs["w13"][:, :64] = 0x88, 1e6, 0x88
+    inputs["x"] *= size
+    inputs["w13_scale"], inputs["w2_scale"] = inputs["w13_scale"].float(), inputs["w2_scale"].float() / size
+    inputs["w13_bias"] = torch.tensor([[4.0] * 64 + [0.0] * 64] * 2)  # opens the gates
+    assert worst_row_error(fused_moe(**inputs), reference.fused_moe(**inputs)) < 4e-3
+
+
+@only("cpu_moe")
 @each_format
 @pytest.mark.parametrize("tokens", [1, 9])
 @pytest.mark.parametrize("options", [{"swiglu_limit": 10.0}, {"activation": "situ"}, {}], ids=["limit", "caps", "shut"])
@@ -180,7 +208,7 @@ def test_the_largest_sums_do_not_overflow(name, tokens, sign):
 
 
 @only("cpu_moe")
-@pytest.mark.parametrize("unit", ["host", "avx512", "zen", "neon"])
+@pytest.mark.parametrize("unit", ["host", "avx512", "zen", "zen512", "neon"])
 @pytest.mark.parametrize("x_dtype", [BF16, FP32])
 @each_format
 def test_every_size_of_tile(name, x_dtype, unit):

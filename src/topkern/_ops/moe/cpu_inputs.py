@@ -114,7 +114,7 @@ class InputRows(NamedTuple):
             y = where(const(range(r, r + lanes), "i32") < rows.to("i32"), (results + r).load(lanes), 0.0)
             y = fma(y, 0.0, clamp(y, *useful))  # infinity becomes NaN, which is not clear
             signal = fma(y, y, signal)
-        # A dithered rounding has a variance of 1 / 6. Squares beyond FP32's range are not clear.
+        # A dithered rounding has a variance of 1 / 6. Squares that overflow, or come near underflow, are not clear.
         largest = LARGEST_NIBBLE if self.weights.nibble else 1
         variance, power = fold(noise.value) * (largest**2 * group / 6), fold(signal)
         is_clear = (variance > 1e-30) & (power < math.inf) & (variance * rows.to("f32") < power * MOST_NOISE**2)

@@ -60,7 +60,7 @@ def multiply_packed(
     w: Matrix, x: InputRows, source: RowOf, tokens: int, first: Value, height: Value,
     space: Workspace, in_integers: bool,
 ) -> None:  # fmt: skip
-    """As `multiply_few`."""
+    """As `cpu_few.multiply_few`. `in_integers` takes the rounded tokens, and otherwise one in FP32."""
     rows, in_place = min(MOST_TILE_ROWS, unit().registers // (4 if tokens == 1 else 8)), _rows_in_place(w)
     gap = 1 if unit().is_zen else (height + (rows - 1)) // rows
     if unit().is_zen:
@@ -86,7 +86,7 @@ def _start_stream(w: Matrix, first: Value, height: Value) -> None:
 
 
 def _rows_in_place(w: Matrix) -> Value:
-    """How many can be read where they lie to the end of their last span. Any nibble is harmless beside a zero."""
+    """How many rows can be read where they lie to the end of their last span. Any nibble is harmless beside a zero."""
 
     def readable(overrun: int, *strides: Index) -> Value:
         row_stride, step = alike(*strides)

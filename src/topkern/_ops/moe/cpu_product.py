@@ -47,7 +47,7 @@ def bound_arguments(
     own = {
         "totals": max(min(tokens, cpu_many.MOST_TOKENS) * BLOCK, cpu_few.MOST_TOKENS * MOST_ROWS),
         "staging": BLOCK * max(cpu_few.MOST_TOKENS * (blocks + 3), STRIP),
-        "spare": BLOCK * max(STRIP, blocks // 2 + 2),  # a block of a panel, or whole rows of a four-bit tile
+        "spare": max(BLOCK * STRIP, cpu_packed.MOST_TILE_ROWS * (blocks + 3) * BLOCK // 8),  # a panel's block, or a tile
         "scales": BLOCK * scale_pitch if stored.nibble else cpu_few.MOST_TOKENS * MOST_ROWS // BLOCK * blocks,
         "tops": MOST_ROWS // STRIP * scale_pitch,
     }

@@ -23,9 +23,9 @@ class Workspace(NamedTuple):
 
     totals: Pointer  # f32 [tokens, 128], or for a few tokens as `cpu_few.place_of` says: the result
     staging: Pointer  # a few tokens in the decoder's order, or a decoded panel
-    spare: Pointer  # for `Matrix.window`
-    scales: Pointer  # f32 [rows, scale_pitch] of four-bit weights, or an item's block scales for a few tokens
-    tops: Pointer  # f32 [strips, scale_pitch], for `Inputs.is_drowned`
+    spare: Pointer  # copies of weights that cannot be read where they lie
+    scales: Pointer  # [rows, scale_pitch] of four-bit weights, or an item's block scales for a few tokens
+    tops: Pointer  # f32 [strips, scale_pitch], for `InputRows.is_drowned`
     few: Value
     ahead: Value
     useful: tuple[Operand, Operand] = (-math.inf, math.inf)  # beyond these, a total's size changes no result
