@@ -50,6 +50,25 @@ def settle(*variables: Var, always: bool = False) -> None:
         trace.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
 
 
+class Cursor(Var):
+    """A pointer that a hot loop advances, in a register of its own.
+
+    In a large kernel LLVM otherwise rebuilds an address from several registers, or reloads it for each use.
+    """
+
+    def __init__(self, start: Pointer) -> None:
+        super().__init__(start.address)
+        self.kind = start.kind
+
+    def take(self, elements: Index) -> Pointer:
+        """Where it stands. It then moves on."""
+        node = self.value.node
+        address = Value(trace.builder.asm(ir.FunctionType(node.type, [node.type]), "", "=r,0", [node], True))
+        here = Pointer.at(address, self.kind)
+        self.value = (here + elements).address
+        return here
+
+
 def loop(start: Index, stop: Index | None = None, step: Index = 1) -> Iterator[Value]:
     """As `range`, upward. The body is traced once, with an i64."""
     start, stop = (0, start) if stop is None else (start, stop)

@@ -144,7 +144,7 @@ def multiply_high(a: Value, b: Value) -> Value:
 
 
 def look_up(table: Sequence[int] | Value, index: Value) -> Value:
-    """Entries of a table of 16 bytes, by bytes from 0 to 15. x86 ignores their bits 4 to 6."""
+    """Entries of a table of 16 bytes, by bytes from 0 to 15. x86 ignores their bits 4 to 6, and gives 0 for bit 7."""
     entries = table if isinstance(table, Value) else const(table, "i8")
     if not unit().is_x86:
         parts = (call("llvm.aarch64.neon.tbl1.v16i8", x.node.type, entries.node, x.node) for x in index.split(16))

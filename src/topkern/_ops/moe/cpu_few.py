@@ -21,6 +21,7 @@ from topkern._vector.tiles import empty_sums
 from topkern._vector.values import Index, Pointer, Value, const, unit
 
 MOST_TOKENS = 4
+AHEAD = 10240  # bytes of prefetch by default, over all streams
 AGAIN_AHEAD = 768  # bytes; AMD's cores drop a prefetch that finds their queue full, so a second fills the holes
 
 

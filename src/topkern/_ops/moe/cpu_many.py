@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 from topkern._core.checks import FP8
 from topkern._ops.moe.cpu_inputs import E4M3_STEPS, STRIP, InputRows, RowOf
-from topkern._ops.moe.cpu_nibbles import decoder_of, read_scales
+from topkern._ops.moe.cpu_nibbles import decoder_of
+from topkern._ops.moe.cpu_scales import read_scales
 from topkern._ops.moe.cpu_weights import Decoder, Matrix, Workspace, dealt_pieces, has_nan, watch_for_nan, word_columns
 from topkern._ops.moe.problem import BLOCK
 from topkern._vector.control import Var, loop, repeat, stack, when

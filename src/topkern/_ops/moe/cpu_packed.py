@@ -4,7 +4,8 @@
         for each span of columns
             for each row: prefetch, decode, multiply by every token, scale
 
-On AMD's cores a tile's rows are neighbours, so an item is one stream. Others draw more from a stream for each row.
+On AMD's cores with AVX-512 a tile's rows are neighbours, so an item is one stream. Others draw more from a stream for
+each row.
 """
 
 import functools
@@ -16,18 +17,18 @@ from topkern._core.launch import cdiv
 from topkern._ops.moe import cpu_spans
 from topkern._ops.moe.cpu_few import place_of
 from topkern._ops.moe.cpu_inputs import STRIP, InputRows, RowOf
-from topkern._ops.moe.cpu_nibbles import SCALES_AHEAD, decoder_of, raise_tops, read_scales
-from topkern._ops.moe.cpu_spans import in_spans, scale_dtype
+from topkern._ops.moe.cpu_nibbles import decoder_of
+from topkern._ops.moe.cpu_scales import SCALES_AHEAD, TopCodes, read_scales, scale_dtype
+from topkern._ops.moe.cpu_spans import SpanSums, in_spans
 from topkern._ops.moe.cpu_weights import Matrix, Workspace
-from topkern._ops.moe.formats import E8M0
-from topkern._vector.control import Var, loop, settle, when
-from topkern._vector.maths import absolute, fma, intrinsic, maximum, minimum, sum_groups, where
+from topkern._vector.control import Cursor, Var, loop, settle, when
+from topkern._vector.maths import fma, maximum, minimum, sum_groups, where
 from topkern._vector.scratch import LINE
 from topkern._vector.tiles import Sums, empty_sums
 from topkern._vector.values import Index, Pointer, Value, alike, unit
 
 MOST_TILE_ROWS = 4
-AHEAD = 10240  # bytes of prefetch, over all streams; as a constant it takes no registers
+AHEAD = 2560  # bytes of prefetch in each stream; as a constant it takes no registers
 TWICE_AHEAD = 1024, 6144  # past a tile of neighbours. AMD's cores drop a prefetch that finds their queue full
 FIRST_BYTES = 3072  # about as many as that queue takes at once
 PAGE_TABLE_LINE = 32768  # bytes whose pages one cache line of a page table maps
@@ -55,24 +56,38 @@ class _Rows(NamedTuple):
     start: Pointer
     stride: Value
 
+    def nth(self, nth: int) -> Pointer:
+        return self.start + self.stride * nth
+
 
 def multiply_packed(
     w: Matrix, x: InputRows, source: RowOf, tokens: int, first: Value, height: Value,
     space: Workspace, in_integers: bool,
 ) -> None:  # fmt: skip
-    """As `cpu_few.multiply_few`. `in_integers` takes the rounded tokens, and otherwise one in FP32."""
-    rows, in_place = min(MOST_TILE_ROWS, unit().registers // (4 if tokens == 1 else 8)), _rows_in_place(w)
-    gap = 1 if unit().is_zen else (height + (rows - 1)) // rows
-    if unit().is_zen:
+    """As `cpu_few.multiply_few`, for whole strips. `in_integers` takes rounded tokens, and otherwise one in FP32."""
+    rows, in_place = min(MOST_TILE_ROWS, unit().registers // 8), _rows_in_place(w)
+    is_one_stream = unit().is_zen and unit().lanes == 16
+    gap = 1 if is_one_stream else (height + (rows - 1)) // rows
+    if is_one_stream:
         _start_stream(w, first, height)
     for t in loop(tokens):
         cpu_spans.arrange(w, x, source(t), space.staging, t, tokens, in_integers)
-    for row in loop(0, height, rows) if unit().is_zen else loop(gap):
+    has_codes = in_integers and scale_dtype(w) != torch.float32  # `read_scales` raises the others' tops
+    tops = TopCodes(w, space.scales + w.scale_pitch, height // STRIP)  # past a copy of a tile's scales
+    if has_codes:
+        tops.clear()
+    for row in loop(0, height, rows) if is_one_stream else loop(gap):
         tile = _Tile(first, row, gap, rows, is_copied=first + row + gap * (rows - 1) >= in_place)
-        for token, by_row in enumerate(zip(*_dot_products(w, tile, tokens, space, in_integers), strict=True)):
+        scales = _scales(w, tile, space)
+        if has_codes:
+            by_strip = [range(rows)] if is_one_stream else [[nth] for nth in range(rows)]
+            tops.include([((row + gap * nths[0]) // STRIP, [*map(scales.nth, nths)]) for nths in by_strip])
+        for token, by_row in enumerate(zip(*_dot_products(w, tile, scales, tokens, space, in_integers), strict=True)):
             y = sum_groups([total.value for total in by_row], unit().lanes)[0] * decoder_of(w).step
             for nth, part in enumerate([y] if tile.has_neighbours else y.split(1)):
                 (space.totals + place_of(row + gap * nth, token, tokens)).store(part)
+    if has_codes:
+        tops.widen_into(space.tops)
 
 
 def _start_stream(w: Matrix, first: Value, height: Value) -> None:
@@ -93,7 +108,9 @@ def _rows_in_place(w: Matrix) -> Value:
         return where((step == 1) & (row_stride > 0), w.n - 1 - overrun // maximum(row_stride, 1), 0)
 
     rows = readable(in_spans(w).width, w.row_stride, w.column_stride)
-    return rows if scale_dtype(w) == torch.float32 else minimum(rows, readable(unit().lanes, *w.scales.raw.strides[:2]))
+    if scale_dtype(w) == torch.float32:
+        return rows
+    return minimum(rows, readable(4 * unit().lanes, *w.scales.raw.strides[:2]))
 
 
 def _weights(spans: Matrix, tile: _Tile, spare: Pointer) -> _Rows:
@@ -115,12 +132,12 @@ def _scales(w: Matrix, tile: _Tile, space: Workspace) -> _Rows:
     stored, row_stride = w.scales.at(tile.nth(0)).raw, w.scales.raw.strides[0]
     start, stride = Var(stored.pointer.address), Var(row_stride * tile.gap)
     later = stored.pointer + row_stride * (3 * tile.height if tile.has_neighbours else SCALES_AHEAD)
-    for g in loop(0, w.k // w.stored.block_columns, LINE):
+    for g in loop(0, w.scale_count, LINE):
         for nth in range(tile.height):
             (later + (stride.value * nth + g)).prefetch(1)
     with when(tile.is_copied, likely=False):
         for r in loop(tile.height):
-            for g in loop(w.k // w.stored.block_columns):
+            for g in loop(w.scale_count):
                 (copy := space.scales.view("i8") + (w.scale_pitch * r + g)).store(0)
                 with when(tile.nth(r) < w.n):
                     copy.store(stored.at(g).pointer[stride.value * r])
@@ -134,38 +151,38 @@ def _lines_ahead(weights: _Rows, tile: _Tile, span: Value, width: int) -> list[l
         start = weights.start + (weights.stride * (tile.height - 1) + span * (width * tile.height))
         lines = [start + (c + ahead) for c in range(0, width * tile.height, LINE) for ahead in TWICE_AHEAD]
     else:  # memory is quicker when successive requests belong to different streams
-        start = weights.start + (span * width + AHEAD // tile.height)
+        start = weights.start + (span * width + AHEAD)
         lines = [start + (weights.stride * nth + c) for c in range(0, width, LINE) for nth in range(tile.height)]
     each = cdiv(len(lines), tile.height)
     return [lines[nth * each : (nth + 1) * each] for nth in range(tile.height)]
 
 
-def _dot_products(w: Matrix, tile: _Tile, tokens: int, space: Workspace, in_integers: bool) -> Sums:
+def _dot_products(w: Matrix, tile: _Tile, scales: _Rows, tokens: int, space: Workspace, in_integers: bool) -> Sums:
     """For each row and each token, a vector whose lanes add up to the product."""
     spans, sums = in_spans(w), empty_sums(tile.height, tokens)
-    weights, scales = _weights(spans, tile, space.spare), _scales(w, tile, space)
+    weights, arranged = _weights(spans, tile, space.spare), Cursor(space.staging)
     is_held = in_integers and tokens == 1 and unit().registers == 32  # the rows share each load of the token
-    together = tile.height if tile.has_neighbours else 1  # rows that are sure to be of one strip
+    # Scaling is one long chain. On narrow cores it fills the scheduler, unless it waits for most of the next row.
+    is_staggered = in_integers and tokens == 1 and unit().registers == 16
+
+    def scale(nth: int, span: Value, products: SpanSums) -> None:
+        factors = products.scales(scales.nth(nth), span)
+        for total, part in zip(sums[nth], products.by_group(), strict=True):
+            total.value = fma(part, factors, total.value)
+        settle(*sums[nth], always=True)
+
     for span in loop(spans.blocks):
-        xs = [space.staging + (span * tokens + t) * spans.columns for t in range(tokens)]
+        first = arranged.take(tokens * spans.columns)
+        xs, by_row = [first + t * spans.columns for t in range(tokens)], list[SpanSums]()
         load = functools.cache(cpu_spans.vector_of) if is_held else cpu_spans.vector_of
-        for nth, (totals, lines) in enumerate(zip(sums, _lines_ahead(weights, tile, span, spans.width), strict=True)):
+        for nth, lines in enumerate(_lines_ahead(weights, tile, span, spans.width)):
             for line in lines:
                 line.prefetch(1)
-            stored = weights.start + (span * spans.width + weights.stride * nth)
-            parts = cpu_spans.span_sums(w, stored, xs, load, in_integers)
-            scale = cpu_spans.scales_of_span(w, scales.start + scales.stride * nth, span, in_integers)
-            for total, part in zip(totals, parts, strict=True):
-                total.value = fma(part, scale, total.value)
-            if in_integers and scale_dtype(w) != torch.float32:  # `read_scales` has seen to the others
-                size = (scale if scale_dtype(w) == E8M0 else absolute(scale)).view("i32")
-                if nth % together == 0:
-                    top = Var(size)
-                top.value = intrinsic("smax", top.value, size)
-                settle(top, always=True)
-                if (nth + 1) % together == 0:
-                    strip = (tile.row + tile.gap * (nth + 1 - together)) // STRIP
-                    in_order = top.value.shuffle(map(cpu_spans.group_of_lanes(w).index, range(unit().lanes)))
-                    raise_tops(space.tops + (strip * w.scale_pitch + span * unit().lanes), in_order)
-            settle(*totals, always=True)
+            by_row.append(products := SpanSums(w, weights.nth(nth) + span * spans.width, xs, load, in_integers))
+            for vector in range(len(products.dealt)):
+                if is_staggered and nth and vector == len(products.dealt) - 1:
+                    scale(nth - 1, span, by_row[-2])
+                products.add(vector)
+            if not is_staggered or nth == tile.height - 1:
+                scale(nth, span, products)
     return sums

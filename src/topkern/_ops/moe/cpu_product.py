@@ -8,7 +8,7 @@ import torch
 from topkern._core.launch import cdiv
 from topkern._ops.moe import cpu_few, cpu_many, cpu_packed
 from topkern._ops.moe.cpu_inputs import STRIP, InputRows, RowOf, input_scratch
-from topkern._ops.moe.cpu_nibbles import least_top
+from topkern._ops.moe.cpu_scales import least_top
 from topkern._ops.moe.cpu_weights import SCALE_PADDING, Matrix, Workspace
 from topkern._ops.moe.problem import BLOCK, ProductProblem
 from topkern._vector.control import Var, loop, stack, when
@@ -31,7 +31,7 @@ def tactics(problem: ProductProblem) -> list[Tactic]:
     """Integers err a fifth as much as the rounding of a BF16 result, so they serve no finer one."""
     integers = problem.weight_format.is_scaled and problem.out_dtype == torch.bfloat16
     integers &= problem.device.vector_unit.is_x86
-    default = Tactic(0 if problem.batch_invariant else cpu_few.MOST_TOKENS, cpu_packed.AHEAD, integers)
+    default = Tactic(0 if problem.batch_invariant else cpu_few.MOST_TOKENS, cpu_few.AHEAD, integers)
     nearer = [] if problem.weight_format.nibble else [default._replace(ahead=ahead) for ahead in (3072, 6144)]
     others = default._replace(few=min(default.few, 2)), default._replace(integers=False)
     return list(dict.fromkeys([default, *nearer, *others]))
@@ -47,7 +47,7 @@ def bound_arguments(
     own = {
         "totals": max(min(tokens, cpu_many.MOST_TOKENS) * BLOCK, cpu_few.MOST_TOKENS * MOST_ROWS),
         "staging": BLOCK * max(cpu_few.MOST_TOKENS * (blocks + 3), STRIP),
-        "spare": max(BLOCK * STRIP, cpu_packed.MOST_TILE_ROWS * (blocks + 3) * BLOCK // 8),  # a panel's block, or a tile
+        "spare": max(BLOCK * STRIP, cpu_packed.MOST_TILE_ROWS * (blocks + 3) * BLOCK // 8),  # or a tile's rows
         "scales": BLOCK * scale_pitch if stored.nibble else cpu_few.MOST_TOKENS * MOST_ROWS // BLOCK * blocks,
         "tops": MOST_ROWS // STRIP * scale_pitch,
     }

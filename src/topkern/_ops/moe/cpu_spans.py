@@ -13,6 +13,7 @@ import torch
 
 from topkern._ops.moe.cpu_inputs import InputRows
 from topkern._ops.moe.cpu_nibbles import decoder_of
+from topkern._ops.moe.cpu_scales import scale_dtype
 from topkern._ops.moe.cpu_weights import Matrix
 from topkern._ops.moe.formats import E8M0
 from topkern._ops.moe.problem import BLOCK
@@ -20,7 +21,7 @@ from topkern._vector import Pointer, Value, const, unit
 from topkern._vector.byte_sums import ByteSums
 from topkern._vector.control import Var, loop, settle, stack
 from topkern._vector.floats import from_storage
-from topkern._vector.maths import dot_pairs, fma, minimum, narrowed, where
+from topkern._vector.maths import dot_pairs, fma, look_up, minimum, narrowed, where
 
 LIFT = 12  # makes every decoded weight an unsigned byte
 
@@ -36,7 +37,7 @@ def _halves(tokens: int, in_integers: bool) -> int:
 
 
 def _dealt(span: Pointer, w: Matrix, halves: int) -> list[Value]:
-    """A span's words, in vectors whose lanes belong to the groups of `group_of_lanes`, or to the halves in turn."""
+    """A span's words, in vectors whose lanes belong to the groups of `_group_of_lanes`, or to the halves in turn."""
     lanes, count = unit().lanes, w.stored.block_columns // 8
     vectors = [(span.view("f32") + i * lanes).load(lanes) for i in range(count)]
     evens = [i // 4 * 4 + i % 2 * 2 + i % 4 // 2 * lanes for i in range(lanes)]  # within 16 bytes, where it is cheap
@@ -46,9 +47,14 @@ def _dealt(span: Pointer, w: Matrix, halves: int) -> list[Value]:
     return [x.view("i32") for x in vectors]
 
 
-def group_of_lanes(w: Matrix) -> list[int]:
+def _group_of_lanes(w: Matrix) -> list[int]:
     lanes, together = unit().lanes, 32 // w.stored.block_columns  # groups in 16 bytes
     return [(i % 4 // together * lanes // 4 + i // 4) * together + i % together for i in range(lanes)]
+
+
+def _is_inside(w: Matrix, span: Value) -> Value:
+    """For each lane, whether the row has its group."""
+    return const(_group_of_lanes(w), "i32") < (w.scale_count - span * unit().lanes).to("i32")
 
 
 def _parts(x: InputRows, i: Value, block: Value, start: Value, in_integers: bool) -> list[Value]:
@@ -61,9 +67,10 @@ def _parts(x: InputRows, i: Value, block: Value, start: Value, in_integers: bool
 
 
 def arrange(w: Matrix, x: InputRows, i: Value, packed: Pointer, place: Value, tokens: int, in_integers: bool) -> None:
-    """A row into `packed`, which is [spans, tokens, columns] words, in the order in which `span_sums` reads it.
+    """A row into `packed`, which is [spans, tokens, columns] words, in the order in which `SpanSums` reads it.
 
-    Integers are followed by the start of each plane's sums, which undoes the weights' lift, and by each lane's step.
+    Integers are followed by the start of each plane's sums, which undoes the weights' lift, by each lane's step, and
+    by the byte shuffle that puts each lane's scale into its top byte.
     """
     w, lanes, parts = in_spans(w), unit().lanes, 4 if in_integers else 8
     words, steps, halves = stack("f32", w.columns), stack("f32", lanes), _halves(tokens, in_integers)
@@ -83,7 +90,8 @@ def arrange(w: Matrix, x: InputRows, i: Value, packed: Pointer, place: Value, to
                 for nth, part in enumerate(plane):
                     lifted[nth % halves].add(const(LIFT, "i8", 4 * lanes).view("i32"), part)
                 vectors += [(-total.value).view("i32") for total in lifted]
-            vectors.append(steps.load(lanes).shuffle(group_of_lanes(w)).view("i32"))
+            vectors.append(steps.load(lanes).shuffle(_group_of_lanes(w)).view("i32"))
+            vectors.append(where(_is_inside(w, span), const(_group_of_lanes(w), "i32") << 24 | 0x808080, -1))
         for j, part in enumerate(vectors):
             (packed.view("i32") + ((span * tokens + place) * w.columns + j * lanes)).store(part)
 
@@ -92,32 +100,59 @@ def vector_of(x: Pointer, nth: int) -> Value:
     return (x + nth * unit().lanes).load(unit().lanes)
 
 
-def span_sums(
-    w: Matrix, span: Pointer, xs: list[Pointer], load: Callable[[Pointer, int], Value], in_integers: bool
-) -> list[Value]:
-    """For each token, the unscaled product of each group. `load` reads the tokens' values."""
-    decode, lanes, halves = decoder_of(w), unit().lanes, _halves(len(xs), in_integers)
-    dealt = _dealt(span, w, halves)
+class SpanSums:
+    """The products of one row's span with each token. `load` reads the tokens' values."""
 
-    def arranged(x: Pointer, part: int, nth: int) -> Value:
-        return (load if part < 4 else vector_of)(x, part * len(dealt) + nth)
+    def __init__(
+        self, w: Matrix, span: Pointer, xs: list[Pointer], load: Callable[[Pointer, int], Value], in_integers: bool
+    ) -> None:
+        self.w, self.xs, self.load, self.in_integers = w, xs, load, in_integers
+        self.halves = _halves(len(xs), in_integers)
+        self.dealt = _dealt(span, w, self.halves)
+        if in_integers:
+            self.planes = [[ByteSums(self._after(x, i).view("i32")) for i in range(2 * self.halves)] for x in xs]
+        else:
+            self.sums = [Var(const(-0.0, "f32", unit().lanes)) for _ in self.dealt]
 
-    if not in_integers:
-        (x,), sums = xs, [Var(const(-0.0, "f32", lanes)) for _ in dealt]
-        for nth, (words, total) in enumerate(zip(dealt, sums, strict=True)):
+    def _after(self, x: Pointer, nth: int) -> Value:
+        """Of the vectors that follow a token's integers."""
+        return vector_of(x, 4 * len(self.dealt) + nth)
+
+    def add(self, nth: int) -> None:
+        """One of the dealt vectors."""
+        decode, words, count = decoder_of(self.w), self.dealt[nth], len(self.dealt)
+        if not self.in_integers:
+            (x,), total = self.xs, self.sums[nth]
             for c, column in enumerate(decode.floats(words)):
-                total.value = fma(column, arranged(x, c, nth), total.value)
+                total.value = fma(column, self.load(x, c * count + nth), total.value)
             settle(total)
-        return [functools.reduce(operator.add, (total.value for total in sums))]
-    planes = [[ByteSums(arranged(x, 4, i).view("i32")) for i in range(2 * halves)] for x in xs]
-    for nth, words in enumerate(dealt):
+            return
         for odd, weights in enumerate(decode.as_bytes(words, LIFT)):
-            for x, of_token in zip(xs, planes, strict=True):
-                for plane, total in enumerate(of_token[nth % halves :: halves]):
-                    total.add(weights, arranged(x, 2 * plane + odd, nth).view("i32"))
-            settle(*itertools.chain(*planes))
-    wholes = [_totals(of_token[:halves], 256) + _totals(of_token[halves:], 1) for of_token in planes]
-    return [whole.to("f32") * arranged(x, 4, 2 * halves) for x, whole in zip(xs, wholes, strict=True)]
+            for x, of_token in zip(self.xs, self.planes, strict=True):
+                for plane, part in enumerate(of_token[nth % self.halves :: self.halves]):
+                    part.add(weights, self.load(x, (2 * plane + odd) * count + nth).view("i32"))
+            settle(*itertools.chain(*self.planes))
+
+    def by_group(self) -> list[Value]:
+        """For each token, unscaled."""
+        if not self.in_integers:
+            return [functools.reduce(operator.add, (total.value for total in self.sums))]
+        halves = self.halves
+        wholes = [_totals(of_token[:halves], 256) + _totals(of_token[halves:], 1) for of_token in self.planes]
+        return [whole.to("f32") * self._after(x, 2 * halves) for x, whole in zip(self.xs, wholes, strict=True)]
+
+    def scales(self, row: Pointer, span: Value) -> Value:
+        """Of the same groups, with zeros past the row's end."""
+        lanes, dtype, order = unit().lanes, scale_dtype(self.w), _group_of_lanes(self.w)
+        stored = row + span * lanes
+        if dtype == torch.float32:
+            return stored.load(lanes).shuffle(order)
+        if self.in_integers and dtype == E8M0:
+            # This makes 255 infinite, and an infinite result is taken again in FP32. For 0, see `least_top`.
+            codes = look_up(stored.load(16), self._after(self.xs[0], 2 * self.halves + 1).view("i8"))
+            return codes.view("i32").shift_in_zeros(1).view("f32")
+        bits = from_storage(stored.load(lanes).shuffle(order), dtype).view("i32")
+        return where(_is_inside(self.w, span), bits, 0).view("f32")
 
 
 def _totals(halves: list[ByteSums], factor: int) -> Value:
@@ -125,20 +160,3 @@ def _totals(halves: list[ByteSums], factor: int) -> Value:
     if len(halves) == 1:
         return halves[0].totals(factor)
     return dot_pairs(narrowed(*(half.value for half in halves)), const(factor, "i16", 2 * unit().lanes))
-
-
-def scale_dtype(w: Matrix) -> torch.dtype:
-    """Scales of one byte are read where they lie. Others, whose dtype is not compiled in, are widened first."""
-    return dtype if (dtype := w.stored.scale_dtypes[-1]).itemsize == 1 else torch.float32
-
-
-def scales_of_span(w: Matrix, row: Pointer, span: Value, in_integers: bool) -> Value:
-    """In the order of `span_sums`, with zeros past the row's end."""
-    lanes, dtype, order = unit().lanes, scale_dtype(w), group_of_lanes(w)
-    stored = (row + span * lanes).load(lanes).shuffle(order)
-    if dtype == torch.float32:
-        return stored
-    # This makes 255 infinite and 0 zero. Either way the product is taken again in FP32 if it matters: see `least_top`.
-    is_shifted = in_integers and dtype == E8M0
-    bits = stored.to("i32", unsigned=True) << 23 if is_shifted else from_storage(stored, dtype).view("i32")
-    return where(const(order, "i32") < (w.k // w.stored.block_columns - span * lanes).to("i32"), bits, 0).view("f32")

@@ -60,8 +60,13 @@ class Matrix(NamedTuple):
         return self.columns // self.stored.packing
 
     @property
+    def scale_count(self) -> Value:
+        """Of a row of four-bit weights."""
+        return self.k // self.stored.block_columns
+
+    @property
     def groups(self) -> Value:
-        """The scales of a row, were its last block whole."""
+        """The same, were its last block whole."""
         return self.blocks * (self.columns // self.stored.block_columns)
 
     @property
