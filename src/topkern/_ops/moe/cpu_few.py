@@ -9,15 +9,16 @@ import functools
 import itertools
 import math
 import operator
+from typing import NamedTuple
 
 from topkern._core.checks import FP8
 from topkern._ops.moe.cpu_inputs import InputRows, RowOf
 from topkern._ops.moe.cpu_weights import Decoder, Matrix, Workspace, has_nan, watch_for_nan
 from topkern._ops.moe.problem import BLOCK
-from topkern._vector.control import Var, loop, repeat, settle, when
+from topkern._vector.control import Cursor, Var, loop, repeat, settle, when
 from topkern._vector.maths import clamp, fma, fold, maximum, sum_groups, zeros
 from topkern._vector.scratch import LINE
-from topkern._vector.tiles import empty_sums
+from topkern._vector.tiles import Sums, empty_sums
 from topkern._vector.values import Index, Pointer, Value, const, unit
 
 MOST_TOKENS = 4
@@ -25,10 +26,19 @@ AHEAD = 10240  # bytes of prefetch by default, over all streams
 AGAIN_AHEAD = 768  # bytes; AMD's cores drop a prefetch that finds their queue full, so a second fills the holes
 
 
-def _tile(tokens: int) -> tuple[int, int]:
-    """Streams, and sums for each of them and each token: enough in all to hide the latency of a multiply-add."""
+class _Tile(NamedTuple):
+    """Enough sums are under way at once to hide the latency of a multiply-add."""
+
+    streams: int
+    chains: int  # sums for each stream and each token
+    together: int  # streams that take turns register by register, where a core cannot look far enough ahead
+
+
+def _tile(w: Matrix, tokens: int) -> _Tile:
+    if w.dtype == FP8 and unit().registers == 16:  # arithmetic bounds it
+        return _Tile(4 if tokens == 1 else 2, 2 if tokens < 3 else 1, 2 if tokens < 4 else 1)
     streams, registers = 4 if unit().is_zen else 8, 4 if tokens < 3 else 8  # for each stream
-    return min(streams, unit().lanes, unit().registers // registers), 2 if tokens == 1 else 1
+    return _Tile(min(streams, unit().lanes, unit().registers // registers), 2 if tokens == 1 else 1, 1)
 
 
 def place_of(row: Value, token: Index, tokens: Index) -> Value:
@@ -40,7 +50,7 @@ def multiply_few(
     w: Matrix, x: InputRows, source: RowOf, tokens: int, first: Value, height: Value, space: Workspace
 ) -> None:
     """The total of (r, t) is w[first + r] . x[source(t)], for `height` rows."""
-    lanes, (streams, _) = unit().lanes, _tile(tokens)
+    lanes, streams = unit().lanes, _tile(w, tokens).streams
     gap = (height + (streams - 1)) // streams
     for t in loop(tokens):
         factor = _arrange(w, x.row(source(t)), space.staging + t * Decoder(w.dtype).width, tokens)
@@ -88,40 +98,44 @@ def _dot_products(
     w: Matrix, first: Value, row: Value, gap: Value, tokens: int, space: Workspace, largest: Var
 ) -> list[list[Value]]:
     """For each stream's row and each token, a vector whose lanes add up to the product."""
-    decode, lanes, (streams, chains) = Decoder(w.dtype), unit().lanes, _tile(tokens)
+    decode, lanes, (streams, chains, together) = Decoder(w.dtype), unit().lanes, _tile(w, tokens)
     sums = empty_sums(streams, tokens)
     scales = [space.scales + (row + gap * stream) // BLOCK * w.blocks * tokens for stream in range(streams)]
     span = BLOCK // max(w.dtype.itemsize // 2, 1)  # FP32's whole block would be a long burst of prefetches
     asks_twice = unit().is_zen and w.dtype != FP8  # decoding FP8 leaves no time for it
 
-    def span_of(at: Pointer, xs: Pointer) -> list[Value]:
-        parts = [[Var(const(-0.0, "f32", lanes)) for _ in range(chains)] for _ in range(tokens)]
-        for c in range(0, span, decode.width):
-            if c * w.dtype.itemsize % LINE == 0:
-                if asks_twice:
-                    ((at + c).view("i8") + AGAIN_AHEAD).prefetch(1)
-                ((at + c).view("i8") + space.ahead // streams).prefetch(1)
-            stored = (at + c).load(decode.width)
-            if w.dtype == FP8:
-                watch_for_nan(largest, stored)
-            for i, weights in enumerate(decode(stored), c // lanes):
-                for t, by_chain in enumerate(parts):
-                    x = (xs + (c * (tokens - 1) + t * decode.width + i * lanes)).load(lanes)
-                    by_chain[i % chains].value = fma(weights, x, by_chain[i % chains].value)
-            settle(largest, *itertools.chain(*parts))
-        return [functools.reduce(operator.add, (part.value for part in by_chain)) for by_chain in parts]
+    def add_register(at: Pointer, xs: Pointer, c: int, parts: Sums) -> None:
+        if c * w.dtype.itemsize % LINE == 0:
+            if asks_twice:
+                ((at + c).view("i8") + AGAIN_AHEAD).prefetch(1)
+            ((at + c).view("i8") + space.ahead // streams).prefetch(1)
+        stored = (at + c).load(decode.width)
+        if w.dtype == FP8:
+            watch_for_nan(largest, stored)
+        for i, weights in enumerate(decode(stored), c // lanes):
+            for t, by_chain in enumerate(parts):
+                x = (xs + (c * (tokens - 1) + t * decode.width + i * lanes)).load(lanes)
+                by_chain[i % chains].value = fma(weights, x, by_chain[i % chains].value)
+        settle(largest, *itertools.chain(*parts))
+
+    def add_span(rows: dict[int, Pointer], xs: Pointer, block: Value) -> None:
+        parts = {s: [[Var(const(-0.0, "f32", lanes)) for _ in range(chains)] for _ in range(tokens)] for s in rows}
+        for c, (stream, at) in itertools.product(range(0, span, decode.width), rows.items()):
+            add_register(at, xs, c, parts[stream])
+        for stream in rows:
+            for t, (total, by_chain) in enumerate(zip(sums[stream], parts[stream], strict=True)):
+                scale = scales[stream][block * tokens + t] if w.stored.is_scaled else 1.0
+                total.value = fma(functools.reduce(operator.add, (x.value for x in by_chain)), scale, total.value)
+            settle(*sums[stream], always=asks_twice)
 
     done = Var(0)
     for _ in repeat(lambda: done.value < w.blocks):
         start, stride, blocks = w.window(first + row, streams, gap, done.value, space.spare)
+        arranged = Cursor(space.staging + done.value * (BLOCK * tokens))
         for c in loop(0, blocks * BLOCK, span):
-            column = (done.value * BLOCK + c) * tokens
-            for stream, totals in enumerate(sums):
-                for t, part in enumerate(span_of(start + (stride * stream + c), space.staging + column)):
-                    scale = scales[stream][column // BLOCK + t] if w.stored.is_scaled else 1.0
-                    totals[t].value = fma(part, scale, totals[t].value)
-                if asks_twice:
-                    settle(*totals, always=True)
+            xs = arranged.take(span * tokens)
+            for some in (range(stream, stream + together) for stream in range(0, streams, together)):
+                add_span({stream: start + (stride * stream + c) for stream in some}, xs, done.value + c // BLOCK)
         done.value += blocks
     return [[total.value for total in totals] for totals in sums]
 
