@@ -31,7 +31,7 @@ class VectorUnit(NamedTuple):
 
     @property
     def is_zen(self) -> bool:
-        """On AMD's cores a subnormal factor is free, BF16 pairs are as quick as FP32, and prefetches get dropped."""
+        """On AMD's cores, unlike Intel's, a subnormal factor costs nothing, and BF16 pairs are as quick as FP32."""
         return self.cpu.startswith("znver")
 
     def multiplies(self, dtype: torch.dtype) -> bool:

@@ -42,6 +42,11 @@ def unit() -> VectorUnit:
     return trace.unit
 
 
+def drops_prefetches() -> bool:
+    """AMD's cores drop one that finds their queue of misses full. Asking twice pays only on those with AVX-512."""
+    return unit().is_zen and unit().lanes == 16
+
+
 @functools.cache
 def bits(kind: Kind) -> int:
     return int(kind[1:])

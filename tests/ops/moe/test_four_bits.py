@@ -219,7 +219,7 @@ def test_every_size_of_tile(name, x_dtype, unit):
 
 
 @only("cpu_moe")
-@pytest.mark.parametrize("unit", ["host", "avx2", "zen"])
+@pytest.mark.parametrize("unit", ["host", "avx2", "zen512"])
 @pytest.mark.parametrize("outlier", [1, 1e6])
 @each_format
 def test_long_streams_with_a_short_last_span(name, outlier, unit):
@@ -239,7 +239,7 @@ def test_the_least_scale_counts_beside_ordinary_ones(tokens, size):
 
 
 @only("cpu_moe")
-@pytest.mark.parametrize("unit", ["host", "avx2", "zen"])
+@pytest.mark.parametrize("unit", ["host", "avx2", "zen512"])
 @pytest.mark.parametrize("hidden", [160, 16416])
 @each_format
 def test_what_lies_between_rows_changes_no_bit(name, hidden, unit):

@@ -19,11 +19,11 @@ from topkern._vector.control import Cursor, Var, loop, repeat, settle, when
 from topkern._vector.maths import clamp, fma, fold, maximum, sum_groups, zeros
 from topkern._vector.scratch import LINE
 from topkern._vector.tiles import Sums, empty_sums
-from topkern._vector.values import Index, Pointer, Value, const, unit
+from topkern._vector.values import Index, Pointer, Value, const, drops_prefetches, unit
 
 MOST_TOKENS = 4
 AHEAD = 10240  # bytes of prefetch by default, over all streams
-AGAIN_AHEAD = 768  # bytes; AMD's cores drop a prefetch that finds their queue full, so a second fills the holes
+AGAIN_AHEAD = 768  # bytes; where prefetches get dropped, a second fills the holes
 
 
 class _Tile(NamedTuple):
@@ -102,7 +102,7 @@ def _dot_products(
     sums = empty_sums(streams, tokens)
     scales = [space.scales + (row + gap * stream) // BLOCK * w.blocks * tokens for stream in range(streams)]
     span = BLOCK // max(w.dtype.itemsize // 2, 1)  # FP32's whole block would be a long burst of prefetches
-    asks_twice = unit().is_zen and w.dtype != FP8  # decoding FP8 leaves no time for it
+    asks_twice = drops_prefetches() and w.dtype != FP8  # decoding FP8 leaves no time for it
 
     def add_register(at: Pointer, xs: Pointer, c: int, parts: Sums) -> None:
         if c * w.dtype.itemsize % LINE == 0:

@@ -4,8 +4,8 @@
         for each span of columns
             for each row: prefetch, decode, multiply by every token, scale
 
-On AMD's cores with AVX-512 a tile's rows are neighbours, so an item is one stream. Others draw more from a stream for
-each row.
+On cores that drop prefetches a tile's rows are neighbours, so an item is one stream. Others draw more from a stream
+for each row.
 """
 
 import functools
@@ -25,12 +25,12 @@ from topkern._vector.control import Cursor, Var, loop, settle, when
 from topkern._vector.maths import fma, maximum, minimum, sum_groups, where
 from topkern._vector.scratch import LINE
 from topkern._vector.tiles import Sums, empty_sums
-from topkern._vector.values import Index, Pointer, Value, alike, unit
+from topkern._vector.values import Index, Pointer, Value, alike, drops_prefetches, unit
 
 MOST_TILE_ROWS = 4
 AHEAD = 2560  # bytes of prefetch in each stream; as a constant it takes no registers
-TWICE_AHEAD = 1024, 6144  # past a tile of neighbours. AMD's cores drop a prefetch that finds their queue full
-FIRST_BYTES = 3072  # about as many as that queue takes at once
+TWICE_AHEAD = 1024, 6144  # past a tile of neighbours; the nearer fills the holes that the farther leaves
+FIRST_BYTES = 3072  # about as many as the queue of misses takes at once
 PAGE_TABLE_LINE = 32768  # bytes whose pages one cache line of a page table maps
 
 
@@ -66,7 +66,7 @@ def multiply_packed(
 ) -> None:  # fmt: skip
     """As `cpu_few.multiply_few`, for whole strips. `in_integers` takes rounded tokens, and otherwise one in FP32."""
     rows, in_place = min(MOST_TILE_ROWS, unit().registers // 8), _rows_in_place(w)
-    is_one_stream = unit().is_zen and unit().lanes == 16
+    is_one_stream = drops_prefetches()
     gap = 1 if is_one_stream else (height + (rows - 1)) // rows
     if is_one_stream:
         _start_stream(w, first, height)
