@@ -21,7 +21,7 @@ from topkern._vector import scratch
 few_and_many = pytest.mark.parametrize("tokens", [1, 3, 9])
 
 
-@pytest.fixture(params=["host", "avx2", "avx512", "neon"], autouse=True)
+@pytest.fixture(params=["host", "avx2", "avx512", "zen512", "neon"], autouse=True)
 def unit(request):
     with running_on("cpu", arch=request.param):
         yield
