@@ -42,7 +42,7 @@ def unit() -> VectorUnit:
     return trace.unit
 
 
-def drops_prefetches() -> bool:
+def prefetches_twice() -> bool:
     """AMD's cores drop one that finds their queue of misses full. Asking twice pays only on those with AVX-512."""
     return unit().is_zen and unit().lanes == 16
 

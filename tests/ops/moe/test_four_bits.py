@@ -165,6 +165,18 @@ def test_an_outlier_is_judged_by_its_own_groups_scale(group):
 
 
 @only("cpu_moe")
+@pytest.mark.parametrize("unit", ["host", "zen512"])
+def test_an_outlier_is_judged_by_the_largest_scale_of_any_row(unit):
+    for row in [*range(96, 100), 111, 127]:
+        inputs = made(tokens=1, hidden=512)
+        inputs["w13_scale"][..., 4:8] -= 40
+        inputs["w13_scale"][:, row, 5] += 44
+        inputs["w13"][..., 82], inputs["x"][:, 165] = 0x88, 1e6
+        with running_on("cpu_moe", arch=unit):
+            assert worst_row_error(fused_moe(**inputs), reference.fused_moe(**inputs)) < 4e-3
+
+
+@only("cpu_moe")
 @pytest.mark.parametrize("size", [2.0**-100, 2.0**-70, 2.0**70])
 def test_an_outlier_counts_where_squares_leave_the_range_of_fp32(size):
     inputs = made(packed="int4", tokens=1, hidden=256)

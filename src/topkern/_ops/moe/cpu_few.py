@@ -19,11 +19,11 @@ from topkern._vector.control import Cursor, Var, loop, repeat, settle, when
 from topkern._vector.maths import clamp, fma, fold, maximum, sum_groups, zeros
 from topkern._vector.scratch import LINE
 from topkern._vector.tiles import Sums, empty_sums
-from topkern._vector.values import Index, Pointer, Value, const, drops_prefetches, unit
+from topkern._vector.values import Index, Pointer, Value, const, prefetches_twice, unit
 
 MOST_TOKENS = 4
 AHEAD = 10240  # bytes of prefetch by default, over all streams
-AGAIN_AHEAD = 768  # bytes; where prefetches get dropped, a second fills the holes
+AGAIN_AHEAD = 768  # bytes, for `prefetches_twice`
 
 
 class _Tile(NamedTuple):
@@ -37,8 +37,8 @@ class _Tile(NamedTuple):
 def _tile(w: Matrix, tokens: int) -> _Tile:
     if w.dtype == FP8 and unit().registers == 16:  # arithmetic bounds it
         return _Tile(4 if tokens == 1 else 2, 2 if tokens < 3 else 1, 2 if tokens < 4 else 1)
-    streams, registers = 4 if unit().is_zen else 8, 4 if tokens < 3 else 8  # for each stream
-    return _Tile(min(streams, unit().lanes, unit().registers // registers), 2 if tokens == 1 else 1, 1)
+    fitting = unit().registers // (4 if tokens < 3 else 8)
+    return _Tile(min(4 if unit().is_zen else 8, unit().lanes, fitting), 2 if tokens == 1 else 1, 1)
 
 
 def place_of(row: Value, token: Index, tokens: Index) -> Value:
@@ -102,7 +102,7 @@ def _dot_products(
     sums = empty_sums(streams, tokens)
     scales = [space.scales + (row + gap * stream) // BLOCK * w.blocks * tokens for stream in range(streams)]
     span = BLOCK // max(w.dtype.itemsize // 2, 1)  # FP32's whole block would be a long burst of prefetches
-    asks_twice = drops_prefetches() and w.dtype != FP8  # decoding FP8 leaves no time for it
+    asks_twice = prefetches_twice() and w.dtype != FP8  # decoding FP8 leaves no time for it
 
     def add_register(at: Pointer, xs: Pointer, c: int, parts: Sums) -> None:
         if c * w.dtype.itemsize % LINE == 0:

@@ -4,8 +4,8 @@
         for each span of columns
             for each row: prefetch, decode, multiply by every token, scale
 
-On cores that drop prefetches a tile's rows are neighbours, so an item is one stream. Others draw more from a stream
-for each row.
+On AMD's cores with AVX-512 a tile's rows are neighbours, so an item is one stream. Others draw more from a stream for
+each row.
 """
 
 import functools
@@ -25,7 +25,7 @@ from topkern._vector.control import Cursor, Var, loop, settle, when
 from topkern._vector.maths import fma, maximum, minimum, sum_groups, where
 from topkern._vector.scratch import LINE
 from topkern._vector.tiles import Sums, empty_sums
-from topkern._vector.values import Index, Pointer, Value, alike, drops_prefetches, unit
+from topkern._vector.values import Index, Pointer, Value, alike, prefetches_twice, unit
 
 MOST_TILE_ROWS = 4
 AHEAD = 2560  # bytes of prefetch in each stream; as a constant it takes no registers
@@ -66,14 +66,14 @@ def multiply_packed(
 ) -> None:  # fmt: skip
     """As `cpu_few.multiply_few`, for whole strips. `in_integers` takes rounded tokens, and otherwise one in FP32."""
     rows, in_place = min(MOST_TILE_ROWS, unit().registers // 8), _rows_in_place(w)
-    is_one_stream = drops_prefetches()
+    is_one_stream = prefetches_twice()
     gap = 1 if is_one_stream else (height + (rows - 1)) // rows
     if is_one_stream:
         _start_stream(w, first, height)
     for t in loop(tokens):
         cpu_spans.arrange(w, x, source(t), space.staging, t, tokens, in_integers)
     has_codes = in_integers and scale_dtype(w) != torch.float32  # `read_scales` raises the others' tops
-    tops = TopCodes(w, space.scales + w.scale_pitch, height // STRIP)  # past a copy of a tile's scales
+    tops = TopCodes(w, space.scales + w.scale_pitch * rows, height // STRIP)  # past the copy of a tile's scales
     if has_codes:
         tops.clear()
     for row in loop(0, height, rows) if is_one_stream else loop(gap):

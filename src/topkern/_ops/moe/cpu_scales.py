@@ -49,7 +49,7 @@ class TopCodes(NamedTuple):
     """Tops of one-byte scales, kept as bytes until an item ends, since a register then holds four times as many."""
 
     w: Matrix
-    memory: Pointer  # f32 [strips, scale_pitch]
+    memory: Pointer  # `scale_pitch` words for each strip, whose bytes are its codes
     strips: Value
 
     def _of(self, strip: Value) -> Pointer:

@@ -70,7 +70,7 @@ def arrange(w: Matrix, x: InputRows, i: Value, packed: Pointer, place: Value, to
     """A row into `packed`, which is [spans, tokens, columns] words, in the order in which `SpanSums` reads it.
 
     Integers are followed by the start of each plane's sums, which undoes the weights' lift, by each lane's step, and
-    by the byte shuffle that puts each lane's scale into its top byte.
+    by the byte shuffle that puts each lane's scale into its top byte; its indices with bit 7 give zeros.
     """
     w, lanes, parts = in_spans(w), unit().lanes, 4 if in_integers else 8
     words, steps, halves = stack("f32", w.columns), stack("f32", lanes), _halves(tokens, in_integers)
@@ -148,7 +148,7 @@ class SpanSums:
         if dtype == torch.float32:
             return stored.load(lanes).shuffle(order)
         if self.in_integers and dtype == E8M0:
-            # This makes 255 infinite, and an infinite result is taken again in FP32. For 0, see `least_top`.
+            # 255 comes out infinite, but its top is NaN, so the strip is taken again in FP32. For 0, see `least_top`.
             codes = look_up(stored.load(16), self._after(self.xs[0], 2 * self.halves + 1).view("i8"))
             return codes.view("i32").shift_in_zeros(1).view("f32")
         bits = from_storage(stored.load(lanes).shuffle(order), dtype).view("i32")
