@@ -35,6 +35,12 @@ class Var:
         self.slot.store(x.splat(self.lanes) if isinstance(x, Value) else const(x, self.slot.kind, self.lanes))
 
 
+def _in_register(x: Value, constraint: str) -> Value:
+    """The same value, of which LLVM knows only that it is in such a register by here."""
+    signature = ir.FunctionType(x.node.type, [x.node.type])
+    return Value(trace.builder.asm(signature, "", f"={constraint},0", [x.node], True))
+
+
 def settle(*variables: Var, always: bool = False) -> None:
     """These vectors are computed by here, and later loads stay later.
 
@@ -42,11 +48,9 @@ def settle(*variables: Var, always: bool = False) -> None:
     this does nothing unless `always`: for a loop that fills them, or whose prefetches must stay spread out.
     """
     if always or trace.unit.registers == 16:
-        in_place = "=v,0" if trace.unit.is_x86 else "=w,0"  # in any vector register
         is_posed = trace.unit.lanes == 16 and not trace.unit.has("avx512bw")  # then no register holds a vector
         for x in () if is_posed else variables:
-            node = x.value.node
-            x.value = Value(trace.builder.asm(ir.FunctionType(node.type, [node.type]), "", in_place, [node], True))
+            x.value = _in_register(x.value, "v" if trace.unit.is_x86 else "w")  # any vector register
         trace.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], True)
 
 
@@ -62,9 +66,7 @@ class Cursor(Var):
 
     def take(self, elements: Index) -> Pointer:
         """Where it stands. It then moves on."""
-        node = self.value.node
-        address = Value(trace.builder.asm(ir.FunctionType(node.type, [node.type]), "", "=r,0", [node], True))
-        here = Pointer.at(address, self.kind)
+        here = Pointer.at(_in_register(self.value, "r"), self.kind)
         self.value = (here + elements).address
         return here
 

@@ -1,11 +1,11 @@
-"""The CPU's product for four-bit weights and a few tokens. Memory bounds it, but arithmetic is close behind.
+"""The CPU's product for four-bit weights and a few tokens.
 
     for each tile of a few rows
         for each span of columns
             for each row: prefetch, decode, multiply by every token, scale
 
-On AMD's cores with AVX-512 a tile's rows are neighbours, so an item is one stream. Others draw more from a stream for
-each row.
+Memory bounds it with AVX-512, and arithmetic with AVX2. On AMD's cores with AVX-512 a tile's rows are neighbours, so
+an item is one stream. Others draw more from a stream for each row.
 """
 
 import functools
@@ -39,11 +39,8 @@ class _Tile(NamedTuple):
     row: Value  # within the item
     gap: Index
     height: int
+    has_neighbours: bool  # then the gap is 1
     is_copied: Value
-
-    @property
-    def has_neighbours(self) -> bool:
-        return isinstance(self.gap, int)
 
     def nth(self, nth: Index) -> Value:
         """As a row of the matrix."""
@@ -66,9 +63,9 @@ def multiply_packed(
 ) -> None:  # fmt: skip
     """As `cpu_few.multiply_few`, for whole strips. `in_integers` takes rounded tokens, and otherwise one in FP32."""
     rows, in_place = min(MOST_TILE_ROWS, unit().registers // 8), _rows_in_place(w)
-    is_one_stream = prefetches_twice()
-    gap = 1 if is_one_stream else (height + (rows - 1)) // rows
-    if is_one_stream:
+    has_neighbours = prefetches_twice()
+    gap = 1 if has_neighbours else (height + (rows - 1)) // rows
+    if has_neighbours:
         _start_stream(w, first, height)
     for t in loop(tokens):
         cpu_spans.arrange(w, x, source(t), space.staging, t, tokens, in_integers)
@@ -76,15 +73,15 @@ def multiply_packed(
     tops = TopCodes(w, space.scales + w.scale_pitch * rows, height // STRIP)  # past the copy of a tile's scales
     if has_codes:
         tops.clear()
-    for row in loop(0, height, rows) if is_one_stream else loop(gap):
-        tile = _Tile(first, row, gap, rows, is_copied=first + row + gap * (rows - 1) >= in_place)
+    for row in loop(0, height, rows) if has_neighbours else loop(gap):
+        tile = _Tile(first, row, gap, rows, has_neighbours, is_copied=first + row + gap * (rows - 1) >= in_place)
         scales = _scales(w, tile, space)
         if has_codes:
-            by_strip = [range(rows)] if is_one_stream else [[nth] for nth in range(rows)]
+            by_strip = [range(rows)] if has_neighbours else [[nth] for nth in range(rows)]
             tops.include([((row + gap * nths[0]) // STRIP, [*map(scales.nth, nths)]) for nths in by_strip])
         for token, by_row in enumerate(zip(*_dot_products(w, tile, scales, tokens, space, in_integers), strict=True)):
             y = sum_groups([total.value for total in by_row], unit().lanes)[0] * decoder_of(w).step
-            for nth, part in enumerate([y] if tile.has_neighbours else y.split(1)):
+            for nth, part in enumerate([y] if has_neighbours else y.split(1)):
                 (space.totals + place_of(row + gap * nth, token, tokens)).store(part)
     if has_codes:
         tops.widen_into(space.tops)
