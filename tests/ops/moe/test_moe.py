@@ -1,5 +1,6 @@
 """`fused_moe` on every kernel: the edges that a random case does not reach."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -246,7 +247,15 @@ def test_a_bad_token_harms_only_itself(bad, limit):
 )
 def test_the_limit(gate, up, limit, want):
     got = fused_moe(**plain(gate, up, FP16), swiglu_limit=limit)
-    assert ((got / want - 1).abs() < (1e-3 if gate > 0 else 3e-2)).all()  # Hopper's tanh is coarse in the tail
+    assert ((got / want - 1).abs() < (1e-3 if gate > 0 else 2**-8)).all()  # some kernels pass results on in BF16
+
+
+@pytest.mark.parametrize("gate", [-6, -9, -12, -30])
+def test_a_nearly_shut_gate_keeps_its_digits(gate):
+    """A sigmoid that is made from tanh cancels here."""
+    up = 2.0 ** round(-gate / math.log(2))
+    got = fused_moe(**plain(gate, up))
+    assert ((got.double() / (gate * up / (1 + math.exp(-gate))) - 1).abs() < 2**-8).all()
 
 
 @any_dtype

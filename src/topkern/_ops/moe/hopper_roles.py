@@ -11,6 +11,7 @@ from triton.experimental.gluon.language.nvidia import hopper as sm90
 from triton.language.extra.cuda import gdc_wait
 
 from topkern._lang.hopper import advance, barrier, copy_async, signal, tma_load, tma_store
+from topkern._lang.softmax import LOG2_E
 from topkern._ops.moe.tiles import LEAST_TOP, as_index, decode_scale, shape_inputs
 
 MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 128, 32]))
@@ -148,14 +149,21 @@ def _in_order(x: gl.tensor, P: gl.constexpr):
 
 
 @gluon.jit
+def _sigmoid(x: gl.tensor):
+    """`tanh.approx` would save an instruction, but its error is absolute, and outweighs a nearly shut gate."""
+    return gl.inline_asm_elementwise(
+        "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
+        "=r,r", [x * -LOG2_E], gl.float32, True, 1,
+    )  # fmt: skip
+
+
+@gluon.jit
 def _store_activation(
     inputs: gl.tuple, act_ptr, act_scale_ptr, start: gl.tensor, count: gl.tensor, tile: gl.tensor, P: gl.constexpr,
     S: gl.constexpr,
 ):  # fmt: skip
     gate, logit, up = inputs
-    half = 0.5 * gate
-    tanh = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [0.5 * logit], gl.float32, True, 1)
-    act = (half * tanh + half) * up
+    act = gate * _sigmoid(logit) * up
     if P.n % 128 != 0:  # the panels ran on into other rows
         act = gl.where((tile * 128 + gl.arange(0, 128, PER_COLUMN) < P.n)[None, :], act, 0.0)
     top = gl.maximum(gl.max(gl.abs(act), 1), LEAST_TOP)
