@@ -8,10 +8,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from support.backends import DEVICE, running_on, same_bits
 from topkern import explain, mla_cache_append, mla_decode
-from topkern._core import settings
+from topkern._core.operation import intercepted
 from topkern._testing.case import Sampler
 from topkern._testing.targets import TARGETS
-from topkern.compat import _mla, flash_mla, sglang, vllm
+from topkern.compat import flash_mla, sglang, vllm
 
 each_build = pytest.mark.parametrize("shim", [flash_mla, vllm, sglang], ids=["flash_mla", "vllm", "sglang"])
 on_each = pytest.mark.parametrize("backend", ["torch", "cpu", "triton"])
@@ -302,16 +302,21 @@ def test_an_audit_names_the_peer_s_argument(monkeypatch):
         flash_mla.flash_mla_with_kvcache(**dense(cache_seqlens=ints([2, 99])))
 
 
-def test_vllm_s_batch_invariance_reaches_the_kernel_for_that_call_alone(monkeypatch):
-    seen, run = [], _mla.DECODE.run
+@pytest.mark.parametrize("call", [dense, sparse])
+@pytest.mark.parametrize("is_traced", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_vllm_s_batch_invariance_reaches_the_kernel_for_that_call_alone(call, is_traced):
+    seen, function, arguments = [], vllm.flash_mla_with_kvcache, call()
+    if is_traced:
+        torch.compiler.reset()
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
 
-    def note_and_run(*args, **named):
-        seen.append(settings.current().batch_invariant)
-        return run(*args, **named)
+    def note(call, proceed):
+        seen.append(call.problem.batch_invariant)
+        return proceed(call)
 
-    monkeypatch.setattr(_mla.DECODE, "run", note_and_run)
-    for wanted in (True, False):
-        assert_rows(vllm.flash_mla_with_kvcache(**dense(), enable_batch_invariant=wanted)[0], 2, 0)
+    with intercepted(note):
+        for wanted in (True, False):
+            assert_rows(function(**arguments, enable_batch_invariant=wanted)[0], 2, 0)
     assert seen == [True, False]
 
 

@@ -183,7 +183,7 @@ class Operation(Generic[Args]):
         problem = dataclasses.replace(
             problem,
             device=now.device or describe_device(given[0].device),
-            batch_invariant=now.batch_invariant,
+            batch_invariant=now.batch_invariant or problem.batch_invariant,
             unaligned=tuple(name for name, x in matrices.items() if not rows_are_aligned(x)),
         )
         before = (functools.partial(self._audit, Shapes(names).name),) if now.debug else ()

@@ -121,6 +121,7 @@ def decode(
     is_fp8_kvcache: bool = False, indices: Tensor | None = None, attn_sink: Tensor | None = None,
     extra_k_cache: Tensor | None = None, extra_indices_in_kvcache: Tensor | None = None,
     topk_length: Tensor | None = None, extra_topk_length: Tensor | None = None, out: Tensor | None = None,
+    batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """(out, lse) of dense or sparse decode. The dtypes, the cache's width and `indices` choose; no flag does."""
     check_rank("q", q, "b s_q h_q d")
@@ -141,7 +142,7 @@ def decode(
         done = _over_heads(DECODE, "k_cache", h_k)(
             q, kv_cache=_heads(k_cache, 2, h_k), block_table=block_table, seq_lens=cache_seqlens, sink=attn_sink,
             q_scale=q_scale, kv_scale=kv_scale, softmax_scale=scale, d_v=head_dim_v, causal=causal, out=out,
-            empty_is_inf=True, names=DECODE_NAMES,
+            empty_is_inf=True, batch_invariant=batch_invariant, names=DECODE_NAMES,
         )  # fmt: skip
         return done.out, done.lse.transpose(1, 2)
     if causal:
@@ -156,7 +157,7 @@ def decode(
         q, kv_cache=_heads(k_cache, 2, h_k), indices=indices, topk_lens=topk_length, sink=attn_sink, q_scale=q_scale,
         kv_scale=kv_scale, extra_cache=extra_k_cache, extra_indices=extra_indices_in_kvcache,
         extra_topk_lens=extra_topk_length, softmax_scale=scale, cache_format=cache_format, d_v=head_dim_v, out=out,
-        empty_is_inf=True, names=DECODE_NAMES,
+        empty_is_inf=True, batch_invariant=batch_invariant, names=DECODE_NAMES,
     )  # fmt: skip
     return done.out, done.lse.transpose(1, 2)
 

@@ -3,11 +3,8 @@
 Arguments mean what they do in `compat.flash_mla`.
 """
 
-import contextlib
-
 from torch import Tensor
 
-from topkern._core.settings import batch_invariant
 from topkern._core.signature import Scale
 from topkern.compat import _mla
 from topkern.compat._arguments import flag
@@ -66,13 +63,13 @@ def flash_mla_with_kvcache(
     enable_batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Dense or sparse decode: (out, lse). An FP8 q and cache need the descales, and 16-bit ones ignore them."""
-    with batch_invariant() if flag("enable_batch_invariant", enable_batch_invariant) else contextlib.nullcontext():
-        return _mla.decode(
-            q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, causal, descale_q=descale_q,
-            descale_k=descale_k, is_fp8_kvcache=is_fp8_kvcache, indices=indices, attn_sink=attn_sink,
-            extra_k_cache=extra_k_cache, extra_indices_in_kvcache=extra_indices_in_kvcache, topk_length=topk_length,
-            extra_topk_length=extra_topk_length, out=out,
-        )  # fmt: skip
+    return _mla.decode(
+        q, k_cache, block_table, cache_seqlens, head_dim_v, softmax_scale, causal, descale_q=descale_q,
+        descale_k=descale_k, is_fp8_kvcache=is_fp8_kvcache, indices=indices, attn_sink=attn_sink,
+        extra_k_cache=extra_k_cache, extra_indices_in_kvcache=extra_indices_in_kvcache, topk_length=topk_length,
+        extra_topk_length=extra_topk_length, out=out,
+        batch_invariant=flag("enable_batch_invariant", enable_batch_invariant),
+    )  # fmt: skip
 
 
 def flash_mla_with_kvcache_fp8(

@@ -55,6 +55,7 @@ class DecodeArgs(NamedTuple):
     lse: Tensor
     base2: bool = False  # this and `empty_is_inf` serve the shims: see `MlaArgs`
     empty_is_inf: bool = False
+    batch_invariant: bool = False  # for vLLM's shim: a traced call cannot enter `batch_invariant()`
 
     def operands(self) -> Operands:
         return operands_of(self, self.kv_cache, self.block_table, self.seq_lens)
@@ -119,6 +120,7 @@ def _describe_decode(args: DecodeArgs, shapes: Shapes) -> MlaProblem:
         page_size=shapes["page_size"],
         causal=args.causal and shapes["s_q"] > 1,
         has_lengths=True,
+        batch_invariant=args.batch_invariant,
     )
 
 

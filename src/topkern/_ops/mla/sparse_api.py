@@ -33,6 +33,7 @@ class SparseDecodeArgs(NamedTuple):
     lse: Tensor
     base2: bool = False  # this and `empty_is_inf` serve the shims: see `MlaArgs`
     empty_is_inf: bool = False
+    batch_invariant: bool = False  # as in `DecodeArgs`
 
     def operands(self) -> Operands:
         return operands_of(
@@ -80,6 +81,7 @@ def _describe(args: SparseDecodeArgs, shapes: Shapes) -> MlaProblem:
         has_lengths=args.topk_lens is not None,
         cache_format=args.cache_format,
         extra_capacity=None if args.extra_indices is None else shapes["extra_topk"],
+        batch_invariant=args.batch_invariant,
     )
 
 
