@@ -1,5 +1,6 @@
 """Compiles the MoE kernels with no GPU, and prints JSON. The interpreter must be off."""
 
+import itertools
 import json
 import sys
 from dataclasses import replace
@@ -27,15 +28,17 @@ SHAPES = [
     Linear((1,), 7168, 2048, bias=True),
     Linear((64,), 576, 7168, bias=True),
 ]
+WIDTHS = [replace(LAYER, x_dtype=x, w_dtype=w) for x, w in itertools.product((BF16, FP16, FP32), (FP8, FP16, FP32))]
 
 
-def compiled_for(device):
-    for case in (shape.named(str(shape.x_dtype)) for shape in SHAPES):
+def compiled_for(device, shapes, only=""):
+    for case in (shape.named("") for shape in shapes):
         for kernel in case.operation.kernels:
-            for compiled in compile_case(case, kernel.name, device) if kernel.backend != "torch" else ():
-                facts = usage(compiled, kernel.backend == "gluon" and "wgmma" in compiled.asm["ptx"])
-                yield facts._asdict() | {"x": case.name}
+            if kernel.backend != "torch" and kernel.name.startswith(only):
+                for compiled in compile_case(case, kernel.name, device):
+                    yield usage(compiled, kernel.backend == "gluon" and "wgmma" in compiled.asm["ptx"])._asdict()
 
 
 if __name__ == "__main__":
-    print(json.dumps(list(compiled_for(TARGETS[sys.argv[1]]))))
+    job = (TARGETS["sm90"], WIDTHS, "triton_gemv") if sys.argv[1] == "widths" else (TARGETS[sys.argv[1]], SHAPES)
+    print(json.dumps(list(compiled_for(*job))))

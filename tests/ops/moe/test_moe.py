@@ -291,6 +291,12 @@ def test_out_may_be_x():
     assert same_bits(fused_moe(**inputs, out=inputs["x"]), want)
 
 
+@only("triton_gemv")
+@pytest.mark.parametrize(("x_dtype", "w_dtype"), [(FP16, FP8), (FP32, BF16), (BF16, FP32)])
+def test_vectors_meet_weights_of_another_width_column_by_column(x_dtype, w_dtype):
+    assert replace(SMALL, hidden=264, inter=136, x_dtype=x_dtype, w_dtype=w_dtype).named("").run(DEVICE) > 0
+
+
 @only("triton_few")
 def test_a_down_product_of_one_step_waits_for_its_activations():
     """With one turn of the inner loop, Triton would pipeline the outer one."""

@@ -249,5 +249,12 @@ def test_other_shapes_and_options_compile_and_fit(target):
     assert records and not [r for r in records if r["shared_bytes"] > TARGETS[target].shared_bytes or r["warnings"]]
     assert not [r for r in records if r["float_atomics"]]
     if target != "gfx942":  # the weights of the matrix-vector kernels stay in registers
-        vector = [r for r in records if r["function"].startswith("_vector") and r["x"] != "torch.float32"]
+        vector = [r for r in records if r["function"].startswith("_vector")]
         assert vector and all(r["shared_bytes"] <= 1024 for r in vector)
+
+
+@needs_triton
+@pytest.mark.thorough
+def test_matrix_vector_operands_of_any_widths_stay_in_registers():
+    records = offline("widths")
+    assert len(records) == 18 and not [r for r in records if r["shared_bytes"] > 1024]

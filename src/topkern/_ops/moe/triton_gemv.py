@@ -4,7 +4,7 @@ Nothing is quantised or sorted, and no tensor core is used. Programs of the firs
 up rows of each local pair. A program of the second owns a few channels of one token: it loads its weights while the
 first kernel still runs, then waits for it, and sums over the token's experts itself. There are no barriers.
 
-Tiles are [groups, rows, 8] or [rows, groups, 8], so that a thread holds the same 8 columns of every operand.
+Tiles are [groups, rows, 8] or [rows, groups, 8], so that a thread holds the same columns of every operand.
 """
 
 import math
@@ -109,6 +109,19 @@ def _load_weights(
 
 
 @triton.jit
+def _load_vector(ptr, live: tl.tensor, w: tl.tensor):
+    """The 8 columns from each of `ptr`, laid out as the weights `w` are. A load gives 8 FP32s to two threads."""
+    if w.dtype == tl.float32:
+        return tl.load(ptr + tl.max_contiguous(tl.arange(0, 8), 4)[None, None, :], live, other=0.0)
+    elif ptr.dtype.element_ty == tl.float32:
+        ptr += tl.arange(0, 4)[None, None, :]
+        halves = tl.join(tl.load(ptr, live, other=0.0), tl.load(ptr + 4, live, other=0.0))
+        return halves.permute(0, 1, 3, 2).reshape(ptr.shape[0], ptr.shape[1], 8)
+    else:
+        return tl.load(ptr + tl.arange(0, 8)[None, None, :], live, other=0.0)
+
+
+@triton.jit
 def _dot_rows(w: tl.tensor, vector: tl.tensor, scale: tl.tensor, P: tl.constexpr):
     products = as_operand(w, tl.float32, P.ptx) * as_operand(vector, tl.float32, P.ptx)
     return tl.sum(tl.sum(products, 2, keep_dims=True) * scale, GROUP_AXIS, keep_dims=True)
@@ -135,7 +148,7 @@ def _vector_up(
             w_gate, gate_scale = _load_weights(w_ptr, scale_ptr, expert, channel, column, live, P, P.gate_row, ROWS)
             if P.gated:
                 w_up, up_scale = _load_weights(w_ptr, scale_ptr, expert, channel, column, live, P, P.up_row, ROWS)
-            x = tl.load(x_ptr + token * P.a_stride + column + tl.arange(0, 8)[None, None, :], live, other=0.0)
+            x = _load_vector(x_ptr + token * P.a_stride + column, live, w_gate)
             x_scale = tiles.load_block_scale(
                 x_scale_ptr, token * x_scale_strides[0], column // tiles.BLOCK, x_scale_strides[1], P, live
             )
@@ -172,7 +185,7 @@ def _vector_down(
             bias = tl.load(bias_ptr + expert.to(tl.int64) * P.n + channel + rows, live & (column == 0), other=0.0)
             total += tl.sum(bias.to(tl.float32) * weight, GROUP_AXIS, keep_dims=True)
         wait_for_producer(P.dependent)
-        act = tl.load(act_ptr + pair * P.a_stride + column + tl.arange(0, 8)[None, None, :], live, other=0.0)
+        act = _load_vector(act_ptr + pair * P.a_stride + column, live, w)
         total += _dot_rows(w, act, factor, P)
     wait_for_producer(P.dependent)  # with no local expert too: what follows takes this kernel's end for both
     channels = (channel + rows).to(tl.int64)
