@@ -150,7 +150,7 @@ def _in_order(x: gl.tensor, P: gl.constexpr):
 
 @gluon.jit
 def _sigmoid(x: gl.tensor):
-    """`tanh.approx` would save an instruction, but its error is absolute, and outweighs a nearly shut gate."""
+    """Shorter than `exp` and a division. `tanh.approx` is shorter still, but its error outweighs a shut gate."""
     return gl.inline_asm_elementwise(
         "ex2.approx.ftz.f32 $0, $1; add.f32 $0, $0, 1.0; rcp.approx.ftz.f32 $0, $0;",
         "=r,r", [x * -LOG2_E], gl.float32, True, 1,
